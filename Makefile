@@ -1,0 +1,37 @@
+PYTHON ?= python3
+MODEL ?= smollm
+PROMPT ?= Why is the sky blue?
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml $(wildcard setup.py core/engine/devices/*.c)
+
+.PHONY: run test lint clean
+
+# The shell reads both from the environment, so quotes in a prompt stay text.
+export MODEL PROMPT
+
+run: .venv/installed
+	@$(BIN)/omlx run "$$MODEL" "$$PROMPT"
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=.typing $(BIN)/lint-imports
+
+clean:
+	rm -rf .venv build dist *.egg-info
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("omlx needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch .venv/installed $@

@@ -1,0 +1,1 @@
+"""The prefix cache, in RAM and on disk."""

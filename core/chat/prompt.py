@@ -1,0 +1,30 @@
+"""A conversation as tokens, with the places where another prompt is likely to leave it."""
+
+from dataclasses import dataclass
+
+from omlx.core.chat.conversation import Role
+
+
+@dataclass(frozen=True)
+class Span:
+    """The tokens from `start` to the next span render the conversation's message number `message`."""
+
+    message: int
+    role: Role
+    start: int
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Each position counts the tokens before it, and is 0 where the prompt has no such place.
+
+    `system_end` ends what any question under the same tools and system text shares, `last_message` what a prompt
+    with another last message shares, and `history_end` what the next turn shares, whatever the reply.
+    """
+
+    tokens: list[int]
+    spans: tuple[Span, ...] = ()
+    system_end: int = 0
+    last_message: int = 0
+    history_end: int = 0
+    text: str = ""

@@ -1,0 +1,1 @@
+"""The step loop: the scheduler chooses, a runner runs, the scheduler records."""

@@ -1,0 +1,1 @@
+"""Everything that differs between Metal, CUDA and the CPU."""

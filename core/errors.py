@@ -1,0 +1,40 @@
+"""Failures that a user can act on. Each message gives the cause and the fix."""
+
+
+class OmlxError(Exception):
+    """Shown to the user as it is, without a traceback."""
+
+
+class InvalidRequest(OmlxError):
+    """The request is at fault. `field` names the part, as Chat Completions spells it."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class ContextOverflow(InvalidRequest):
+    """The prompt leaves no room for a reply. `detail` says what set the limit, if the model did not."""
+
+    def __init__(self, num_tokens: int, limit: int, detail: str = "") -> None:
+        advice = detail or "Shorten it, or use a model with a longer context."
+        super().__init__(f"The prompt has {num_tokens} tokens and the limit is {limit}. {advice}", "messages")
+        self.num_tokens = num_tokens
+        self.limit = limit
+        self.detail = detail
+
+
+class ModelNotFound(OmlxError):
+    """No model on disk has that name."""
+
+
+class ModelUnusable(OmlxError):
+    """The model is on disk, but is incomplete, damaged or unsupported."""
+
+
+class ModelTooLarge(OmlxError):
+    """The weights alone exceed the memory ceiling."""
+
+
+class Unavailable(OmlxError):
+    """The engine cannot take the request now. It may later."""

@@ -1,0 +1,1 @@
+"""Find, download, describe and load models."""

@@ -1,0 +1,164 @@
+"""Every setting, declared once. A value comes from a flag, then `OMLX_NAME`, then config.toml."""
+
+import dataclasses
+import difflib
+import math
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from omlx.core import paths
+from omlx.core.errors import OmlxError
+from omlx.core.units import Size, parse_duration, parse_size
+
+CONFIG_VERSION = 1
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """How a setting is read from text and described. A repeated one holds a tuple."""
+
+    parse: Callable[[str], Any]
+    metavar: str
+    help: str
+    repeated: bool
+
+
+def setting(default: T, parse: Callable[[str], Any], metavar: str, help: str) -> T:
+    declaration = Declaration(parse, metavar, help, repeated=isinstance(default, tuple))
+    return dataclasses.field(default=default, metadata={"declaration": declaration})
+
+
+def switch(text: str) -> bool:
+    return one_of("true", "false", "1", "0", "yes", "no", "on", "off")(text) in ("true", "1", "yes", "on")
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise OmlxError(f"{text!r} is not one of {', '.join(choices)}.")
+        return text.lower()
+
+    return parse
+
+
+def integer(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isascii() and text.isdigit() and low <= int(text) <= high):
+            raise OmlxError(f"{text!r} is not a whole number from {low} to {high}.")
+        return int(text)
+
+    return parse
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def size_or_auto(text: str) -> Size | None:
+    return None if text.lower() == "auto" else parse_size(text)
+
+
+def duration_or_forever(text: str) -> float:
+    return math.inf if text.lower() in ("forever", "-1") else parse_duration(text)
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str = setting("127.0.0.1", str, "HOST", "Address to listen on.")
+    port: int = setting(8000, integer(0, 65535), "PORT", "Port to listen on; 0 picks a free one.")
+    model_dir: tuple[Path, ...] = setting((), path, "DIR", "A folder of models, searched two levels deep.")
+    hf_endpoint: str | None = setting(None, str, "URL", "Hugging Face mirror to download from.")
+    trust_remote_code: bool = setting(False, switch, "", "Run the Python code that ships with a model.")
+    max_concurrent_requests: int = setting(8, integer(1, 1024), "N", "Requests that run at once.")
+    no_cache: bool = setting(False, switch, "", "Compute every prompt from scratch, and store nothing.")
+    hot_cache_max_size: Size | None = setting(
+        None, size_or_auto, "SIZE", "Cap on the cache in RAM. Default: a quarter of the memory ceiling."
+    )
+    paged_ssd_cache_dir: Path | None = setting(None, path, "DIR", "Folder of the cache on disk.")
+    paged_ssd_cache_max_size: Size | None = setting(
+        None, size_or_auto, "SIZE", "Cap on the cache on disk; 0 keeps it in RAM only. Default: 20% of the free space."
+    )
+    no_wire: bool = setting(False, switch, "", "On a Mac, let the system page the model out.")
+    keepalive: float = setting(
+        300.0, duration_or_forever, "TIME", "How long the background engine outlives its last request, or 'forever'."
+    )
+    log_level: str = setting(
+        "info", one_of("trace", "debug", "info", "warning", "error"), "LEVEL", "Detail of the log."
+    )
+
+    @property
+    def cache_dir(self) -> Path:
+        return self.paged_ssd_cache_dir or paths.cache_dir()
+
+
+DECLARATIONS: dict[str, Declaration] = {f.name: f.metadata["declaration"] for f in dataclasses.fields(Settings)}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A setting as the user wrote it, and where."""
+
+    texts: tuple[str, ...]
+    source: str
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return f"OMLX_{name.upper()}"
+
+
+def choices(flags: Mapping[str, tuple[str, ...]]) -> dict[str, Choice]:
+    """Every setting that the user gave a value, from the source that wins."""
+    chosen = _from_config()
+    for name, declaration in DECLARATIONS.items():
+        if flags.get(name):
+            chosen[name] = Choice(flags[name], flag(name))
+        elif text := os.environ.get(variable(name)):
+            chosen[name] = Choice(tuple(text.split(",")) if declaration.repeated else (text,), variable(name))
+    return chosen
+
+
+def resolve(chosen: Mapping[str, Choice]) -> Settings:
+    values: dict[str, Any] = {}
+    for name, choice in chosen.items():
+        declaration = DECLARATIONS[name]
+        try:
+            parsed = tuple(declaration.parse(text.strip()) for text in choice.texts)
+        except OmlxError as error:
+            raise OmlxError(f"{choice.source}: {error}") from None
+        values[name] = parsed if declaration.repeated else parsed[-1]
+    return Settings(**values)
+
+
+def read_config() -> dict[str, Any]:
+    file = paths.config_file()
+    try:
+        config = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise OmlxError(f"Cannot read {file}: {error}. Correct the file, or move it away.") from None
+    if (version := config.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+        raise OmlxError(f"{file} has format version {version!r}, and this omlx reads {CONFIG_VERSION}. Upgrade omlx.")
+    return config
+
+
+def _from_config() -> dict[str, Choice]:
+    file, chosen = paths.config_file(), {}
+    for key, value in read_config().items():
+        name = key.replace("-", "_")
+        if name not in DECLARATIONS:
+            nearest = difflib.get_close_matches(name, DECLARATIONS, n=1, cutoff=0)[0]
+            raise OmlxError(f"{file} has an unknown setting {key!r}. Did you mean {nearest!r}?")
+        values = value if isinstance(value, list) and DECLARATIONS[name].repeated else [value]
+        chosen[name] = Choice(tuple(map(str, values)), f"{key} in {file}")
+    return chosen

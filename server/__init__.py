@@ -1,0 +1,1 @@
+"""The HTTP server, and the light client that the terminal commands use."""

@@ -1,0 +1,1 @@
+"""Models, servers and other fixtures that several test files share."""

@@ -1,0 +1,129 @@
+"""Real MLX models small enough to build in a test: random ones of each cache family, and scripted puppets."""
+
+import importlib
+import itertools
+import json
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+END = SPECIAL.index("<|im_end|>")
+
+BASE = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 32768,
+    "tie_word_embeddings": False,
+}
+RECURRENT = {
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+}
+FAMILIES = {
+    "dense": {"model_type": "llama"},
+    "window": {"model_type": "llama", "sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"]},
+    "hybrid": {"model_type": "qwen3_5", **RECURRENT},
+}
+
+
+def byte_glyphs():
+    """The character that stands for each byte in a byte-level vocabulary."""
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    stand_ins = iter(sorted(glyph for glyph in alphabet if ord(glyph) > 255))
+    return [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+
+
+GLYPHS = byte_glyphs()
+
+
+def byte_tokenizer(pieces=(), markers=()):
+    """Encodes one token per byte or marker. Each of `pieces` gets an id too, which only a model can choose."""
+    words = [*SPECIAL, *GLYPHS, *("".join(GLYPHS[byte] for byte in piece) for piece in pieces)]
+    tokenizer = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in markers])
+    return tokenizer
+
+
+def initial_weights(config):
+    architecture = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
+    arguments = architecture.ModelArgs.from_dict(json.loads(json.dumps(config)))
+    return dict(tree_flatten(architecture.Model(arguments).parameters()))
+
+
+def save(folder, config, weights, tokenizer, template):
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    about = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": SPECIAL[END], "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(about))
+    (folder / "config.json").write_text(json.dumps({**config, "eos_token_id": END}))
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    return folder
+
+
+def random_model(folder, family="dense", seed=0, template=CHATML, **overrides):
+    """Babbles printable ASCII without end, so its replies encode to the tokens that it chose."""
+    tokenizer = byte_tokenizer()
+    config = {**BASE, "vocab_size": tokenizer.get_vocab_size(), **FAMILIES[family], **overrides}
+    mx.random.seed(seed)
+    weights = initial_weights(config)
+    printable = mx.array([32 <= token - len(SPECIAL) < 127 for token in range(config["vocab_size"])])
+    for name in weights:
+        # The context must outweigh the last token, or a wrong cache would give the same reply.
+        if name.endswith(("q_proj.weight", "k_proj.weight", "o_proj.weight", "out_proj.weight")):
+            weights[name] *= 5
+        elif name.endswith(("lm_head.weight", "output.weight")):
+            weights[name] *= 6 * printable[:, None]
+    return save(folder, config, weights, tokenizer, template)
+
+
+def cut(script):
+    """Split text into distinct byte strings, with no regard for characters or markers."""
+    pieces, piece = [], b""
+    for byte in script.encode():
+        piece += bytes([byte])
+        if len(piece) >= 3 and piece not in pieces:
+            pieces.append(piece)
+            piece = b""
+    return [*pieces[:-1], b"".join(pieces[-1:]) + piece]
+
+
+def puppet(folder, script, template=CHATML, markers=()):
+    """Answers every prompt with `script`: text, or a list of the distinct byte strings that are its tokens.
+
+    Its layers are all zero, so each token alone decides the next. `markers` become single tokens of the prompt.
+    """
+    pieces = cut(script) if isinstance(script, str) else script
+    tokenizer = byte_tokenizer([piece for piece in pieces if len(piece) > 1], markers)
+    ids = [tokenizer.token_to_id("".join(GLYPHS[byte] for byte in piece)) for piece in pieces]
+    config = {
+        **BASE,
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "hidden_size": 64 * (len(ids) // 64 + 1),
+        "vocab_size": tokenizer.get_vocab_size(),
+    }
+    weights = {name: mx.full(w.shape, float("norm" in name)) for name, w in initial_weights(config).items()}
+    embedding, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
+    embedding[:, 0] = 1
+    head[ids[0], 0] = 8
+    for axis, (token, following) in enumerate(itertools.pairwise([*ids, END]), start=1):
+        embedding[token, 0], embedding[token, axis], head[following, axis] = 0, 1, 8
+    return save(folder, config, weights, tokenizer, template)
