@@ -1,5 +1,11 @@
 import pytest
 
+from omlx.core.engine.devices import blas, host
+
+# Before any test module imports MLX.
+if host.device_kind() == "cpu":
+    blas.load()
+
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
