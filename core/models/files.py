@@ -1,0 +1,120 @@
+"""Reading a model's folder without loading it: JSON files, and the headers of its safetensors shards."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from omlx.core.errors import ModelUnusable
+from omlx.core.units import format_size
+
+INDEX = "model.safetensors.index.json"
+
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_NUMBERED = re.compile(r"(.*-)(\d{1,5})(-of-(\d{1,5})\.safetensors)")
+_SIDECAR = re.compile(r"vision|visual|audio|mmproj|mtp")
+
+
+def read_json(file: Path) -> Any:
+    """The file's value, or None if it is absent or damaged."""
+    try:
+        return json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def read_object(file: Path) -> dict[str, Any]:
+    value = read_json(file)
+    return value if isinstance(value, dict) else {}
+
+
+def list_folder(folder: Path) -> list[str]:
+    """The visible names in a folder, and none if it cannot be read."""
+    try:
+        return sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith("."))
+    except (OSError, ValueError):
+        return []
+
+
+def size_of(files: Iterable[Path]) -> int:
+    return sum(_size(file) for file in files)
+
+
+def is_shard(name: str) -> bool:
+    """Whether mlx-lm would load this file."""
+    return name.startswith("model") and name.endswith(".safetensors") and "/" not in name
+
+
+def shards(folder: Path) -> list[Path]:
+    return [folder / name for name in list_folder(folder) if is_shard(name)]
+
+
+def missing_shards(folder: Path) -> list[str]:
+    """Shards that the text model needs and the folder lacks."""
+    present = {shard.name for shard in shards(folder)}
+    indexed = _indexed(folder)
+    # Converters often copy the index of the original, whose shards are cut differently.
+    expected = indexed if present <= indexed else _numbered(present)
+    return sorted(name for name in expected - present if is_shard(name) and not _SIDECAR.search(name))
+
+
+def read_header(shard: Path) -> dict[str, Any]:
+    """A shard's tensors by name. Raises ModelUnusable unless the file holds all that its header promises."""
+    try:
+        with shard.open("rb") as file:
+            size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
+            tensors: dict[str, Any] = json.loads(file.read(min(length, size) if length < _MAX_HEADER_BYTES else 0))
+        tensors.pop("__metadata__", None)
+        needed = 8 + length + max(tensor["data_offsets"][1] for tensor in tensors.values())
+    except OSError as error:
+        raise ModelUnusable(f"{shard.name} cannot be read ({error.strerror})") from None
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise ModelUnusable(f"{shard.name} has no valid safetensors header") from None
+    if size < needed:
+        raise ModelUnusable(f"{shard.name} is {format_size(needed - size)} short of its {format_size(needed)}")
+    return tensors
+
+
+def count_parameters(folder: Path, quantization: dict[str, Any]) -> dict[str, int]:
+    """The number of parameters in each tensor, as it was before quantisation packed it."""
+    tensors = {name: tensor for shard in shards(folder) for name, tensor in read_header(shard).items()}
+    counts = {}
+    for name, tensor in tensors.items():
+        if name.endswith((".scales", ".biases", "_scales")):
+            continue
+        module, count = name.rpartition(".")[0], math.prod(tensor["shape"])
+        if tensor["dtype"] == "U32" and f"{module}.scales" in tensors:
+            own = quantization.get(module)
+            count = count * 32 // (own if isinstance(own, dict) else quantization).get("bits", 4)
+        elif tensor["dtype"] == "U8" and name.endswith("_blocks"):  # MXFP4, as gpt-oss ships it.
+            count *= 2
+        counts[name] = count
+    return counts
+
+
+def _size(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except OSError:
+        return 0
+
+
+def _indexed(folder: Path) -> set[str]:
+    try:
+        text = (folder / INDEX).read_text(errors="replace")
+    except OSError:
+        return set()
+    return set(re.findall(r'"(model[^"]*\.safetensors)"', text))
+
+
+def _numbered(present: set[str]) -> set[str]:
+    """The names that `model-00002-of-00003.safetensors` implies."""
+    expected = set()
+    for match in filter(None, map(_NUMBERED.fullmatch, present)):
+        start, number, end, total = match.groups()
+        first = 0 if start + "0" * len(number) + end in present else 1
+        expected |= {f"{start}{index:0{len(number)}}{end}" for index in range(first, first + int(total))}
+    return expected

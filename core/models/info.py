@@ -1,0 +1,151 @@
+"""What can be known of a model from its folder, without loading it."""
+
+import functools
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from omlx.core.errors import ModelUnusable
+from omlx.core.models import files, places
+from omlx.core.models.architectures import Kind, kind_of, why_unsupported
+
+DEFAULT_CONTEXT_LENGTH = 32768  # For a model that states none, as recurrent ones do.
+
+_CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "max_seq_len", "seq_length", "n_positions", "n_ctx")
+_TOKENIZER_FILE = re.compile(r"(tokenizer|vocab|tekken)\.json|vocab\.txt|.*\.(model|tiktoken)")
+_GENERATION_RANGES = {
+    "temperature": (0, 100),
+    "top_p": (1e-9, 1),
+    "top_k": (0, math.inf),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-9, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """`problem` says why the model cannot be used, and what to do. It holds no path, so any client may see it."""
+
+    name: str
+    path: Path
+    config: Mapping[str, Any] = field(repr=False, hash=False)
+    kind: Kind
+    architecture: str
+    quantization: str | None
+    weight_bytes: int
+    context_length: int
+    generation_defaults: Mapping[str, float | int] = field(hash=False)
+    problem: str | None
+    is_incomplete: bool
+    """Whether the problem is one that downloading again would cure."""
+
+    @property
+    def text_config(self) -> Mapping[str, Any]:
+        return text_config(self.config)
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(self._parameters.values())
+
+    @functools.cached_property
+    def _parameters(self) -> dict[str, int]:
+        try:
+            return files.count_parameters(self.path, _quantization_table(self.config))
+        except (ModelUnusable, TypeError, KeyError, ZeroDivisionError):
+            return {}
+
+
+def describe(path: Path, name: str | None = None) -> ModelInfo:
+    """Never raises: whatever is wrong with the folder becomes the `problem`."""
+    path = path.absolute()
+    own_name, listing = places.name_of(path), files.list_folder(path)
+    config = files.read_object(path / "config.json")
+    kind = kind_of(config, own_name, "modules.json" in listing)
+    problem = wrong_format(listing or [path.name]) or (why_unsupported(config, kind) if config else None)
+    lack = None if problem else _lack(path, listing, config)
+    if lack:
+        fix = f"Run `omlx pull {own_name}`." if places.hub_repo(path) else "Download or copy the model again."
+        problem = f"Incomplete: {lack}. {fix}"
+    return ModelInfo(
+        name=name or own_name,
+        path=path,
+        config=config,
+        kind=kind,
+        architecture=str(config.get("model_type", "unknown")),
+        quantization=_quantization(config),
+        weight_bytes=files.size_of(files.shards(path) or [path / file for file in listing if file.endswith(".gguf")]),
+        context_length=_context_length(config),
+        generation_defaults=_generation_defaults(files.read_object(path / "generation_config.json")),
+        problem=problem,
+        is_incomplete=lack is not None,
+    )
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The language model's settings, which a multimodal config nests."""
+    nested = config.get("text_config") or config.get("llm_config") or config.get("language_config")
+    return {**config, **nested} if isinstance(nested, dict) else config
+
+
+def wrong_format(names: list[str]) -> str | None:
+    """Why these files, of a folder or a repository, hold no weights that MLX can read."""
+    if any(files.is_shard(name) or name == files.INDEX for name in names):
+        return None
+    if any(name.endswith(".gguf") for name in names):
+        return "GGUF is llama.cpp's format, which MLX does not run. Get an MLX build, such as mlx-community's."
+    if "adapter_config.json" in names:
+        return "This is an adapter, not a whole model. Merge it into its base with `mlx_lm.fuse`."
+    if any(name.endswith((".bin", ".pt", ".pth", ".onnx", ".npz", ".h5", ".safetensors")) for name in names):
+        return "The weights are not in model*.safetensors files. Get an MLX build, such as mlx-community's."
+    return None
+
+
+def _lack(path: Path, listing: list[str], config: Mapping[str, Any]) -> str | None:
+    if not config:
+        return f"config.json is {'damaged or unreadable' if 'config.json' in listing else 'missing'}"
+    if missing := files.missing_shards(path):
+        return f"{missing[0]} is missing" if len(missing) == 1 else f"{len(missing)} shards are missing"
+    if not (shards := files.shards(path)):
+        return "the weights are missing"
+    try:
+        for shard in shards:
+            files.read_header(shard)
+    except ModelUnusable as error:
+        return str(error)
+    return None if any(map(_TOKENIZER_FILE.fullmatch, listing)) else "the tokenizer is missing"
+
+
+def _quantization_table(config: Mapping[str, Any]) -> dict[str, Any]:
+    table = config.get("quantization") or text_config(config).get("quantization_config")
+    return table if isinstance(table, dict) else {}
+
+
+def _quantization(config: Mapping[str, Any]) -> str | None:
+    table = _quantization_table(config)
+    mode = table.get("mode", "affine")
+    if mode == "affine" and "bits" in table:
+        return f"{table['bits']}-bit"
+    return str(table.get("quant_method", mode)) if table else None
+
+
+def _context_length(config: Mapping[str, Any]) -> int:
+    stated = (text_config(config).get(key) for key in _CONTEXT_KEYS)
+    length = next((value for value in stated if type(value) is int and value > 0), DEFAULT_CONTEXT_LENGTH)
+    # RoBERTa numbers its positions from 2.
+    return length - 2 if config.get("model_type") in ("roberta", "xlm-roberta") else length
+
+
+def _generation_defaults(stated: Mapping[str, Any]) -> dict[str, float | int]:
+    defaults: dict[str, float | int] = {}
+    for key, (low, high) in _GENERATION_RANGES.items():
+        value = stated.get(key)
+        if type(value) in ((int,) if key == "top_k" else (int, float)) and low <= stated[key] <= high:
+            defaults[key] = stated[key]
+    if stated.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults
