@@ -1,9 +1,41 @@
-"""Finding the model that a command names."""
+"""From the name on a command line to a model on disk, by way of a download if need be."""
 
-from omlx.core.models.find import find
+import os
+
+from omlx.core.errors import ModelNotFound
+from omlx.core.models import catalogue, places
+from omlx.core.models.architectures import Kind
+from omlx.core.models.find import BrokenModel, find, looks_like_path
 from omlx.core.models.info import ModelInfo
 from omlx.core.settings import Settings
 
+# What a download needs is imported only for one: a model on disk is found in a few milliseconds.
 
-def ensure_model(name: str, settings: Settings) -> ModelInfo:
-    return find(name, settings.model_dir, allow_path=True)
+
+def ensure_model(name: str, settings: Settings, kind: Kind = "chat") -> ModelInfo:
+    """The model that a folder, a hub id or a short name means. `kind` is preferred among a short name's matches."""
+    try:
+        return find(name, settings.model_dir, allow_path=True, kind=kind, memory=total_memory)
+    except BrokenModel as error:
+        if not (error.info.is_incomplete and places.hub_repo(error.info.path)) or looks_like_path(name):
+            raise
+        hub_id = error.info.name
+    except ModelNotFound:
+        if not (named := hub_id_for(name)) or ("/" in name and os.path.lexists(name)):
+            raise
+        hub_id = named
+    from omlx.cli.downloading import download
+
+    return download(hub_id, settings)
+
+
+def hub_id_for(name: str) -> str | None:
+    if entries := catalogue.CATALOGUE.get(name.lower()):
+        return catalogue.choose(entries, total_memory()).hub_id
+    return name if "/" in name and not looks_like_path(name) else None
+
+
+def total_memory() -> int:
+    from omlx.core.engine.devices import host
+
+    return host.total_memory()

@@ -1,5 +1,6 @@
 """Short names for a few good chat models, each chosen by the machine's memory."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from omlx.core.units import GB
@@ -33,10 +34,9 @@ CATALOGUE = {
 }
 
 
-def choices(name: str, memory: int | None) -> list[Entry]:
-    """The models that a short name may mean, the best for this much memory first."""
-    entries = CATALOGUE.get(name.lower(), ())
-    return sorted(entries, key=lambda entry: 0 if memory is None else max(0, entry.min_memory - memory))
+def choose(entries: Iterable[Entry], memory: int) -> Entry:
+    """The largest that suits this much memory, or else the smallest."""
+    return min(entries, key=lambda entry: max(0, entry.min_memory - memory))
 
 
 def entry_for(hub_id: str) -> Entry | None:

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from omlx.core.errors import InvalidRequest, ModelNotFound, ModelUnusable
@@ -11,6 +11,8 @@ from omlx.core.models import catalogue, places
 from omlx.core.models.architectures import Kind
 from omlx.core.models.info import ModelInfo, describe
 from omlx.core.models.places import Place
+
+Memory = Callable[[], int]
 
 _MAX_LISTED = 12
 
@@ -27,12 +29,13 @@ def discover(model_dirs: Sequence[Path]) -> list[ModelInfo]:
 
 
 def find(
-    name: str, model_dirs: Sequence[Path], *, allow_path: bool, kind: Kind = "chat", memory: int | None = None
+    name: str, model_dirs: Sequence[Path], *, allow_path: bool, kind: Kind = "chat", memory: Memory | None = None
 ) -> ModelInfo:
     """The usable model that a folder, a full name or a short name means.
 
     Without `allow_path` the name is only ever compared with those of the models in the model folders.
-    `kind` and the machine's `memory` choose among the matches of a short name; the caller still checks the kind.
+    `kind` is preferred among the matches of a short name, so the caller still checks it.
+    `memory` is asked only if several of the catalogue's sizes are on disk; without it the largest wins.
     """
     info = (_at_path(name) if allow_path else None) or _by_name(name, places.scan(model_dirs), kind, memory)
     if info.problem:
@@ -55,29 +58,40 @@ def _at_path(name: str) -> ModelInfo | None:
     return None
 
 
-def _by_name(name: str, found: list[Place], kind: Kind, memory: int | None) -> ModelInfo:
-    typed, choices = name.lower(), [entry.hub_id for entry in catalogue.choices(name, memory)]
-    named = _described(place for place in found if place.name.lower() == typed)
-    named = named or _described(place for place in found if _base(place.name) == typed)
-    if named:
-        return _only(name, [info for info in named if not info.problem] or named)
-    for hub_id in choices:
-        for info in _described(place for place in found if _base(place.name) == _base(hub_id)):
-            if not info.problem:
-                return info
-    matches = _described(place for place in found if _abbreviates(typed, place.name))
-    if choices:
-        # The catalogue's names mean a chat model that works, or else the one to download.
-        usable = [info for info in matches if info.kind == "chat" and not info.problem]
-        matches = usable or [info for info in matches if info.name == choices[0] and info.is_incomplete]
+def _by_name(name: str, found: list[Place], kind: Kind, memory: Memory | None) -> ModelInfo:
+    typed = name.lower()
+    matches = _described(place for place in found if place.name.lower() == typed)
+    matches = matches or _described(place for place in found if _base(place.name) == typed)
+    if not matches and typed in catalogue.CATALOGUE:
+        matches = _catalogued(typed, found, memory)
+    elif not matches:
+        matches = _described(place for place in found if _abbreviates(typed, place.name))
     if not matches:
-        raise ModelNotFound(_not_found(name, found, choices))
+        raise ModelNotFound(_not_found(name, found))
 
     def rank(info: ModelInfo) -> tuple[bool, ...]:
-        return info.kind == kind, not info.problem, _base(info.name).startswith(typed)
+        return info.name == name, info.kind == kind, not info.problem, _base(info.name).startswith(typed)
 
     best = max(map(rank, matches))
-    return _only(name, [info for info in matches if rank(info) == best])
+    names = [info.name for info in matches if rank(info) == best]
+    if len(names) > 1:
+        raise InvalidRequest(f"{name!r} matches several models: {_listed(names)}. Give more of the name.", "model")
+    return max(matches, key=rank)
+
+
+def _catalogued(typed: str, found: list[Place], memory: Memory | None) -> list[ModelInfo]:
+    """A name of the catalogue means a chat model that works: one of its own if possible, else any of the family."""
+
+    def usable(candidates: Iterable[Place]) -> list[ModelInfo]:
+        return [info for info in _described(candidates) if info.kind == "chat" and not info.problem]
+
+    on_disk = {}
+    for entry in catalogue.CATALOGUE[typed]:
+        if copies := usable(place for place in found if _base(place.name) == _base(entry.hub_id)):
+            on_disk[entry] = max(copies, key=lambda info: info.name == entry.hub_id)
+    if len(on_disk) > 1 and memory:
+        return [on_disk[catalogue.choose(on_disk, memory())]]
+    return list(on_disk.values())[:1] or usable(place for place in found if _abbreviates(typed, place.name))
 
 
 def _described(found: Iterable[Place]) -> list[ModelInfo]:
@@ -101,25 +115,18 @@ def _abbreviates(typed: str, name: str) -> bool:
     return re.search(rf"(?<![a-z0-9]){re.escape(typed)}(?!(?<=\d)\d)", base) is not None
 
 
-def _only(name: str, matches: list[ModelInfo]) -> ModelInfo:
-    if len(matches) > 1:
-        names = _listed([info.name for info in matches])
-        raise InvalidRequest(f"{name!r} matches several models: {names}. Give more of the name.", "model")
-    return matches[0]
-
-
-def _not_found(name: str, found: list[Place], choices: list[str]) -> str:
+def _not_found(name: str, found: list[Place]) -> str:
     names = sorted({place.name for place in found}, key=str.lower)
     spellings = {short: short for short in catalogue.CATALOGUE}
     spellings |= {spelling: full for full in names for spelling in (full.lower(), _base(full))}
     shown = name[:200]
-    if choices:
-        advice = f"`omlx pull {shown.lower()}` downloads {choices[0]}."
+    if name.lower() in catalogue.CATALOGUE:
+        advice = f"`omlx pull {name.lower()}` downloads one."
     elif near := difflib.get_close_matches(shown.lower(), spellings, n=1, cutoff=0.7):
         advice = f"Did you mean {spellings[near[0]]!r}?"
     else:
         advice = f"`omlx pull` takes a hub id, like publisher/model, or one of {', '.join(catalogue.CATALOGUE)}."
-    return f"No model on disk is named {shown!r}. {advice} On disk: {_listed(names) or 'none'}."
+    return f"No usable model on disk is named {shown!r}. {advice} On disk: {_listed(names) or 'none'}."
 
 
 def _listed(names: list[str]) -> str:

@@ -55,7 +55,7 @@ class ModelInfo:
     @functools.cached_property
     def _parameters(self) -> dict[str, int]:
         try:
-            return files.count_parameters(self.path, _quantization_table(self.config))
+            return files.count_parameters(self.path, quantization_table(self.config))
         except (ModelUnusable, TypeError, KeyError, ZeroDivisionError):
             return {}
 
@@ -120,13 +120,13 @@ def _lack(path: Path, listing: list[str], config: Mapping[str, Any]) -> str | No
     return None if any(map(_TOKENIZER_FILE.fullmatch, listing)) else "the tokenizer is missing"
 
 
-def _quantization_table(config: Mapping[str, Any]) -> dict[str, Any]:
+def quantization_table(config: Mapping[str, Any]) -> dict[str, Any]:
     table = config.get("quantization") or text_config(config).get("quantization_config")
     return table if isinstance(table, dict) else {}
 
 
 def _quantization(config: Mapping[str, Any]) -> str | None:
-    table = _quantization_table(config)
+    table = quantization_table(config)
     mode = table.get("mode", "affine")
     if mode == "affine" and "bits" in table:
         return f"{table['bits']}-bit"

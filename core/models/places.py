@@ -69,17 +69,21 @@ def model_at(folder: Path) -> Path | None:
     if folder.name.startswith(_REPO_PREFIX) and "snapshots" in names:
         return _snapshot(folder)
     has_weights = any(name.endswith((".safetensors", ".gguf")) for name in names)
-    return folder if has_weights or "config.json" in names else None
+    return folder if has_weights or ("config.json" in names and _is_configured(folder)) else None
 
 
 def _walk(folder: Path, parts: tuple[str, ...]) -> list[Place]:
     model = model_at(folder)
     # Only a real model ends the search: a stray file must not hide the folders beside it.
-    is_leaf = len(parts) == 2 or (model and (hub_repo(model) or "model_type" in read_object(model / "config.json")))
+    is_leaf = len(parts) == 2 or (model and (hub_repo(model) or _is_configured(model)))
     inside = [] if is_leaf else [p for name in list_folder(folder) for p in _walk(folder / name, (*parts, name))]
     if inside or not model:
         return inside
     return [Place(name_of(model) if hub_repo(model) or not parts else "/".join(parts), model)]
+
+
+def _is_configured(folder: Path) -> bool:
+    return "model_type" in read_object(folder / "config.json")
 
 
 def _snapshot(repo: Path) -> Path | None:

@@ -1,0 +1,83 @@
+"""A download as the user sees it, on stderr."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+import click
+import rich.console
+import rich.progress
+
+from omlx.core.engine.devices import blas, host
+from omlx.core.models import catalogue
+from omlx.core.models.download import Download, Progress, plan
+from omlx.core.models.find import BrokenModel
+from omlx.core.models.hub import Hub
+from omlx.core.models.info import ModelInfo, describe
+from omlx.core.settings import Settings
+from omlx.core.units import GB, format_duration, format_size
+
+LARGE_BYTES = GB
+AGENT_PROMPT_TOKENS = 10_000
+
+
+def download(hub_id: str, settings: Settings) -> ModelInfo:
+    with Hub(hub_id, settings.hf_endpoint) as hub:
+        job = plan(hub)
+        job.check_space()
+        for line in _announcement(job):
+            click.echo(line, err=True)
+        with (_bar if sys.stderr.isatty() else _lines)(job) as progress:
+            info = describe(job.run(progress))
+    if info.problem:
+        raise BrokenModel(info)
+    return info
+
+
+def _announcement(job: Download) -> Iterator[str]:
+    hub_id, total, remaining = job.revision.hub_id, job.total_bytes, job.remaining_bytes
+    if total and not remaining:
+        yield f"Checking {hub_id}, which is already on disk."
+        return
+    amount = format_size(total) if remaining == total else f"{format_size(remaining)} left of {format_size(total)}"
+    yield f"Downloading {hub_id} ({amount if total else 'size unknown'}) from {job.hub.host}."
+    if total > (memory := host.total_memory()):
+        yield f"It is larger than this machine's {format_size(memory)} of memory. Ctrl-C stops the download."
+    elif total > LARGE_BYTES and host.device_kind() == "cpu":
+        entry = catalogue.entry_for(hub_id)
+        active = entry.num_active_parameters if entry else job.estimate_active_parameters()
+        prefill, decode = blas.tokens_per_second(total, active)
+        yield (
+            f"MLX runs on the CPU here, where this model will write about {decode:.1f} tokens/s and take about "
+            f"{format_duration(AGENT_PROMPT_TOKENS / prefill)} to read a {AGENT_PROMPT_TOKENS:,}-token prompt. "
+            "Ctrl-C stops the download; `smollm` is small and quick."
+        )
+
+
+@contextlib.contextmanager
+def _bar(job: Download) -> Iterator[Progress]:
+    columns = (
+        rich.progress.BarColumn(),
+        rich.progress.TaskProgressColumn(),
+        rich.progress.DownloadColumn(binary_units=True),
+        rich.progress.TransferSpeedColumn(),
+        rich.progress.TimeRemainingColumn(),
+    )
+    with rich.progress.Progress(*columns, console=rich.console.Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task("", total=job.total_bytes or None, completed=job.total_bytes - job.remaining_bytes)
+        yield lambda num_bytes: bar.update(task, completed=num_bytes)
+
+
+@contextlib.contextmanager
+def _lines(job: Download) -> Iterator[Progress]:
+    """A line for each tenth, for logs."""
+    total = job.total_bytes
+    shown = 10 * (total - job.remaining_bytes) // (total or 1)
+
+    def progress(num_bytes: int) -> None:
+        nonlocal shown
+        if total and (tenths := min(10, 10 * num_bytes // total)) > shown:
+            shown = tenths
+            click.echo(f"{10 * tenths}% of {format_size(total)}", err=True)
+
+    yield progress
