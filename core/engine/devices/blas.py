@@ -1,36 +1,80 @@
-"""Puts a fast `cblas_sgemm` in the place of the reference BLAS that MLX ships for Linux. Imports no MLX."""
+"""Puts omlx's `cblas_sgemm` in the place of the scalar one that MLX ships for Linux. Imports no MLX."""
 
 import ctypes
+import math
 import os
+import sys
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
+
+import psutil
+
+# Marks a product as a request for a layer (see kernels.py).
+KEY = int.from_bytes(os.urandom(7)) + 1
+
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 @cache
 def load() -> bool:
-    """Take over MLX's float32 products. Call it before MLX is imported."""
-    spec = find_spec("scipy_openblas32")
-    if missing() or not spec or not spec.origin:
+    """Take over MLX's float32 products, if the fast path is there. It has no effect on an MLX already imported."""
+    if not (paths := libraries()):
         return False
-    openblas = ctypes.CDLL(str(next(Path(spec.origin).parent.glob("lib/libscipy_openblas*.so"))), os.RTLD_GLOBAL)
-    openblas.scipy_openblas_set_num_threads(1)
-    ctypes.CDLL(str(next(Path(__file__).parent.glob("_sgemm*.so"))), os.RTLD_GLOBAL)
+    ctypes.CDLL(str(paths[-1]), os.RTLD_GLOBAL).omlx_start(num_threads(), ctypes.c_uint64(KEY))
     return True
 
 
 def missing() -> str | None:
-    """What is slower and how to fix it, when the fast path is not there."""
-    if any(Path(__file__).parent.glob("_sgemm*.so")):
+    """What is slower and how to fix it, or None when the fast path is there."""
+    if libraries():
         return None
-    return "omlx was installed without a C compiler, so models run many times slower. Install gcc and reinstall omlx."
+    if sys.platform != "linux":
+        return "Models run many times slower on this CPU: omlx has fast paths for Apple Silicon and Linux only."
+    return (
+        "omlx's CPU kernels were not built, so prompts and replies are many times slower. "
+        "Install a C compiler (such as `apt install gcc libc6-dev`), then reinstall omlx without the installer's cache."
+    )
+
+
+@cache
+def libraries() -> list[Path]:
+    """The builds of the kernels that this processor can run, the fastest last."""
+    paths = {bits: Path(__file__).with_name(f"_kernels{bits}.abi3.so") for bits in (128, 256, 512)}
+    try:
+        widest = ctypes.CDLL(str(paths[128])).omlx_vector_bits()
+    except OSError:
+        return []
+    return [path for bits, path in paths.items() if bits <= widest and path.exists()]
+
+
+def num_threads() -> int:
+    """One for each core that the process may use. A core's second hardware thread adds nothing to a product."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if sys.platform == "linux":
+        limits.append(len(os.sched_getaffinity(0)))
+    try:
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+    except (OSError, ValueError):
+        return min(limits)
+    return min(*limits, math.ceil(quota / period))
+
+
+def widening_budget(capacity: int) -> int:
+    """The bytes that tuning may add, by widening the few weights that the kernels do not read as stored."""
+    return capacity // 100
 
 
 def resident_bytes(weight_bytes: int, num_parameters: int, capacity: int) -> int:
-    """What a model's weights take once tuned."""
-    return 4 * num_parameters if 8 * num_parameters <= capacity else weight_bytes
+    """The most that a model's weights take once tuned."""
+    return weight_bytes + (min(2 * num_parameters, widening_budget(capacity)) if libraries() else 0)
 
 
 def tokens_per_second(weight_bytes: int, num_active_parameters: int) -> tuple[float, float]:
-    """A rough (prefill, decode) speed on this machine."""
-    return 2e10 / num_active_parameters, 2.5e9 / num_active_parameters
+    """A rough (prefill, decode) speed at a short context, from what a typical core does in a second."""
+    parameters = max(num_active_parameters, 1)
+    if not libraries():
+        return 1e9 / parameters, 0.7e9 / parameters
+    cores = num_threads()
+    # Of a mixture of experts only the active weights are read, and none is stored in more than four bytes.
+    bytes_read = max(min(weight_bytes, 2 * parameters), 1)
+    return 25e9 * cores / parameters, min(6e9 * cores / parameters, min(10e9 * cores, 60e9) / bytes_read)

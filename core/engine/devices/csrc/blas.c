@@ -1,0 +1,34 @@
+/* The library's exports. MLX finds `cblas_sgemm` here before it looks in its own BLAS. */
+#include "kernels.h"
+
+enum { ROW_MAJOR = 101, PLAIN = 111 };
+
+static uint64_t request_key;
+
+/* The widest vectors, in bits, of the builds that this processor can run. */
+EXPORT int omlx_vector_bits(void) {
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") ? 512 : 256;
+#endif
+    return 128;
+}
+
+EXPORT void omlx_start(int threads, uint64_t key) {
+    request_key = key;
+    start_threads(threads);
+}
+
+static struct view view(const float *data, int transpose, int step) {
+    return transpose == PLAIN ? (struct view){data, step, 1} : (struct view){data, 1, step};
+}
+
+EXPORT void cblas_sgemm(int order, int transpose_a, int transpose_b, int m, int n, int k, float alpha, const float *a,
+                        int lda, const float *b, int ldb, float beta, float *c, int ldc) {
+    if (order != ROW_MAJOR)
+        return cblas_sgemm(ROW_MAJOR, transpose_b, transpose_a, n, m, k, alpha, b, ldb, a, lda, beta, c, ldc);
+    /* An outer product whose row begins with the key is a request for a layer. The key is random, so no data can pose. */
+    if (k == 1 && n > 1 && request_key && memcmp(b, &request_key, sizeof request_key) == 0)
+        return serve((const struct request *)b, a, c, m, n);
+    multiply(&(struct product){m, n, k, alpha, beta, view(a, transpose_a, lda), view(b, transpose_b, ldb), c, ldc});
+}

@@ -1,0 +1,80 @@
+/* What the C files share. They are compiled once for each instruction set, and blas.py loads the best. */
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+enum { LANES = 16, REGISTERS = 32 };
+#elif defined(__AVX2__)
+enum { LANES = 8, REGISTERS = 16 };
+#elif defined(__aarch64__)
+enum { LANES = 4, REGISTERS = 32 };
+#else
+enum { LANES = 4, REGISTERS = 16 };
+#endif
+
+#define EXPORT __attribute__((visibility("default")))
+#define INLINE static inline __attribute__((always_inline))
+#define ALIGNED __attribute__((aligned(64)))
+#define UNROLL _Pragma("GCC unroll 32")
+
+/* MLX does not align its buffers, so these types promise no alignment. */
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+
+#define AT(pointer) (*(floats *)(pointer))
+
+INLINE long least(long a, long b) { return a < b ? a : b; }
+INLINE long blocks(long size, long block) { return (size + block - 1) / block; }
+
+/* 0, 1, 2, ... */
+INLINE words lanes(void) {
+    static const uint32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return *(const words *)numbers;
+}
+
+/* The lanes of `a` and then `b` that `index` names. */
+INLINE words shuffle(words a, words b, words index) {
+#ifdef __clang__
+    words out;
+    UNROLL for (int i = 0; i < LANES; i++) out[i] = index[i] < LANES ? a[index[i]] : b[index[i] - LANES];
+    return out;
+#else
+    return __builtin_shuffle(a, b, index);
+#endif
+}
+
+/* pool.c: calls run(job, 0) to run(job, count - 1), on several threads if `cost` multiply-adds repay waking them. */
+void parallel(void (*run)(const void *job, long index), const void *job, long count, long cost);
+void start_threads(int count);
+
+/* weights.c: a matrix as MLX stores it, with one row for each output. kernels.py mirrors the enum and the struct. */
+enum format { FLOAT32, BFLOAT16, FLOAT16, AFFINE, MXFP4 };
+struct weights {
+    const char *data, *scales, *biases;
+    long row_bytes, format, bits, group_size, scale_format;
+};
+enum { MAX_UNPACK = 768 };
+void unpack(const struct weights *w, long row, long start, long count, long depth, float *out);
+
+/* product.c: c = alpha * a @ b + beta * c, where a is m x k. Steps are in elements, from row to row and along a row. */
+struct view {
+    const float *data;
+    long row_step, step;
+};
+struct product {
+    long m, n, k;
+    float alpha, beta;
+    struct view a, b;
+    float *c;
+    long c_step;
+    struct weights weights;
+    long first_row; /* Of `weights`, which may stack the matrices of several experts. */
+};
+void multiply(const struct product *p);
+void multiply_weights(const struct product *p); /* With `weights`, transposed, in the place of b. */
+
+/* layers.c: fills `out`, which is rows x width, from `x` and a request. kernels.py writes the requests. */
+struct request;
+void serve(const struct request *request, const float *x, float *out, long rows, long width);

@@ -1,0 +1,183 @@
+/* The layers that MLX computes one element at a time. */
+#include <math.h>
+
+#include "kernels.h"
+
+enum operation { LINEAR, EXPERTS, RMS_NORM, ROPE, SWIGLU, SOFTMAX };
+
+struct request {
+    uint64_t key;
+    long operation;
+    union {
+        struct { long depth, experts; struct weights weights; } linear;
+        struct { const float *weight; double eps; } norm;
+        struct { const float *frequencies; long pairs, interleaved, heads, length; double scale; } rope;
+        struct { double scale; long length, causal, rows_per_mask; } softmax;
+        long size[14];
+    };
+    char operand[]; /* A second input, if the operation has one. */
+};
+
+struct job {
+    const struct request *request;
+    const float *x;
+    float *out;
+    long rows, width;
+};
+
+INLINE floats splat(float x) { return x - (floats){0}; }
+INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
+
+/* Up to a vector's worth of `count` floats. Lanes beyond them hold `padding`. */
+INLINE floats load(const float *from, long count, float padding) {
+    if (count >= LANES) return AT(from);
+    floats v = splat(padding);
+    memcpy(&v, from, count * sizeof(float));
+    return v;
+}
+
+INLINE void store(float *to, long count, floats v) {
+    if (count >= LANES) AT(to) = v;
+    else memcpy(to, &(floats[]){v}, count * sizeof(float));
+}
+
+INLINE float total(floats v) {
+    float sum = 0;
+    for (int i = 0; i < LANES; i++) sum += v[i];
+    return sum;
+}
+
+/* e^x for x <= 0, as 2^n * e^r with r small enough for Taylor's series. Zero well before results turn subnormal. */
+INLINE floats exponential(floats x) {
+    const float rounder = 0x1.8p23f; /* Adding it leaves the nearest integer in the low bits. */
+    floats shifted = x * (float)M_LOG2E + rounder, n = shifted - rounder;
+    floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 in two parts, the first with an exact product. */
+    floats series = splat(1.0f / 5040);
+    series = ((series * r + 1.0f / 720) * r + 1.0f / 120) * r + 1.0f / 24;
+    series = (((series * r + 1.0f / 6) * r + 0.5f) * r + 1) * r + 1;
+    return choose(x < -60, splat(0), series * (floats)(((words)shifted + 127) << 23));
+}
+
+static void rms_norm(const struct job *job, long row) {
+    long width = job->width;
+    const float *x = job->x + row * width, *weight = job->request->norm.weight;
+    float *out = job->out + row * width;
+    floats squares = {0};
+    for (long i = 0; i < width; i += LANES) {
+        floats v = load(x + i, width - i, 0);
+        squares += v * v;
+    }
+    float scale = 1 / sqrtf(total(squares) / width + (float)job->request->norm.eps);
+    for (long i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
+}
+
+/* x is [batch, heads, length, width], and the operand holds each sequence's offset. One call turns one token. */
+static void rope(const struct job *job, long token) {
+    __auto_type r = job->request->rope;
+    long sequence = token / r.length, position = token % r.length;
+    float time = (((const int32_t *)job->request->operand)[sequence] + position) * (float)r.scale;
+    float cosines[r.pairs], sines[r.pairs];
+    for (long i = 0; i < r.pairs; i++) {
+        float angle = time * r.frequencies[i];
+        cosines[i] = cosf(angle), sines[i] = sinf(angle);
+    }
+    long step = r.interleaved ? 2 : 1, partner = r.interleaved ? 1 : r.pairs;
+    for (long head = 0; head < r.heads; head++) {
+        long first = ((sequence * r.heads + head) * r.length + position) * job->width;
+        const float *restrict x = job->x + first;
+        float *restrict out = job->out + first;
+        for (long i = 0; i < r.pairs; i++) {
+            out[i * step] = x[i * step] * cosines[i] - x[i * step + partner] * sines[i];
+            out[i * step + partner] = x[i * step] * sines[i] + x[i * step + partner] * cosines[i];
+        }
+        for (long i = 2 * r.pairs; i < job->width; i++) out[i] = x[i];
+    }
+}
+
+/* silu(x) * operand */
+static void swiglu(const struct job *job, long row) {
+    const float *up = (const float *)job->request->operand;
+    for (long i = row * job->width, end = i + job->width; i < end; i += LANES) {
+        floats gate = load(job->x + i, end - i, 0), small = exponential(choose(gate < 0, gate, -gate));
+        floats sigmoid = choose(gate < 0, small, splat(1)) / (1 + small);
+        store(job->out + i, end - i, gate * sigmoid * load(up + i, end - i, 0));
+    }
+}
+
+/* Rows cycle through `length` queries. The operand, if any, is a boolean mask of [sequences, length, width]. */
+static void softmax(const struct job *job, long row) {
+    __auto_type s = job->request->softmax;
+    long width = job->width, query = row % s.length, seen = s.causal ? width - s.length + query + 1 : width;
+    const float *x = job->x + row * width;
+    float *out = job->out + row * width;
+    if (s.rows_per_mask) {
+        const char *mask = job->request->operand + (row / s.rows_per_mask * s.length + query) * width;
+        /* A finite floor, as in MLX, so that a row of padding with nothing to see yields no NaN. */
+        for (long i = 0; i < width; i++) {
+            float score = x[i];
+            out[i] = mask[i] ? score : -__FLT_MAX__;
+        }
+        x = out;
+    }
+    floats peaks = splat(-INFINITY), sums = {0};
+    for (long i = 0; i < seen; i += LANES) {
+        floats v = load(x + i, seen - i, -INFINITY);
+        peaks = choose(v > peaks, v, peaks);
+    }
+    float peak = peaks[0];
+    for (int i = 1; i < LANES; i++) peak = peaks[i] > peak ? peaks[i] : peak;
+    for (long i = 0; i < seen; i += LANES) {
+        floats v = exponential((load(x + i, seen - i, -INFINITY) - peak) * (float)s.scale);
+        store(out + i, seen - i, v);
+        sums += v;
+    }
+    float share = 1 / total(sums);
+    for (long i = 0; i < seen; i++) out[i] *= share;
+    memset(out + seen, 0, (width - seen) * sizeof(float));
+}
+
+static void linear(const struct job *job, long first, long rows, long expert) {
+    long depth = job->request->linear.depth, width = job->width;
+    struct product p = {rows, width, depth, .alpha = 1, .a = {job->x + first * depth, depth, 1},
+                        .c = job->out + first * width, width, job->request->linear.weights, expert * width};
+    multiply_weights(&p);
+}
+
+/* The operand names each row's expert. Neighbours that share one make a single product. */
+static void experts(const struct job *job) {
+    const uint32_t *chosen = (const uint32_t *)job->request->operand;
+    for (long first = 0, end = 0; first < job->rows; first = end) {
+        while (end < job->rows && chosen[end] == chosen[first]) end++;
+        linear(job, first, end - first, least(chosen[first], job->request->linear.experts - 1));
+    }
+}
+
+enum { ROWS_PER_TASK = 8, COST_PER_ELEMENT = 16 };
+
+struct each {
+    void (*run)(const struct job *, long);
+    const struct job *job;
+    long count;
+};
+
+static void run_rows(const void *argument, long task) {
+    const struct each *each = argument;
+    for (long i = task * ROWS_PER_TASK; i < least(each->count, (task + 1) * ROWS_PER_TASK); i++) each->run(each->job, i);
+}
+
+static void for_each(void (*run)(const struct job *, long), const struct job *job, long count) {
+    long cost = job->rows * job->width * COST_PER_ELEMENT;
+    parallel(run_rows, &(struct each){run, job, count}, blocks(count, ROWS_PER_TASK), cost);
+}
+
+void serve(const struct request *request, const float *x, float *out, long rows, long width) {
+    struct job job = {request, x, out, rows, width};
+    switch (request->operation) {
+    case LINEAR: return linear(&job, 0, rows, 0);
+    case EXPERTS: return experts(&job);
+    case RMS_NORM: return for_each(rms_norm, &job, rows);
+    case ROPE: return for_each(rope, &job, rows / request->rope.heads);
+    case SWIGLU: return for_each(swiglu, &job, rows);
+    case SOFTMAX: return for_each(softmax, &job, rows);
+    }
+}

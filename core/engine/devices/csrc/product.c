@@ -1,0 +1,148 @@
+/* Matrix products. A task makes one block of the result, a tile at a time, and a tile's sums stay in registers. */
+#include "kernels.h"
+
+/* As in BLAS, a beta of zero ignores what was there, even a NaN. */
+INLINE void update(float *c, const float *sums, long count, float alpha, float beta) {
+    if (beta == 0)
+        for (long i = 0; i < count; i++) c[i] = alpha * sums[i];
+    else
+        for (long i = 0; i < count; i++) c[i] = alpha * sums[i] + beta * c[i];
+}
+
+/* Copies `count` elements of a row, from `start`, and zeros up to `padded`. */
+INLINE void gather(struct view from, long row, long start, long count, long padded, float *out) {
+    const float *first = from.data + row * from.row_step + start * from.step;
+    long i = 0;
+    if (from.step == 1)
+        for (; i + LANES <= count; i += LANES) AT(out + i) = AT(first + i);
+    for (; i < count; i++) out[i] = first[i * from.step];
+    for (; i < padded; i++) out[i] = 0;
+}
+
+/* Dot products of rows with rows. Weights are read in their own order, and once for up to DOT_BLOCK_ROWS rows. */
+
+enum {
+    DOT_ROWS = REGISTERS == 32 ? 4 : 3,
+    DOT_COLUMNS = REGISTERS == 32 ? 6 : 4,
+    DOT_BLOCK_ROWS = 132,
+    DOT_BLOCK_COLUMNS = 96,
+    DOT_STEP = MAX_UNPACK + 16, /* Not a multiple of a large power of two, which would crowd a few cache sets. */
+};
+
+/* Adds up each of `count` vectors in place: the sum of vector i becomes float i. */
+INLINE void sum_each(floats *v, int count) {
+    UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        UNROLL for (int i = 0; i < DOT_ROWS * DOT_COLUMNS; i += 2) {
+            if (i >= count) break;
+            words a = (words)v[i], b = (words)v[i + 1 < count ? i + 1 : i];
+            v[i / 2] = (floats)shuffle(a, b, lanes() * 2) + (floats)shuffle(a, b, lanes() * 2 + 1);
+        }
+        count = (count + 1) / 2;
+    }
+}
+
+INLINE void dot_tile(int rows, const float *a, const float *b, long depth, float *out) {
+    floats sums[DOT_ROWS * DOT_COLUMNS];
+    UNROLL for (int i = 0; i < rows * DOT_COLUMNS; i++) sums[i] = (floats){0};
+    for (long k = 0; k < depth; k += LANES)
+        UNROLL for (int j = 0; j < DOT_COLUMNS; j++)
+            UNROLL for (int i = 0; i < rows; i++)
+                sums[i * DOT_COLUMNS + j] += AT(a + i * DOT_STEP + k) * AT(b + j * DOT_STEP + k);
+    sum_each(sums, rows * DOT_COLUMNS);
+    UNROLL for (int i = 0; i < blocks(rows * DOT_COLUMNS, LANES); i++) AT(out + i * LANES) = sums[i];
+}
+
+/* Starts the next tile's weights on their way from memory while this one is computed. */
+INLINE void prefetch(const struct weights *w, long row, long start, long count) {
+    const char *from = w->data + row * w->row_bytes + start * w->bits / 8;
+    for (long byte = 0; byte < count * w->bits / 8; byte += 64) __builtin_prefetch(from + byte, 0, 2);
+}
+
+static void dot_block(const void *job, long index) {
+    const struct product *p = job;
+    long across = blocks(p->n, DOT_BLOCK_COLUMNS);
+    long top = index / across * DOT_BLOCK_ROWS, height = least(p->m - top, DOT_BLOCK_ROWS);
+    long left = index % across * DOT_BLOCK_COLUMNS, right = least(p->n, left + DOT_BLOCK_COLUMNS);
+    float a[DOT_BLOCK_ROWS][DOT_STEP] ALIGNED, b[DOT_COLUMNS][DOT_STEP] ALIGNED;
+    float sums[DOT_ROWS * DOT_COLUMNS + LANES] ALIGNED;
+    for (long start = 0; start < p->k; start += MAX_UNPACK) {
+        long depth = least(p->k - start, MAX_UNPACK);
+        float beta = start ? 1 : p->beta;
+        for (long i = 0; i < height; i++) gather(p->a, top + i, start, depth, blocks(depth, LANES) * LANES, a[i]);
+        for (long column = left; column < right; column += DOT_COLUMNS) {
+            for (long j = 0; j < DOT_COLUMNS; j++) {
+                prefetch(&p->weights, p->first_row + least(column + j + DOT_COLUMNS, p->n - 1), start, depth);
+                unpack(&p->weights, p->first_row + least(column + j, p->n - 1), start, depth, p->k, b[j]);
+            }
+            for (long row = 0; row < height; row += DOT_ROWS) {
+                long rows = least(height - row, DOT_ROWS);
+                if (rows == DOT_ROWS) dot_tile(DOT_ROWS, a[row], b[0], depth, sums);
+                else if (rows == 3) dot_tile(3, a[row], b[0], depth, sums);
+                else if (rows == 2) dot_tile(2, a[row], b[0], depth, sums);
+                else dot_tile(1, a[row], b[0], depth, sums);
+                for (long i = 0; i < rows; i++) {
+                    float *c = p->c + (top + row + i) * p->c_step + column;
+                    if (right - column >= DOT_COLUMNS) update(c, sums + i * DOT_COLUMNS, DOT_COLUMNS, p->alpha, beta);
+                    else update(c, sums + i * DOT_COLUMNS, right - column, p->alpha, beta);
+                }
+            }
+        }
+    }
+}
+
+void multiply_weights(const struct product *p) {
+    long count = blocks(p->m, DOT_BLOCK_ROWS) * blocks(p->n, DOT_BLOCK_COLUMNS);
+    parallel(dot_block, p, count, (p->m + 4) * p->n * p->k);
+}
+
+/* Sums of the rows of b, each scaled by an element of a. This suits a plain b, and short rows of a. */
+
+enum {
+    SUM_ROWS = 6,
+    SUM_VECTORS = REGISTERS == 32 ? 4 : 2,
+    SUM_COLUMNS = SUM_VECTORS * LANES,
+    SUM_BLOCK_ROWS = 192,
+    SUM_DEPTH = 128,
+};
+
+INLINE void sum_tile(int rows, struct view a, const float *b, long depth, float *out) {
+    floats sums[SUM_ROWS * SUM_VECTORS];
+    UNROLL for (int i = 0; i < rows * SUM_VECTORS; i++) sums[i] = (floats){0};
+    for (long k = 0; k < depth; k++)
+        UNROLL for (int i = 0; i < rows; i++)
+            UNROLL for (int j = 0; j < SUM_VECTORS; j++)
+                sums[i * SUM_VECTORS + j] += a.data[i * a.row_step + k * a.step] * AT(b + k * SUM_COLUMNS + j * LANES);
+    UNROLL for (int i = 0; i < rows * SUM_VECTORS; i++) AT(out + i * LANES) = sums[i];
+}
+
+static void sum_block(const void *job, long index) {
+    const struct product *p = job;
+    long down = blocks(p->m, SUM_BLOCK_ROWS);
+    long top = index % down * SUM_BLOCK_ROWS, bottom = least(p->m, top + SUM_BLOCK_ROWS);
+    long left = index / down * SUM_COLUMNS, width = least(p->n - left, SUM_COLUMNS);
+    float b[SUM_DEPTH][SUM_COLUMNS] ALIGNED, sums[SUM_ROWS][SUM_COLUMNS] ALIGNED;
+    /* One pass even when k is zero, to scale c. */
+    for (long start = 0; start == 0 || start < p->k; start += SUM_DEPTH) {
+        long depth = least(p->k - start, SUM_DEPTH);
+        for (long k = 0; k < depth; k++) gather(p->b, start + k, left, width, SUM_COLUMNS, b[k]);
+        for (long row = top, rows; row < bottom; row += rows) {
+            struct view a = p->a;
+            a.data += row * a.row_step + start * a.step;
+            if (bottom - row >= SUM_ROWS) sum_tile(rows = SUM_ROWS, a, b[0], depth, sums[0]);
+            else if (bottom - row >= 3) sum_tile(rows = 3, a, b[0], depth, sums[0]);
+            else sum_tile(rows = 1, a, b[0], depth, sums[0]);
+            for (long i = 0; i < rows; i++)
+                update(p->c + (row + i) * p->c_step + left, sums[i], width, p->alpha, start ? 1 : p->beta);
+        }
+    }
+}
+
+void multiply(const struct product *p) {
+    /* Transposing b repays only many short rows, as in attention's scores during prefill. */
+    if (p->b.row_step == 1 && p->b.step != 1 && p->k && (p->k > 256 || p->m < 48)) {
+        struct product dots = *p;
+        dots.weights = (struct weights){(const char *)p->b.data, .row_bytes = 4 * p->b.step, FLOAT32, .bits = 32};
+        return multiply_weights(&dots);
+    }
+    parallel(sum_block, p, blocks(p->m, SUM_BLOCK_ROWS) * blocks(p->n, SUM_COLUMNS), (p->m + 4) * p->n * p->k);
+}

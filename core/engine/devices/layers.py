@@ -1,0 +1,138 @@
+"""Stand-ins for the modules of MLX and mlx-lm that are slow on the CPU. They compute in float32."""
+
+import math
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+from mlx_lm.models.base import scaled_dot_product_attention
+
+from omlx.core.engine.devices import kernels
+
+
+class StandIn(nn.Module):
+    """Takes over a module's weights, children and attributes under their own names, as models read them directly."""
+
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__()
+        dict.update(self, original)
+        vars(self).update(vars(original))
+
+
+class Linear(StandIn):
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__(original)
+        self._matrix = kernels.Matrix(self)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        y = self._matrix.apply(x)
+        return y + self["bias"] if "bias" in self else y
+
+
+class Embedding(StandIn):
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__(original)
+        self._matrix = kernels.Matrix(self)
+
+    def __call__(self, tokens: mx.array) -> mx.array:
+        rows: mx.array = self.weight[tokens]
+        if "scales" not in self:
+            return rows.astype(mx.float32)
+        scales, biases = self.scales[tokens], None
+        if self.mode == "affine":
+            scales, biases = scales.astype(mx.float32), self.biases[tokens].astype(mx.float32)
+        return mx.dequantize(rows, scales, biases, self.group_size, self.bits, self.mode).astype(mx.float32)
+
+    def as_linear(self, x: mx.array) -> mx.array:
+        return self._matrix.apply(x)
+
+
+class SwitchLinear(StandIn):
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__(original)
+        self._matrix = kernels.Matrix(self)
+
+    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        x, experts = mx.broadcast_arrays(x, indices[..., None, None])
+        y = self._matrix.apply(x, experts[..., 0])
+        return y + self["bias"][indices][..., None, :] if "bias" in self else y
+
+
+class RMSNorm(StandIn):
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__(original)
+        self.weight = mx.contiguous(original.weight)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return kernels.rms_norm(x, self.weight, self.eps)
+
+
+class RoPE(StandIn):
+    """For MLX's plain rotation and for Llama 3's, which brings its own wavelengths."""
+
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__(original)
+        self._original = original.__call__
+        if "_freqs" in self:
+            self._frequencies, self.scale = mx.reciprocal(self["_freqs"].astype(mx.float32)), 1.0
+        else:
+            pairs = self.dims // 2
+            self._frequencies = mx.exp(mx.arange(0, -pairs, -1, mx.float32) * (math.log(self.base) / pairs))
+
+    def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
+        if x.ndim != 4 or x.shape[-1] < self.dims:
+            return self._original(x, offset=offset)
+        return kernels.rope(x, self._frequencies, self.traditional, self.scale, offset)
+
+
+class SwiGLU(StandIn):
+    """The activation of a mixture of experts."""
+
+    def __call__(self, up: mx.array, gate: mx.array) -> mx.array:
+        return kernels.swiglu(gate, up)
+
+
+class MLP(StandIn):
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.down_proj(kernels.swiglu(self.gate_proj(x), self.up_proj(x)))
+
+
+class Attention(StandIn):
+    """Llama's attention, with Qwen3's norms on queries and keys where the module has them."""
+
+    def __call__(self, x: mx.array, mask: mx.array | str | None = None, cache: Any = None) -> mx.array:
+        queries = self.q_proj(x).reshape(*x.shape[:2], self.n_heads, -1)
+        return self.o_proj(self._attend(x, queries, mask, cache))
+
+    def _attend(self, x: mx.array, queries: mx.array, mask: mx.array | str | None, cache: Any) -> mx.array:
+        batch, length, _, dims = queries.shape
+        keys, values = (project(x).reshape(batch, length, -1, dims) for project in (self.k_proj, self.v_proj))
+        if "q_norm" in self:
+            queries, keys = self.q_norm(queries), self.k_norm(keys)
+        offset = 0 if cache is None else cache.offset
+        queries, keys = (self.rope(heads.swapaxes(1, 2), offset=offset) for heads in (queries, keys))
+        values = values.swapaxes(1, 2)
+        if cache is not None:
+            keys, values = cache.update_and_fetch(keys, values)
+        if _is_plain(keys, mask):
+            # The heads of a group become rows of one product, which reads their keys once.
+            scores = queries.reshape(batch, keys.shape[1], -1, dims) @ keys.swapaxes(2, 3)
+            output = (kernels.softmax(scores, self.scale, length, mask) @ values).reshape(queries.shape)
+        else:
+            output = scaled_dot_product_attention(queries, keys, values, cache, self.scale, mask)
+        return output.swapaxes(1, 2).reshape(batch, length, -1)
+
+
+class GatedAttention(Attention):
+    """Qwen3.5's attention, where each query comes with a gate for its head's output."""
+
+    def __call__(self, x: mx.array, mask: mx.array | str | None = None, cache: Any = None) -> mx.array:
+        queries, gates = mx.split(self.q_proj(x).reshape(*x.shape[:2], self.num_attention_heads, -1), 2, axis=-1)
+        return self.o_proj(self._attend(x, queries, mask, cache) * mx.sigmoid(gates.flatten(2)))
+
+
+def _is_plain(keys: object, mask: mx.array | str | None) -> bool:
+    """Whether the keys are unquantised and more than one, and the mask is a yes or no that all heads share."""
+    if isinstance(mask, mx.array) and (mask.dtype != mx.bool_ or (mask.ndim > 2 and mask.shape[-3] > 1)):
+        return False
+    return isinstance(keys, mx.array) and keys.shape[2] > 1
