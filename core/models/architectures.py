@@ -27,6 +27,11 @@ def is_classifier(config: Mapping[str, Any]) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in _classes(config))
 
 
+def num_labels(config: Mapping[str, Any]) -> int:
+    labels, stated = config.get("id2label"), config.get("num_labels")
+    return len(labels) if isinstance(labels, dict) else stated if isinstance(stated, int) else 2
+
+
 def why_unsupported(config: Mapping[str, Any], kind: Kind) -> str | None:
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
@@ -35,8 +40,15 @@ def why_unsupported(config: Mapping[str, Any], kind: Kind) -> str | None:
         if "model_file" in config or _mlx_lm_has(model_type, _classes(config)):
             return None
         return f"Unsupported architecture {model_type!r}: mlx-lm does not have it. Upgrade omlx, or choose another."
+    advice = "Embedders and rerankers must be plain BERT, XLM-RoBERTa or Qwen3 models."
     if model_type not in (*BERT_TYPES, "qwen3"):
-        return f"Unsupported architecture {model_type!r} for a {kind} model. Choose a BERT, XLM-RoBERTa or Qwen3 one."
+        return f"Unsupported architecture {model_type!r}. {advice}"
+    if (positions := config.get("position_embedding_type") or "absolute") != "absolute":
+        return f"Unsupported architecture: {model_type} with {positions!r} positions. {advice}"
+    if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
+        return f"Unsupported architecture: {model_type} made bidirectional. {advice}"
+    if is_classifier(config) and num_labels(config) > 2:
+        return f"Unsupported architecture: a classifier of {num_labels(config)} labels is no reranker. Choose another."
     return None
 
 

@@ -1,0 +1,91 @@
+"""What an embedding model declares, in sentence-transformers' files, about the way from text to a vector."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omlx.core.errors import ModelUnusable
+from omlx.core.models import files
+from omlx.core.models.info import ModelInfo
+
+# Each mode with its flag in the older form of the config, in the order in which their vectors are joined.
+POOLING_FLAGS = {
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+    "mean": "pooling_mode_mean_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+
+
+@dataclass(frozen=True)
+class Dense:
+    weights: Path
+    activation: str
+
+
+@dataclass(frozen=True)
+class Normalize:
+    pass
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    pooling: tuple[str, ...]
+    stages: tuple[Dense | Normalize, ...] = ()
+
+
+def read_pipeline(info: ModelInfo) -> Pipeline:
+    """Raises ModelUnusable for anything declared that omlx would not do, since the vectors would be wrong."""
+    is_decoder = info.architecture == "qwen3"
+    if not (info.path / "modules.json").exists():
+        return Pipeline(("lasttoken",), (Normalize(),)) if is_decoder else Pipeline(("mean",))
+    modules = files.read_json(info.path / "modules.json")
+    if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
+        raise unusable(info, "its modules.json is damaged")
+    names = [str(module.get("type")).rpartition(".")[2] for module in modules]
+    if names[:2] != ["Transformer", "Pooling"] or not set(names[2:]) <= {"Dense", "Normalize"}:
+        raise unusable(info, f"it needs the modules {', '.join(names)}, and omlx has Pooling, Dense and Normalize")
+    folders = [info.path / Path(str(module.get("path"))).name for module in modules]
+    stages = [
+        _dense(info, folder) if name == "Dense" else Normalize()
+        for name, folder in zip(names[2:], folders[2:], strict=True)
+    ]
+    config = files.read_object(folders[1] / "config.json")
+    # Conversions to MLX often leave the modules' folders behind. Only for Qwen3 is the answer known without them.
+    return Pipeline(("lasttoken",) if is_decoder and not config else _pooling(info, config), tuple(stages))
+
+
+def default_prompt(info: ModelInfo) -> str:
+    """The text that the model wants before every input."""
+    match files.read_object(info.path / "config_sentence_transformers.json"):
+        case {"prompts": dict(prompts), "default_prompt_name": str(name)}:
+            return str(prompts.get(name) or "")
+    return ""
+
+
+def unusable(info: ModelInfo, why: str) -> ModelUnusable:
+    return ModelUnusable(f"Model {info.name!r} cannot be used: {why}. Download it again, or choose another.")
+
+
+def _pooling(info: ModelInfo, config: Mapping[str, Any]) -> tuple[str, ...]:
+    if not config:
+        raise unusable(info, "the config.json of its Pooling module is missing or damaged")
+    stated = config.get("pooling_mode") or [mode for mode, flag in POOLING_FLAGS.items() if config.get(flag)] or "mean"
+    modes = tuple(map(str, stated if isinstance(stated, list) else [stated]))
+    if not set(modes) <= set(POOLING_FLAGS):
+        raise unusable(info, f"omlx does not know the pooling {stated!r}")
+    if config.get("include_prompt") is False and default_prompt(info):
+        raise unusable(info, "it pools without its prompt, which omlx does not do")
+    return modes
+
+
+def _dense(info: ModelInfo, folder: Path) -> Dense:
+    config = files.read_object(folder / "config.json")
+    if not config or not (folder / "model.safetensors").exists():
+        raise unusable(info, f"{folder.name} lacks its config.json or its model.safetensors")
+    if config.get("use_residual"):
+        raise unusable(info, f"{folder.name} has a residual connection, which omlx does not run")
+    return Dense(folder / "model.safetensors", str(config.get("activation_function", "Tanh")).rpartition(".")[2])
