@@ -21,7 +21,8 @@ def ensure_model(name: str, settings: Settings, kind: Kind = "chat") -> ModelInf
             raise
         hub_id = error.info.name
     except ModelNotFound:
-        if not (named := hub_id_for(name)) or ("/" in name and os.path.lexists(name)):
+        # A folder that exists is not a hub id, and the catalogue has only chat models.
+        if (os.path.lexists(name) if "/" in name else kind != "chat") or not (named := hub_id_for(name)):
             raise
         hub_id = named
     from omlx.cli.downloading import download

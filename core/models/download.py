@@ -173,19 +173,22 @@ def _transfer(hub: Hub, file: RemoteFile, partial: Path, progress: Progress) -> 
     longest, grew_at = partial.stat().st_size, time.monotonic()
     while True:
         try:
-            with partial.open("r+b") as stream:
-                for offset, block in hub.read(file, start=stream.seek(0, os.SEEK_END)):
-                    if offset == 0:
-                        stream.truncate(stream.seek(0))
-                    stream.write(block)
-                    progress(size := offset + len(block))
-                    if size > longest:
-                        longest, grew_at = size, time.monotonic()
-            return
+            return _append(hub, file, partial, progress)
         except HubUnreachable:
-            if time.monotonic() - grew_at > PATIENCE:
+            if (size := partial.stat().st_size) > longest:
+                longest, grew_at = size, time.monotonic()
+            elif time.monotonic() - grew_at > PATIENCE:
                 raise
             time.sleep(RETRY_PAUSE)
+
+
+def _append(hub: Hub, file: RemoteFile, partial: Path, progress: Progress) -> None:
+    with partial.open("r+b") as stream:
+        for offset, block in hub.read(file, start=stream.seek(0, os.SEEK_END)):
+            if offset == 0:
+                stream.truncate(stream.seek(0))
+            stream.write(block)
+            progress(offset + len(block))
 
 
 def _is_intact(path: Path, file: RemoteFile) -> bool:

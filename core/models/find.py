@@ -54,7 +54,7 @@ def _at_path(name: str) -> ModelInfo | None:
     if name.endswith(".gguf") and os.path.isfile(path):  # noqa: PTH113 (Path's raises for a name too long)
         return describe(path)
     if looks_like_path(name):
-        raise ModelNotFound(f"There is no model in {str(path)!r}. Give the folder that holds its config.json.")
+        raise ModelNotFound(f"There is no model in {str(path)[:500]!r}. Give the folder that holds its config.json.")
     return None
 
 
@@ -62,7 +62,7 @@ def _by_name(name: str, found: list[Place], kind: Kind, memory: Memory | None) -
     typed = name.lower()
     matches = _described(place for place in found if place.name.lower() == typed)
     matches = matches or _described(place for place in found if _base(place.name) == typed)
-    if not matches and typed in catalogue.CATALOGUE:
+    if not matches and kind == "chat" and typed in catalogue.CATALOGUE:
         matches = _catalogued(typed, found, memory)
     elif not matches:
         matches = _described(place for place in found if _abbreviates(typed, place.name))

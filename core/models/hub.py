@@ -121,10 +121,10 @@ class Hub:
         """Blocks with their offsets: from `start`, or from 0 if the hub will not resume."""
         headers = {"Range": f"bytes={start}-"} if start else {}
         with self._talking(), self._client.stream("GET", file.url, headers=headers) as response:
-            if response.status_code == httpx2.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
+            if response.status_code == 416:  # Nothing lies past `start`.
                 return
             self._check(response)
-            offset = start if response.status_code == httpx2.codes.PARTIAL_CONTENT else 0
+            offset = start if response.status_code == 206 else 0
             for block in response.iter_bytes():
                 yield offset, block
                 offset += len(block)

@@ -77,11 +77,14 @@ def qwen3(folder, reranker=False, tied=True, labels=0, **overrides):
     hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
     block = {
-        **{"self_attn.q_proj": (queries, hidden), "self_attn.o_proj": (hidden, queries)},
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.o_proj": (hidden, queries),
         **dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (keys, hidden)),
         **dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), (head,)),
         **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,)),
-        **{"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden), "mlp.down_proj": (hidden, inner)},
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
     }
     modules = {"embed_tokens": (config["vocab_size"], hidden), "norm": (hidden,)}
     modules |= {

@@ -1,0 +1,44 @@
+import shutil
+
+import pytest
+
+from omlx.core.models import download
+from support.hub import MockHub
+from support.models import random_model
+
+HUB_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME", "HF_HUB_OFFLINE", "HF_TOKEN")
+
+
+@pytest.fixture
+def user(tmp_path, monkeypatch):
+    """A home folder with no models in it."""
+    for name in HUB_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "user"
+
+
+@pytest.fixture(scope="session")
+def original(tmp_path_factory):
+    return random_model(tmp_path_factory.mktemp("original") / "tiny")
+
+
+@pytest.fixture
+def put(original):
+    """Copy a tiny chat model to a folder."""
+    return lambda folder: shutil.copytree(original, folder)
+
+
+@pytest.fixture
+def hub(user, original, monkeypatch):
+    """The hub that every download of the test goes to. It has acme/tiny."""
+    hub = MockHub()
+    hub.publish("acme/tiny", original)
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HF_TOKEN", "")
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(user / "token"))
+    monkeypatch.setattr(download, "PATIENCE", 0.2)
+    monkeypatch.setattr(download, "RETRY_PAUSE", 0.01)
+    yield hub
+    hub.close()

@@ -1,0 +1,102 @@
+"""A Hugging Face hub on loopback. Like the real one, it redirects weights to a store with another address."""
+
+import contextlib
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+
+class MockHub:
+    def __init__(self):
+        self.repos = {}  # Hub id -> file name -> content.
+        self.gated = set()
+        self.requests = []  # (method, path, headers)
+        self.weight_bytes_sent = 0
+        self.budget = None  # The weights' bytes that it will still send, before the network "fails".
+        self.drop_after = None  # The weights' bytes per connection.
+        self.honours_range = True
+        self.tells_sizes = True
+        self.corrupts = False
+        self.hangs = False
+        self.closed = threading.Event()
+        self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2)]
+        self.url, self.store_url = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
+        for server in self._servers:
+            server.hub = self
+            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+
+    def publish(self, hub_id, folder, **extra):
+        files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+        self.repos[hub_id] = files | extra
+
+    def commit(self, hub_id):
+        return hashlib.sha1(repr(sorted(self.repos[hub_id].items())).encode()).hexdigest()
+
+    def close(self):
+        self.closed.set()
+        for server in self._servers:
+            server.shutdown()
+            server.server_close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        hub, parts = self.server.hub, unquote(self.path).split("/")[1:]
+        hub.requests.append((self.command, self.path, self.headers))
+        if hub.hangs:
+            hub.closed.wait()
+        elif parts[:2] == ["api", "models"]:
+            self.listing(hub, "/".join(parts[2:]))
+        elif parts[0] == "store":
+            self.weights(hub, hub.repos["/".join(parts[1:3])]["/".join(parts[5:])])
+        else:
+            self.file(hub, "/".join(parts[:2]), "/".join(parts[4:]))
+
+    do_HEAD = do_GET
+
+    def listing(self, hub, typed):
+        hub_id = next((name for name in hub.repos if name.lower() == typed.lower()), None)
+        if hub_id is None:
+            return self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        siblings = [{"rfilename": name} for name in hub.repos[hub_id]]
+        return self.reply(200, {}, json.dumps({"id": hub_id, "sha": hub.commit(hub_id), "siblings": siblings}).encode())
+
+    def file(self, hub, hub_id, name):
+        if hub_id not in hub.repos:
+            return self.reply(200, {}, b"<html>Sign in to the network</html>")
+        if hub_id in hub.gated and "Authorization" not in self.headers:
+            return self.reply(401, {"X-Error-Code": "GatedRepo"})
+        content = hub.repos[hub_id][name]
+        headers = {"X-Repo-Commit": hub.commit(hub_id)}
+        if not name.endswith(".safetensors"):
+            etag = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+            return self.reply(200, headers | {"ETag": f'W/"{etag}"'}, content)
+        headers |= {"X-Linked-Size": len(content)} if hub.tells_sizes else {}
+        headers |= {"X-Linked-Etag": f'"{hashlib.sha256(content).hexdigest()}"'}
+        return self.reply(302, headers | {"Location": f"{hub.store_url}/store{self.path}"})
+
+    def weights(self, hub, content):
+        resumes = hub.honours_range and "Range" in self.headers
+        start = int(self.headers["Range"].removeprefix("bytes=").rstrip("-")) if resumes else 0
+        if start >= len(content):
+            return self.reply(416, {})
+        body = (content[:-1] + b"?" if hub.corrupts else content)[start:]
+        sent = body[: hub.drop_after][: hub.budget] if self.command == "GET" else b""
+        hub.weight_bytes_sent += len(sent)
+        if hub.budget is not None:
+            hub.budget -= len(sent)
+        return self.reply(206 if resumes else 200, {"Content-Length": len(body)}, sent)
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | headers).items():
+            if name != "Content-Length" or self.server.hub.tells_sizes:
+                self.send_header(name, str(value))
+        with contextlib.suppress(ConnectionError):
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
