@@ -1,5 +1,8 @@
 """BERT, and RoBERTa and XLM-RoBERTa, which differ from it only in their positions and their head's names."""
 
+# mlx.nn.Module has few annotations.
+# mypy: disable-error-code="no-untyped-call, no-any-return"
+
 import re
 from collections.abc import Generator, Mapping
 from pathlib import Path

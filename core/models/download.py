@@ -8,6 +8,7 @@ import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -158,7 +159,7 @@ def _partial(blob: Path) -> Path:
     return blob.with_suffix(".incomplete")
 
 
-def _acquired(file: Path, while_waiting: Callable[[], None]) -> filelock.AcquireReturnProxy:
+def _acquired(file: Path, while_waiting: Callable[[], None]) -> AbstractContextManager[object]:
     lock = filelock.FileLock(file)
     while True:
         try:

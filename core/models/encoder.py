@@ -1,5 +1,8 @@
 """Running an embedding or reranking model on a batch. For the engine's thread only."""
 
+# mlx.nn.Module has few annotations.
+# mypy: disable-error-code="no-untyped-call, no-any-return"
+
 from collections.abc import Iterator, Sequence
 
 import mlx.core as mx

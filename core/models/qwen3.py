@@ -1,5 +1,8 @@
 """Qwen3's embedders and rerankers: mlx-lm's decoder, without its head over the whole vocabulary."""
 
+# mlx.nn.Module has few annotations.
+# mypy: disable-error-code="no-untyped-call"
+
 from collections.abc import Generator
 from typing import Any
 
