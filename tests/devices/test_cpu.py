@@ -1,3 +1,4 @@
+import gc
 import importlib
 import sys
 
@@ -101,3 +102,13 @@ def test_weights_take_no_more_than_promised(mode, capacity, tag):
     assert cpu.tune(model, capacity) == tag
     assert size(model) <= min(1.1 * stored, blas.resident_bytes(stored, size(dense) // 2, capacity))
     assert np.isfinite(logits(model)).all()
+
+
+def test_tuning_and_tracing_read_no_weights(tmp_path):
+    folder = random_model(tmp_path, "hybrid", intermediate_size=8192)
+    gc.collect()
+    before = mx.get_active_memory()
+    model, _ = load_model(folder, lazy=True)
+    cpu.tune(model, GB)
+    assert model(mx.array([[1, 2]]), cache=make_prompt_cache(model)).dtype == mx.float32
+    assert mx.get_active_memory() - before < (folder / "model.safetensors").stat().st_size / 100

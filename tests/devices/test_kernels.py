@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx import nn
-from mlx_lm.models import rope_utils, switch_layers
+from mlx_lm.models import gated_delta, rope_utils, switch_layers
 
 from omlx.core.engine.devices import blas, host, kernels, layers
 
@@ -60,6 +60,13 @@ def test_quantised_linear(bits, group_size, dtype):
     layer = nn.Linear(896, 101)
     layer.set_dtype(dtype)
     check_linear(layer.to_quantized(group_size, bits))
+
+
+@pytest.mark.parametrize("group_size", [32, 64, 128])
+def test_one_row_at_four_bits(group_size):
+    layer = switch_layers.SwitchLinear(384, 45, num_experts=3).to_quantized(group_size, 4)
+    x, indices = mx.random.normal((1, 1, 384)), mx.array([2, 0, 1])
+    assert_close(layers.SwitchLinear(layer)(x, indices), layer(x, indices))
 
 
 def test_mxfp4_linear():
@@ -152,6 +159,15 @@ def test_softmax(length, width, kind):
     weights = np.exp(logits - logits.max(-1, keepdims=True))
     expected = (weights / weights.sum(-1, keepdims=True)).reshape(scores.shape)
     assert_close(kernels.softmax(scores, 0.125, length, mask), expected, 1e-6)
+
+
+@pytest.mark.parametrize("length", [1, 45])
+def test_delta_rule(length):
+    queries, keys = mx.random.normal((2, 2, length, 2, 48)) / 7
+    decays, rates = mx.random.uniform(shape=(2, 2, length, 6))
+    inputs = queries, keys, mx.random.normal((2, length, 6, 21)), decays, rates, mx.random.normal((2, 6, 21, 48))
+    for actual, expected in zip(kernels.delta_rule(*inputs), gated_delta.gated_delta_ops(*inputs), strict=True):
+        assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("path", blas.libraries()[:-1], ids=lambda path: path.name)

@@ -77,4 +77,4 @@ def tokens_per_second(weight_bytes: int, num_active_parameters: int) -> tuple[fl
     cores = num_threads()
     # Of a mixture of experts only the active weights are read, and none is stored in more than four bytes.
     bytes_read = max(min(weight_bytes, 2 * parameters), 1)
-    return 25e9 * cores / parameters, min(6e9 * cores / parameters, min(10e9 * cores, 60e9) / bytes_read)
+    return 35e9 * cores / parameters, min(8e9 * cores / parameters, min(8e9 * cores, 60e9) / bytes_read)

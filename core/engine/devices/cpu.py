@@ -3,7 +3,7 @@
 import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_map
-from mlx_lm.models import llama, qwen2, qwen3, qwen3_next, rope_utils, switch_layers
+from mlx_lm.models import llama, qwen2, qwen3, qwen3_5, qwen3_next, rope_utils, switch_layers
 
 from omlx.core.engine.devices import blas, kernels, layers
 
@@ -19,19 +19,21 @@ _MATRICES: dict[type, type[layers.StandIn]] = {
     switch_layers.QuantizedSwitchLinear: layers.SwitchLinear,
 }
 _OTHERS: dict[type, type[layers.StandIn]] = {
+    nn.RMSNorm: layers.RMSNorm,
     nn.RoPE: layers.RoPE,
     rope_utils.Llama3RoPE: layers.RoPE,
     switch_layers.SwiGLU: layers.SwiGLU,
     **dict.fromkeys((llama.MLP, qwen2.MLP, qwen3.MLP, qwen3_next.Qwen3NextMLP), layers.MLP),
     **dict.fromkeys((llama.Attention, qwen2.Attention, qwen3.Attention), layers.Attention),
     qwen3_next.Qwen3NextAttention: layers.GatedAttention,
+    qwen3_5.GatedDeltaNet: layers.GatedDeltaNet,
 }
 
 
 def tune(model: nn.Module, capacity: int) -> str:
     """Make `model` fast on the CPU, and name the numerics chosen.
 
-    This reads the weights, which must not be replaced afterwards: shard and apply adapters first.
+    Lazy weights stay lazy. They must not be replaced afterwards, so shard and apply adapters first.
     """
     # On the CPU, MLX runs g++ for each fused function on first use, and what comes out is still scalar.
     mx.disable_compile()
@@ -57,8 +59,6 @@ def _swap_children(parent: nn.Module, swapped: dict[int, tuple[nn.Module, nn.Mod
 def _stand_in(module: nn.Module) -> nn.Module:
     if _is_matrix(module):
         return _MATRICES[type(module)](module)
-    if type(module) is nn.RMSNorm and module.weight.dtype == mx.float32 and module.weight.size > 1:
-        return layers.RMSNorm(module)
     return _OTHERS[type(module)](module) if type(module) in _OTHERS else module
 
 

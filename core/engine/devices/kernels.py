@@ -2,11 +2,11 @@
 
 MLX has no custom kernels on the CPU, but it calls our `cblas_sgemm`. So a layer is asked for as an outer product of the
 result's shape. Its column is a view of the input's first elements, which gives C the whole input. Its row is a
-request: a key, an operation, that operation's arguments, and perhaps a second input.
+request: a key, an operation, that operation's arguments, and perhaps further inputs.
 """
 
-import math
 import struct
+from collections.abc import Callable
 from enum import IntEnum
 from functools import cache, lru_cache
 
@@ -17,9 +17,11 @@ from mlx import nn
 from omlx.core.engine.devices import blas
 
 # These three follow csrc/layers.c and csrc/kernels.h.
-Operation = IntEnum("Operation", "LINEAR EXPERTS RMS_NORM ROPE SWIGLU SOFTMAX", start=0)
+Operation = IntEnum("Operation", "ADDRESS LINEAR EXPERTS RMS_NORM ROPE SWIGLU SOFTMAX DELTA_RULE", start=0)
 _FORMATS = {mx.float32: 0, mx.bfloat16: 1, mx.float16: 2, "affine": 3, "mxfp4": 4}
-_REQUEST_FLOATS = 32
+_HEADER_FLOATS = 32
+
+_PARTS = ("weight", "scales", "biases")
 
 
 @cache
@@ -34,57 +36,66 @@ class Matrix:
     """The weights of a linear, embedding or expert layer, read where they lie and as they are stored."""
 
     def __init__(self, layer: nn.Module) -> None:
-        names = [name for name in ("weight", "scales", "biases") if layer.get(name) is not None]
-        self._arrays = [mx.contiguous(layer[name]) for name in names]
-        layer.update(dict(zip(names, self._arrays, strict=True)))
-        weight = layer.weight
+        parts = {name: mx.contiguous(layer[name]) for name in _PARTS if layer.get(name) is not None}
+        layer.update(parts)
+        weight, self._parts = layer.weight, list(parts.values())
         if "scales" in layer:
             storage = _FORMATS[layer.mode], layer.bits, layer.group_size, _FORMATS.get(layer.scales.dtype, 0)
         else:
             storage = _FORMATS[weight.dtype], 8 * weight.itemsize, 0, 0
         self._width, row_bytes = weight.shape[-2], weight.shape[-1] * weight.itemsize
         self._depth = 8 * row_bytes // storage[1]
-        addresses = [*map(_address, self._arrays), 0, 0][:3]
-        self._arguments = self._depth, math.prod(weight.shape[:-2]), *addresses, row_bytes, *storage
-        self._request = _request(Operation.LINEAR, self._arguments, self._width)
+        self._arguments = self._depth, weight.nbytes, row_bytes, *storage
+        self._addresses = mx.concatenate([_address(parts.get(name, weight)) for name in _PARTS])
+        self._request = _request(Operation.LINEAR, self._arguments, self._width, self._addresses)
 
     @staticmethod
     def can_read(layer: nn.Module) -> bool:
         *_, width, depth = layer.weight.shape
+        if width < 2:
+            return False
         if "scales" not in layer:
             # Tiny layers gain nothing, and some models assign to their weights on every call.
-            return width > 1 and depth >= 32 and layer.weight.dtype in _FORMATS
+            return depth >= 32 and layer.weight.dtype in _FORMATS
         if layer.mode == "affine":
-            return width > 1 and layer.bits in (2, 3, 4, 5, 6, 8) and layer.group_size in (32, 64, 128)
-        return bool(width > 1 and layer.mode == "mxfp4")
+            return layer.bits in (2, 3, 4, 5, 6, 8) and layer.group_size in (32, 64, 128)
+        return bool(layer.mode == "mxfp4" and layer.scales.size >= 4)
 
     def apply(self, x: mx.array, experts: mx.array | None = None) -> mx.array:
         """`x @ weight.T`. For a stack of matrices, `experts` names one for each row of `x`."""
         _check_inputs(x, self._depth)
         request = self._request
         if experts is not None:
-            request = _request_with(Operation.EXPERTS, self._arguments, self._width, experts.astype(mx.uint32))
-        return _holding(_call(request, x), self._arrays)
+            chosen = experts.astype(mx.uint32).view(mx.float32)
+            request = _request(Operation.EXPERTS, self._arguments, self._width, self._addresses, chosen)
+        # MLX cannot see that the request points into the weights, and might free them first.
+        result: mx.array = mx.depends(_call(request, x), self._parts)
+        return result
 
 
-def rms_norm(x: mx.array, weight: mx.array, eps: float) -> mx.array:
-    """`weight` must be contiguous float32."""
-    _check_inputs(x, weight.size)
-    request = _request(Operation.RMS_NORM, (_address(weight), float(eps)), weight.size)
-    return _holding(_call(request, x), [weight])
+def rms_norm(weight: mx.array, eps: float) -> Callable[[mx.array], mx.array]:
+    request = _request(Operation.RMS_NORM, (float(eps),), weight.size, weight.astype(mx.float32))
+
+    def normalise(x: mx.array) -> mx.array:
+        _check_inputs(x, request.size)
+        return _call(request, x)
+
+    return normalise
 
 
 def rope(x: mx.array, frequencies: mx.array, interleaved: bool, scale: float, offset: int | mx.array) -> mx.array:
-    """Rotate `x`, of [batch, heads, length, dims]. `frequencies` must be contiguous float32, one for each pair."""
+    """Rotate `x`, of [batch, heads, length, dims]. `frequencies` is float32, one for each pair that turns."""
     batch, heads, length, width = x.shape
-    arguments = _address(frequencies), frequencies.size, interleaved, heads, length, float(scale)
-    offsets = mx.full((batch,), offset, mx.int32)
-    return _holding(_call(_request_with(Operation.ROPE, arguments, width, offsets), x), [frequencies])
+    arguments = float(scale), frequencies.size, interleaved, heads, length
+    if not isinstance(offset, mx.array):
+        return _call(_request(Operation.ROPE, (*arguments, False, offset), width, frequencies), x)
+    offsets = mx.broadcast_to(offset.astype(mx.int32), (batch,)).view(mx.float32)
+    return _call(_request(Operation.ROPE, (*arguments, True, 0), width, frequencies, offsets), x)
 
 
 def swiglu(gate: mx.array, up: mx.array) -> mx.array:
-    """`silu(gate) * up`, for arrays of one shape."""
-    return _call(_request_with(Operation.SWIGLU, (), gate.shape[-1], up.astype(mx.float32)), gate)
+    """`silu(gate) * up`, for arrays of one size."""
+    return _call(_request(Operation.SWIGLU, (), gate.shape[-1], up.astype(mx.float32)), gate)
 
 
 def softmax(scores: mx.array, scale: float, length: int, mask: mx.array | str | None) -> mx.array:
@@ -96,8 +107,25 @@ def softmax(scores: mx.array, scale: float, length: int, mask: mx.array | str | 
     if not isinstance(mask, mx.array):
         return _call(_request(Operation.SOFTMAX, (float(scale), length, mask == "causal", 0), width), scores)
     flags = mx.broadcast_to(mask, (batch, 1, length, width)).flatten()
-    flags = mx.pad(flags, (0, -flags.size % 4))
-    return _call(_request_with(Operation.SOFTMAX, (float(scale), length, False, heads * rows), width, flags), scores)
+    flags = (mx.pad(flags, (0, -flags.size % 4)) if flags.size % 4 else flags).view(mx.float32)
+    return _call(_request(Operation.SOFTMAX, (float(scale), length, False, heads * rows), width, flags), scores)
+
+
+def delta_rule(
+    queries: mx.array, keys: mx.array, values: mx.array, decays: mx.array, rates: mx.array, state: mx.array
+) -> tuple[mx.array, mx.array]:
+    """The outputs and the next state of Qwen3.5's recurrence. Key size must be a multiple of 16.
+
+    The inputs begin with [batch, length, heads], and the state is [batch, heads, value size, key size].
+    """
+    _, length, key_heads, key_dims = keys.shape
+    _check_inputs(state, key_dims)
+    tokens = mx.concatenate([part.flatten(2) for part in (queries, keys, values, decays, rates)], axis=2)
+    arguments = length, key_heads, key_dims, *values.shape[2:]
+    request = _request(Operation.DELTA_RULE, arguments, key_dims + length, tokens.astype(mx.float32))
+    result = _call(request, state)
+    # Compact, or the cached state would keep the outputs alive.
+    return result[..., key_dims:].transpose(0, 3, 1, 2), mx.contiguous(result[..., :key_dims])
 
 
 def _check_inputs(x: mx.array, expected: int) -> None:
@@ -110,34 +138,25 @@ def _call(request: mx.array, x: mx.array) -> mx.array:
     return (rows @ request).reshape(*x.shape[:-1], request.size)
 
 
-def _request(operation: Operation, arguments: tuple[float, ...], width: int) -> mx.array:
-    return _row(_header(operation, arguments, max(width, _REQUEST_FLOATS)), width)
-
-
-def _request_with(operation: Operation, arguments: tuple[float, ...], width: int, operand: mx.array) -> mx.array:
-    parts = [_header(operation, arguments, _REQUEST_FLOATS), operand.flatten().view(mx.float32)]
-    if (padding := width - _REQUEST_FLOATS - parts[1].size) > 0:
+def _request(operation: Operation, arguments: tuple[float, ...], width: int, *operands: mx.array) -> mx.array:
+    """A row of `width`, at the start of a buffer that holds a header and then the float32 `operands`."""
+    if width < 2:
+        raise ValueError("A request's row must be wide enough for the key.")
+    parts = [_header(operation, arguments), *(part if part.ndim == 1 else part.flatten() for part in operands)]
+    if (padding := width - sum(part.size for part in parts)) > 0:
         parts.append(mx.zeros(padding))
-    return _row(mx.concatenate(parts), width)
-
-
-def _row(request: mx.array, width: int) -> mx.array:
-    return mx.as_strided(request, (1, width), (width, 1))
+    return mx.as_strided(mx.concatenate(parts), (1, width), (width, 1))
 
 
 @lru_cache(maxsize=256)
-def _header(operation: Operation, arguments: tuple[float, ...], size: int) -> mx.array:
+def _header(operation: Operation, arguments: tuple[float, ...]) -> mx.array:
     layout = "qq" + "".join("d" if isinstance(argument, float) else "q" for argument in arguments)
-    header = np.zeros(size, np.float32)
+    header = np.zeros(_HEADER_FLOATS, np.float32)
     struct.pack_into(layout, header.data, 0, blas.KEY, operation, *arguments)
     return mx.array(header)
 
 
-def _address(array: mx.array) -> int:
-    mx.eval(array)
-    return int(np.frombuffer(memoryview(array), np.uint8).ctypes.data)
-
-
-def _holding(result: mx.array, arrays: list[mx.array]) -> mx.array:
-    """Keep `arrays` alive until `result` is computed: MLX cannot see that a request points into them."""
-    return mx.depends(result, arrays)
+def _address(array: mx.array) -> mx.array:
+    """Where a contiguous array will lie, as two floats. Asking C keeps the array lazy."""
+    first = array.flatten()[: 4 // array.itemsize].view(mx.float32)
+    return _call(_request(Operation.ADDRESS, (), 2), first)

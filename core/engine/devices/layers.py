@@ -1,10 +1,15 @@
 """Stand-ins for the modules of MLX and mlx-lm that are slow on the CPU. They compute in float32."""
 
+# mlx.nn.Module has few annotations.
+# mypy: disable-error-code="no-untyped-call, no-any-return"
+
 import math
+from functools import reduce
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
+from mlx_lm.models import gated_delta, qwen3_5
 from mlx_lm.models.base import scaled_dot_product_attention
 
 from omlx.core.engine.devices import kernels
@@ -16,7 +21,7 @@ class StandIn(nn.Module):
     def __init__(self, original: nn.Module) -> None:
         super().__init__()
         dict.update(self, original)
-        vars(self).update(vars(original))
+        self.__dict__.update(vars(original))
 
 
 class Linear(StandIn):
@@ -61,10 +66,10 @@ class SwitchLinear(StandIn):
 class RMSNorm(StandIn):
     def __init__(self, original: nn.Module) -> None:
         super().__init__(original)
-        self.weight = mx.contiguous(original.weight)
+        self._normalise = kernels.rms_norm(self.weight, self.eps)
 
     def __call__(self, x: mx.array) -> mx.array:
-        return kernels.rms_norm(x, self.weight, self.eps)
+        return self._normalise(x)
 
 
 class RoPE(StandIn):
@@ -129,6 +134,33 @@ class GatedAttention(Attention):
     def __call__(self, x: mx.array, mask: mx.array | str | None = None, cache: Any = None) -> mx.array:
         queries, gates = mx.split(self.q_proj(x).reshape(*x.shape[:2], self.num_attention_heads, -1), 2, axis=-1)
         return self.o_proj(self._attend(x, queries, mask, cache) * mx.sigmoid(gates.flatten(2)))
+
+
+class GatedDeltaNet(StandIn):
+    """Qwen3.5's recurrent layer. Padded or sharded input takes mlx-lm's route."""
+
+    def __call__(self, x: mx.array, mask: mx.array | None = None, cache: Any = None) -> mx.array:
+        if mask is not None or cache is None or self.sharding_group is not None or self.head_k_dim % 16:
+            return qwen3_5.GatedDeltaNet.__call__(self, x, mask, cache)
+        batch, length, _ = x.shape
+        mixed, cache[0] = self._convolve(self.in_proj_qkv(x), cache[0])
+        queries, keys, values = mx.split(mixed, [self.key_dim, 2 * self.key_dim], axis=-1)
+        queries, keys = (part.reshape(batch, length, self.num_k_heads, -1) for part in (queries, keys))
+        queries, keys = gated_delta.normalize_qk(queries, keys, inv_scale=self.head_k_dim**-0.5, eps=1e-6)
+        values = values.reshape(batch, length, self.num_v_heads, -1)
+        decays = gated_delta.compute_g(self.A_log, self.in_proj_a(x), self.dt_bias)
+        state = mx.zeros((batch, *values.shape[2:], self.head_k_dim)) if cache[1] is None else cache[1]
+        output, cache[1] = kernels.delta_rule(queries, keys, values, decays, mx.sigmoid(self.in_proj_b(x)), state)
+        cache.advance(length)
+        return self.out_proj(kernels.swiglu(self.in_proj_z(x), self.norm(output)))
+
+    def _convolve(self, x: mx.array, history: mx.array | None) -> tuple[mx.array, mx.array]:
+        """Each channel's causal convolution under a SiLU, and the inputs that the next call will need."""
+        (batch, length, channels), taps = x.shape, self.conv_kernel_size
+        x = mx.concatenate([mx.zeros((batch, taps - 1, channels)) if history is None else history, x], axis=1)
+        weights = mx.contiguous(self.conv1d.weight[..., 0].T)
+        mixed = reduce(mx.add, (x[:, tap : tap + length] * weights[tap] for tap in range(taps)))
+        return kernels.swiglu(mixed, mx.ones_like(mixed)), mx.contiguous(x[:, length:])
 
 
 def _is_plain(keys: object, mask: mx.array | str | None) -> bool:

@@ -45,15 +45,23 @@ INLINE words shuffle(words a, words b, words index) {
 #endif
 }
 
+INLINE float total(floats v) {
+    UNROLL for (int half = LANES / 2; half; half /= 2) v += (floats)shuffle((words)v, (words)v, lanes() ^ half);
+    return v[0];
+}
+
 /* pool.c: calls run(job, 0) to run(job, count - 1), on several threads if `cost` multiply-adds repay waking them. */
 void parallel(void (*run)(const void *job, long index), const void *job, long count, long cost);
 void start_threads(int count);
 
-/* weights.c: a matrix as MLX stores it, with one row for each output. kernels.py mirrors the enum and the struct. */
+/* weights.c: a matrix as MLX stores it, with one row for each output. kernels.py fills it in. */
 enum format { FLOAT32, BFLOAT16, FLOAT16, AFFINE, MXFP4 };
+struct storage {
+    long bytes, row_bytes, format, bits, group_size, scale_format;
+};
 struct weights {
     const char *data, *scales, *biases;
-    long row_bytes, format, bits, group_size, scale_format;
+    struct storage as;
 };
 enum { MAX_UNPACK = 768 };
 void unpack(const struct weights *w, long row, long start, long count, long depth, float *out);
@@ -74,6 +82,8 @@ struct product {
 };
 void multiply(const struct product *p);
 void multiply_weights(const struct product *p); /* With `weights`, transposed, in the place of b. */
+/* weights.c: the same, with no alpha or beta. False, with nothing done, unless it is one row times 4-bit weights. */
+bool multiply_nibbles(const struct product *p);
 
 /* layers.c: fills `out`, which is rows x width, from `x` and a request. kernels.py writes the requests. */
 struct request;

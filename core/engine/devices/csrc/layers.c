@@ -3,19 +3,20 @@
 
 #include "kernels.h"
 
-enum operation { LINEAR, EXPERTS, RMS_NORM, ROPE, SWIGLU, SOFTMAX };
+enum operation { ADDRESS, LINEAR, EXPERTS, RMS_NORM, ROPE, SWIGLU, SOFTMAX, DELTA_RULE };
 
 struct request {
     uint64_t key;
     long operation;
     union {
-        struct { long depth, experts; struct weights weights; } linear;
-        struct { const float *weight; double eps; } norm;
-        struct { const float *frequencies; long pairs, interleaved, heads, length; double scale; } rope;
+        struct { long depth; struct storage storage; } linear;
+        struct { double eps; } norm;
+        struct { double scale; long pairs, interleaved, heads, length, batched, offset; } rope;
         struct { double scale; long length, causal, rows_per_mask; } softmax;
-        long size[14];
+        struct { long length, key_heads, key_dims, heads, dims; } delta;
+        long room[14]; /* Makes the header 32 floats long. */
     };
-    char operand[]; /* A second input, if the operation has one. */
+    float operands[]; /* Further inputs, one after another, of whatever type the operation says. */
 };
 
 struct job {
@@ -41,12 +42,6 @@ INLINE void store(float *to, long count, floats v) {
     else memcpy(to, &(floats[]){v}, count * sizeof(float));
 }
 
-INLINE float total(floats v) {
-    float sum = 0;
-    for (int i = 0; i < LANES; i++) sum += v[i];
-    return sum;
-}
-
 /* e^x for x <= 0, as 2^n * e^r with r small enough for Taylor's series. Zero well before results turn subnormal. */
 INLINE floats exponential(floats x) {
     const float rounder = 0x1.8p23f; /* Adding it leaves the nearest integer in the low bits. */
@@ -58,9 +53,10 @@ INLINE floats exponential(floats x) {
     return choose(x < -60, splat(0), series * (floats)(((words)shifted + 127) << 23));
 }
 
+/* The operand is the weight. */
 static void rms_norm(const struct job *job, long row) {
     long width = job->width;
-    const float *x = job->x + row * width, *weight = job->request->norm.weight;
+    const float *x = job->x + row * width, *weight = job->request->operands;
     float *out = job->out + row * width;
     floats squares = {0};
     for (long i = 0; i < width; i += LANES) {
@@ -71,14 +67,17 @@ static void rms_norm(const struct job *job, long row) {
     for (long i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
 }
 
-/* x is [batch, heads, length, width], and the operand holds each sequence's offset. One call turns one token. */
+/* x is [batch, heads, length, width], and one call turns one token.
+ * The operands are the frequencies and, if batched, each sequence's offset. */
 static void rope(const struct job *job, long token) {
     __auto_type r = job->request->rope;
     long sequence = token / r.length, position = token % r.length;
-    float time = (((const int32_t *)job->request->operand)[sequence] + position) * (float)r.scale;
+    const float *frequencies = job->request->operands;
+    long offset = r.batched ? ((const int32_t *)(frequencies + r.pairs))[sequence] : r.offset;
+    float time = (offset + position) * (float)r.scale;
     float cosines[r.pairs], sines[r.pairs];
     for (long i = 0; i < r.pairs; i++) {
-        float angle = time * r.frequencies[i];
+        float angle = time * frequencies[i];
         cosines[i] = cosf(angle), sines[i] = sinf(angle);
     }
     long step = r.interleaved ? 2 : 1, partner = r.interleaved ? 1 : r.pairs;
@@ -96,7 +95,7 @@ static void rope(const struct job *job, long token) {
 
 /* silu(x) * operand */
 static void swiglu(const struct job *job, long row) {
-    const float *up = (const float *)job->request->operand;
+    const float *up = job->request->operands;
     for (long i = row * job->width, end = i + job->width; i < end; i += LANES) {
         floats gate = load(job->x + i, end - i, 0), small = exponential(choose(gate < 0, gate, -gate));
         floats sigmoid = choose(gate < 0, small, splat(1)) / (1 + small);
@@ -111,7 +110,7 @@ static void softmax(const struct job *job, long row) {
     const float *x = job->x + row * width;
     float *out = job->out + row * width;
     if (s.rows_per_mask) {
-        const char *mask = job->request->operand + (row / s.rows_per_mask * s.length + query) * width;
+        const char *mask = (const char *)job->request->operands + (row / s.rows_per_mask * s.length + query) * width;
         /* A finite floor, as in MLX, so that a row of padding with nothing to see yields no NaN. */
         for (long i = 0; i < width; i++) {
             float score = x[i];
@@ -136,19 +135,57 @@ static void softmax(const struct job *job, long row) {
     memset(out + seen, 0, (width - seen) * sizeof(float));
 }
 
-static void linear(const struct job *job, long first, long rows, long expert) {
-    long depth = job->request->linear.depth, width = job->width;
-    struct product p = {rows, width, depth, .alpha = 1, .a = {job->x + first * depth, depth, 1},
-                        .c = job->out + first * width, width, job->request->linear.weights, expert * width};
-    multiply_weights(&p);
+/* The gated delta rule over one head. x is the state, [batch, heads, dims, key_dims], with key_dims in whole vectors.
+ * For each token the operand holds the queries, keys, values, decays and rates of all heads.
+ * A row of the result is a row of the final state, then that row's output for each token. */
+static void delta_rule(const void *argument, long index) {
+    const struct job *job = argument;
+    __auto_type d = job->request->delta;
+    long head = index % d.heads, key_head = head / (d.heads / d.key_heads);
+    long keys = d.key_heads * d.key_dims, decays = 2 * keys + d.heads * d.dims, size = decays + 2 * d.heads;
+    const float *token = job->request->operands + index / d.heads * d.length * size;
+    float *out = job->out + index * d.dims * job->width;
+    float state[d.dims][d.key_dims] ALIGNED;
+    memcpy(state, job->x + index * d.dims * d.key_dims, sizeof state);
+    for (long t = 0; t < d.length; t++, token += size) {
+        const float *query = token + key_head * d.key_dims, *key = query + keys;
+        const float *value = token + 2 * keys + head * d.dims;
+        float decay = token[decays + head], rate = token[decays + d.heads + head], changes[d.dims];
+        for (long row = 0; row < d.dims; row++) {
+            floats recalled = {0};
+            for (long i = 0; i < d.key_dims; i += LANES) recalled += AT(state[row] + i) * AT(key + i);
+            changes[row] = (value[row] - decay * total(recalled)) * rate;
+        }
+        for (long row = 0; row < d.dims; row++) {
+            floats output = {0};
+            for (long i = 0; i < d.key_dims; i += LANES) {
+                AT(state[row] + i) = AT(state[row] + i) * decay + AT(key + i) * changes[row];
+                output += AT(state[row] + i) * AT(query + i);
+            }
+            out[row * job->width + d.key_dims + t] = total(output);
+        }
+    }
+    for (long row = 0; row < d.dims; row++) memcpy(out + row * job->width, state[row], sizeof state[row]);
 }
 
-/* The operand names each row's expert. Neighbours that share one make a single product. */
+/* The operands are the addresses of the weights, their scales and their biases. */
+static void linear(const struct job *job, long first, long rows, long expert) {
+    const char *const *parts = (const char *const *)job->request->operands;
+    long depth = job->request->linear.depth, width = job->width;
+    struct product p = {rows, width, depth, .alpha = 1, .a = {job->x + first * depth, depth, 1},
+                        .c = job->out + first * width, .c_step = width, .first_row = expert * width,
+                        .weights = {parts[0], parts[1], parts[2], job->request->linear.storage}};
+    if (!multiply_nibbles(&p)) multiply_weights(&p);
+}
+
+/* After the addresses comes each row's expert. Neighbours that share one make a single product. */
 static void experts(const struct job *job) {
-    const uint32_t *chosen = (const uint32_t *)job->request->operand;
+    const uint32_t *chosen = (const uint32_t *)job->request->operands + 3 * sizeof(char *) / sizeof(uint32_t);
+    struct storage storage = job->request->linear.storage;
+    long last = storage.bytes / storage.row_bytes / job->width - 1;
     for (long first = 0, end = 0; first < job->rows; first = end) {
         while (end < job->rows && chosen[end] == chosen[first]) end++;
-        linear(job, first, end - first, least(chosen[first], job->request->linear.experts - 1));
+        linear(job, first, end - first, least(chosen[first], last));
     }
 }
 
@@ -162,7 +199,8 @@ struct each {
 
 static void run_rows(const void *argument, long task) {
     const struct each *each = argument;
-    for (long i = task * ROWS_PER_TASK; i < least(each->count, (task + 1) * ROWS_PER_TASK); i++) each->run(each->job, i);
+    long first = task * ROWS_PER_TASK;
+    for (long i = first; i < least(each->count, first + ROWS_PER_TASK); i++) each->run(each->job, i);
 }
 
 static void for_each(void (*run)(const struct job *, long), const struct job *job, long count) {
@@ -173,11 +211,13 @@ static void for_each(void (*run)(const struct job *, long), const struct job *jo
 void serve(const struct request *request, const float *x, float *out, long rows, long width) {
     struct job job = {request, x, out, rows, width};
     switch (request->operation) {
+    case ADDRESS: return (void)memcpy(out, &x, sizeof x);
     case LINEAR: return linear(&job, 0, rows, 0);
     case EXPERTS: return experts(&job);
     case RMS_NORM: return for_each(rms_norm, &job, rows);
     case ROPE: return for_each(rope, &job, rows / request->rope.heads);
     case SWIGLU: return for_each(swiglu, &job, rows);
     case SOFTMAX: return for_each(softmax, &job, rows);
+    case DELTA_RULE: return parallel(delta_rule, &job, rows / request->delta.dims, rows * width * COST_PER_ELEMENT);
     }
 }

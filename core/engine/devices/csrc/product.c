@@ -54,39 +54,50 @@ INLINE void dot_tile(int rows, const float *a, const float *b, long depth, float
 
 /* Starts the next tile's weights on their way from memory while this one is computed. */
 INLINE void prefetch(const struct weights *w, long row, long start, long count) {
-    const char *from = w->data + row * w->row_bytes + start * w->bits / 8;
-    for (long byte = 0; byte < count * w->bits / 8; byte += 64) __builtin_prefetch(from + byte, 0, 2);
+    const char *from = w->data + row * w->as.row_bytes + start * w->as.bits / 8;
+    for (long byte = 0; byte < count * w->as.bits / 8; byte += 64) __builtin_prefetch(from + byte);
+}
+
+/* Adds a stretch of `depth` from `start` to one tile's columns of c, for each of the `height` rows in `a`. */
+INLINE void dot_columns(const struct product *p, const float *a, long top, long height, long left, long start) {
+    float b[DOT_COLUMNS][DOT_STEP] ALIGNED, sums[DOT_ROWS * DOT_COLUMNS + LANES] ALIGNED;
+    long depth = least(p->k - start, MAX_UNPACK), width = p->n - left;
+    float beta = start ? 1 : p->beta;
+    for (long j = 0; j < DOT_COLUMNS; j++) {
+        prefetch(&p->weights, p->first_row + least(left + j + DOT_COLUMNS, p->n - 1), start, depth);
+        unpack(&p->weights, p->first_row + least(left + j, p->n - 1), start, depth, p->k, b[j]);
+    }
+    for (long row = 0; row < height; row += DOT_ROWS, a += DOT_ROWS * DOT_STEP) {
+        long rows = least(height - row, DOT_ROWS);
+        if (rows == DOT_ROWS) dot_tile(DOT_ROWS, a, b[0], depth, sums);
+        else if (rows == 3) dot_tile(3, a, b[0], depth, sums);
+        else if (rows == 2) dot_tile(2, a, b[0], depth, sums);
+        else dot_tile(1, a, b[0], depth, sums);
+        for (long i = 0; i < rows; i++) {
+            float *c = p->c + (top + row + i) * p->c_step + left;
+            if (width >= DOT_COLUMNS) update(c, sums + i * DOT_COLUMNS, DOT_COLUMNS, p->alpha, beta);
+            else update(c, sums + i * DOT_COLUMNS, width, p->alpha, beta);
+        }
+    }
 }
 
 static void dot_block(const void *job, long index) {
     const struct product *p = job;
-    long across = blocks(p->n, DOT_BLOCK_COLUMNS);
+    long across = blocks(p->n, DOT_BLOCK_COLUMNS), stretches = blocks(p->k, MAX_UNPACK);
     long top = index / across * DOT_BLOCK_ROWS, height = least(p->m - top, DOT_BLOCK_ROWS);
     long left = index % across * DOT_BLOCK_COLUMNS, right = least(p->n, left + DOT_BLOCK_COLUMNS);
-    float a[DOT_BLOCK_ROWS][DOT_STEP] ALIGNED, b[DOT_COLUMNS][DOT_STEP] ALIGNED;
-    float sums[DOT_ROWS * DOT_COLUMNS + LANES] ALIGNED;
-    for (long start = 0; start < p->k; start += MAX_UNPACK) {
-        long depth = least(p->k - start, MAX_UNPACK);
-        float beta = start ? 1 : p->beta;
-        for (long i = 0; i < height; i++) gather(p->a, top + i, start, depth, blocks(depth, LANES) * LANES, a[i]);
-        for (long column = left; column < right; column += DOT_COLUMNS) {
-            for (long j = 0; j < DOT_COLUMNS; j++) {
-                prefetch(&p->weights, p->first_row + least(column + j + DOT_COLUMNS, p->n - 1), start, depth);
-                unpack(&p->weights, p->first_row + least(column + j, p->n - 1), start, depth, p->k, b[j]);
-            }
-            for (long row = 0; row < height; row += DOT_ROWS) {
-                long rows = least(height - row, DOT_ROWS);
-                if (rows == DOT_ROWS) dot_tile(DOT_ROWS, a[row], b[0], depth, sums);
-                else if (rows == 3) dot_tile(3, a[row], b[0], depth, sums);
-                else if (rows == 2) dot_tile(2, a[row], b[0], depth, sums);
-                else dot_tile(1, a[row], b[0], depth, sums);
-                for (long i = 0; i < rows; i++) {
-                    float *c = p->c + (top + row + i) * p->c_step + column;
-                    if (right - column >= DOT_COLUMNS) update(c, sums + i * DOT_COLUMNS, DOT_COLUMNS, p->alpha, beta);
-                    else update(c, sums + i * DOT_COLUMNS, right - column, p->alpha, beta);
-                }
-            }
+    /* Few rows leave room for many stretches of each, and then the weights are read from end to end. */
+    float a[DOT_BLOCK_ROWS][DOT_STEP] ALIGNED;
+    for (long first = 0, count; first < stretches; first += count) {
+        count = least(stretches - first, DOT_BLOCK_ROWS / height);
+        for (long s = 0; s < count; s++) {
+            long start = (first + s) * MAX_UNPACK, depth = least(p->k - start, MAX_UNPACK);
+            for (long i = 0; i < height; i++)
+                gather(p->a, top + i, start, depth, blocks(depth, LANES) * LANES, a[s * height + i]);
         }
+        for (long column = left; column < right; column += DOT_COLUMNS)
+            for (long s = 0; s < count; s++)
+                dot_columns(p, a[s * height], top, height, column, (first + s) * MAX_UNPACK);
     }
 }
 
@@ -141,7 +152,7 @@ void multiply(const struct product *p) {
     /* Transposing b repays only many short rows, as in attention's scores during prefill. */
     if (p->b.row_step == 1 && p->b.step != 1 && p->k && (p->k > 256 || p->m < 48)) {
         struct product dots = *p;
-        dots.weights = (struct weights){(const char *)p->b.data, .row_bytes = 4 * p->b.step, FLOAT32, .bits = 32};
+        dots.weights = (struct weights){(const char *)p->b.data, .as = {.row_bytes = 4 * p->b.step, FLOAT32, 32}};
         return multiply_weights(&dots);
     }
     parallel(sum_block, p, blocks(p->m, SUM_BLOCK_ROWS) * blocks(p->n, SUM_COLUMNS), (p->m + 4) * p->n * p->k);

@@ -1,15 +1,19 @@
-/* Turns a stretch of stored weights into float32, so that no whole matrix is ever widened. */
+/* Reads weights as they are stored, a stretch at a time, so that no whole matrix is ever widened. */
 #include "kernels.h"
 
 enum { BLOCK = 32 }; /* Quantised weights fill whole words in blocks of this many, and groups hold whole blocks. */
+
+INLINE floats widen_halves(words half, long format) {
+    if (format == BFLOAT16) return (floats)(half << 16);
+    /* Put float16's fields in float32's places, then correct the exponent's bias. */
+    return (floats)((half & 0x8000) << 16 | (half & 0x7fff) << 13) * 0x1p112f;
+}
 
 INLINE floats widen(const char *from, long format) {
     if (format == FLOAT32) return AT(from);
     words half;
     UNROLL for (int i = 0; i < LANES; i++) half[i] = ((const uint16_t *)from)[i];
-    if (format == BFLOAT16) return (floats)(half << 16);
-    /* Put float16's fields in float32's places, then correct the exponent's bias. */
-    return (floats)((half & 0x8000) << 16 | (half & 0x7fff) << 13) * 0x1p112f;
+    return widen_halves(half, format);
 }
 
 INLINE void unpack_floats(const char *from, long start, long count, long format, float *out) {
@@ -29,6 +33,11 @@ static void unpack_any_floats(const char *from, long start, long count, long for
     else unpack_floats(from, start, count, FLOAT16, out);
 }
 
+INLINE float widen_one(const char *from, long index, long format) {
+    if (format == FLOAT32) return ((const float *)from)[index];
+    return widen_halves((words){0} + ((const uint16_t *)from)[index], format)[0];
+}
+
 /* The codes of weights `first` onwards in a block, which is a little-endian stream of `bits`-wide fields. */
 INLINE words codes(const char *block, int first, int bits) {
     words stream = *(const words *)(block + first * bits / 32 * 4), bit = lanes() * bits + first * bits % 32;
@@ -38,12 +47,10 @@ INLINE words codes(const char *block, int first, int bits) {
 }
 
 INLINE void unpack_affine(const struct weights *w, const char *from, long group, long count, int bits, float *out) {
-    float scales[MAX_UNPACK / BLOCK + LANES], biases[MAX_UNPACK / BLOCK + LANES];
-    long group_size = w->group_size, groups = count / group_size;
-    unpack_any_floats(w->scales, group, groups, w->scale_format, scales);
-    unpack_any_floats(w->biases, group, groups, w->scale_format, biases);
-    for (long g = 0; g < groups; g++) {
-        float scale = scales[g], bias = biases[g];
+    const char *scales = w->scales, *biases = w->biases;
+    long group_size = w->as.group_size, format = w->as.scale_format;
+    for (; count > 0; count -= group_size, group++) {
+        float scale = widen_one(scales, group, format), bias = widen_one(biases, group, format);
         for (long done = 0; done < group_size; done += BLOCK, from += 4 * bits, out += BLOCK)
             UNROLL for (int i = 0; i < BLOCK; i += LANES)
                 AT(out + i) = __builtin_convertvector((ints)codes(from, i, bits), floats) * scale + bias;
@@ -63,19 +70,74 @@ static void unpack_mxfp4(const uint8_t *scales, const char *from, long count, fl
 
 /* Writes `count` weights of a row, from `start`, and zeros up to a whole vector. The row holds `depth` weights. */
 void unpack(const struct weights *w, long row, long start, long count, long depth, float *out) {
-    const char *from = w->data + row * w->row_bytes;
-    if (w->format < AFFINE) return unpack_any_floats(from, start, count, w->format, out);
+    const char *from = w->data + row * w->as.row_bytes;
+    if (w->as.format < AFFINE) return unpack_any_floats(from, start, count, w->as.format, out);
+    from += start * w->as.bits / 8;
     /* `codes` reads whole vectors, which must not run past the end of the matrix. */
-    char packed[MAX_UNPACK + sizeof(words)] ALIGNED;
-    memcpy(packed, from + start * w->bits / 8, count * w->bits / 8);
-    long group = (row * depth + start) / w->group_size;
-    if (w->format == MXFP4) return unpack_mxfp4((const uint8_t *)w->scales + group, packed, count, out);
-    switch (w->bits) {
-    case 2: return unpack_affine(w, packed, group, count, 2, out);
-    case 3: return unpack_affine(w, packed, group, count, 3, out);
-    case 4: return unpack_affine(w, packed, group, count, 4, out);
-    case 5: return unpack_affine(w, packed, group, count, 5, out);
-    case 6: return unpack_affine(w, packed, group, count, 6, out);
-    case 8: return unpack_affine(w, packed, group, count, 8, out);
+    char copy[MAX_UNPACK + sizeof(words)] ALIGNED;
+    long size = count * w->as.bits / 8;
+    if (w->data + w->as.bytes - from < size + (long)sizeof(words)) from = memcpy(copy, from, size);
+    long group = (row * depth + start) >> __builtin_ctzl(w->as.group_size);
+    if (w->as.format == MXFP4) return unpack_mxfp4((const uint8_t *)w->scales + group, from, count, out);
+    switch (w->as.bits) {
+    case 2: return unpack_affine(w, from, group, count, 2, out);
+    case 3: return unpack_affine(w, from, group, count, 3, out);
+    case 4: return unpack_affine(w, from, group, count, 4, out);
+    case 5: return unpack_affine(w, from, group, count, 5, out);
+    case 6: return unpack_affine(w, from, group, count, 6, out);
+    case 8: return unpack_affine(w, from, group, count, 8, out);
     }
+}
+
+/* One row times 4-bit weights, which is most of decoding, skips the unpacking. Each lane keeps its word of eight codes,
+ * and the row is rearranged to match: eight vectors that meet the codes where they lie, then the sum of the eight. */
+
+enum { SPAN = 8 * LANES, COLUMNS_PER_TASK = 32, MAX_DEPTH = 65536, PREFETCH_BYTES = 2048 };
+
+struct nibbles {
+    const struct product *product;
+    floats (*row)[9];
+};
+
+static void nibble_columns(const void *argument, long task) {
+    const struct nibbles *job = argument;
+    const struct product *p = job->product;
+    const struct weights *w = &p->weights;
+    long shift = __builtin_ctzl(w->as.group_size), groups = p->k >> shift;
+    long left = task * COLUMNS_PER_TASK, count = least(p->n - left, COLUMNS_PER_TASK);
+    const char *from = w->data + (p->first_row + left) * w->as.row_bytes;
+    words group_of_lane = lanes() * 8 >> (int)shift;
+    float scales[count * groups + LANES], biases[count * groups + LANES];
+    unpack_any_floats(w->scales, (p->first_row + left) * groups, count * groups, w->as.scale_format, scales);
+    unpack_any_floats(w->biases, (p->first_row + left) * groups, count * groups, w->as.scale_format, biases);
+    for (long column = 0; column < count; column++) {
+        floats sums = {0};
+        for (long span = 0; span < p->k / SPAN; span++, from += sizeof(words)) {
+            __builtin_prefetch(from + PREFETCH_BYTES);
+            words word = *(const words *)from;
+            floats *x = job->row[span], dots = __builtin_convertvector((ints)(word >> 28), floats) * x[7];
+            UNROLL for (int i = 0; i < 7; i++)
+                dots += __builtin_convertvector((ints)(word & 15 << 4 * i), floats) * x[i];
+            long group = column * groups + (span * SPAN >> shift);
+            words scale = (words)AT(scales + group), bias = (words)AT(biases + group);
+            scale = shuffle(scale, scale, group_of_lane), bias = shuffle(bias, bias, group_of_lane);
+            sums += dots * (floats)scale + x[8] * (floats)bias;
+        }
+        p->c[left + column] = total(sums);
+    }
+}
+
+bool multiply_nibbles(const struct product *p) {
+    struct storage as = p->weights.as;
+    if (p->m != 1 || as.format != AFFINE || as.bits != 4 || p->k % SPAN || p->k > MAX_DEPTH) return false;
+    floats row[p->k / SPAN][9] ALIGNED;
+    for (long word = 0; word < p->k / 8; word++) {
+        const float *x = p->a.data + 8 * word;
+        floats *span = row[word / LANES];
+        /* All codes but the last are masked and not shifted, so their inputs are divided to match. */
+        UNROLL for (int i = 0; i < 8; i++) span[i][word % LANES] = x[i] / (i < 7 ? 1 << 4 * i : 1);
+        span[8][word % LANES] = x[0] + x[1] + x[2] + x[3] + x[4] + x[5] + x[6] + x[7];
+    }
+    parallel(nibble_columns, &(struct nibbles){p, row}, blocks(p->n, COLUMNS_PER_TASK), 2 * p->n * p->k);
+    return true;
 }
