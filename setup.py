@@ -27,4 +27,4 @@ libraries = [
     )
     for bits, flags in BUILDS.items()
 ]
-setup(ext_modules=libraries if sys.platform == "linux" else [])
+setup(ext_modules=libraries if sys.platform == "linux" else [], include_package_data=False)
