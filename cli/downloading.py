@@ -4,10 +4,10 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-import click
 import rich.console
 import rich.progress
 
+from omlx.cli.output import note
 from omlx.core.engine.devices import blas, host
 from omlx.core.models import catalogue
 from omlx.core.models.download import Download, Progress, plan
@@ -26,7 +26,7 @@ def download(hub_id: str, settings: Settings) -> ModelInfo:
         job = plan(hub)
         job.check_space()
         for line in _announcement(job):
-            click.echo(line, err=True)
+            note(line)
         with (_bar if sys.stderr.isatty() else _lines)(job) as progress:
             info = describe(job.run(progress))
     if info.problem:
@@ -78,6 +78,6 @@ def _lines(job: Download) -> Iterator[Progress]:
         nonlocal shown
         if total and (tenths := min(10, 10 * num_bytes // total)) > shown:
             shown = tenths
-            click.echo(f"{10 * tenths}% of {format_size(total)}", err=True)
+            note(f"{10 * tenths}% of {format_size(total)}")
 
     yield progress

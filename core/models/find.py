@@ -95,9 +95,13 @@ def _catalogued(typed: str, found: list[Place], memory: Memory | None) -> list[M
 
 
 def _described(found: Iterable[Place]) -> list[ModelInfo]:
+    """One model for each name and for each real folder."""
     by_name: dict[str, ModelInfo] = {}
+    seen = set()
     for place in found:
-        if (first := by_name.get(place.name)) is None or first.problem:
+        first, real = by_name.get(place.name), os.path.realpath(place.path)
+        if real not in seen and (first is None or first.problem):
+            seen.add(real)
             info = describe(place.path, place.name)
             by_name[place.name] = first if first and info.problem else info
     return list(by_name.values())

@@ -19,12 +19,8 @@ class Place:
 
 
 def scan(model_dirs: Sequence[Path]) -> list[Place]:
-    """Every model, in order of precedence. A folder that is reached twice is listed once."""
-    found: dict[str, Place] = {}
-    for root in [*model_dirs, hub_cache(), *foreign_folders()]:
-        for place in _walk(root.absolute(), ()):
-            found.setdefault(os.path.realpath(place.path), place)
-    return list(found.values())
+    """Every model, in order of precedence. Through links, one folder may come under several names."""
+    return [place for root in [*model_dirs, hub_cache(), *foreign_folders()] for place in _walk(root.absolute(), ())]
 
 
 def hub_cache() -> Path:

@@ -108,6 +108,13 @@ def test_a_hub_id_is_never_taken_for_another_model(put, root, resolve):
             resolve(typed)
 
 
+def test_a_link_adds_a_name_and_hides_none(put, root, resolve):
+    folder = put(snapshot("acme/tiny-a"))
+    root.mkdir()
+    (root / "tiny-b").symlink_to(folder)
+    assert {resolve(typed).path.resolve() for typed in ("acme/tiny-a", "tiny-b", "tiny")} == {folder}
+
+
 def test_an_ambiguous_name_lists_its_candidates(put, root, resolve):
     put(root / "a/Qwen3-8B"), put(root / "b/Qwen3-8B")
     for typed in ("qwen", "qwen3-8b"):
