@@ -1,0 +1,64 @@
+"""Where to save the layers that cannot be rewound, and which of those checkpoints to keep."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from omlx.core.cache.keys import BLOCK
+from omlx.core.chat.prompt import Prompt
+
+# A branch this near to another checkpoint is not worth a second copy of the state.
+HEADER_TOKENS = 8
+NUM_RECENT = 4
+NUM_BRANCHES = 4
+_WIDEST_GRID = 32 * BLOCK
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A planned checkpoint. An eager one goes to disk at once; the others when their conversation leaves RAM."""
+
+    kind: Literal["system", "branch", "turn", "grid"]
+    eager: bool = True
+
+
+def grid_stride(state_bytes: int, token_bytes: int) -> int:
+    """The spacing at which checkpoints take at most half as much as the KV between them."""
+    if not token_bytes:
+        return _WIDEST_GRID
+    return max(2, -(-2 * state_bytes // (token_bytes * BLOCK))) * BLOCK
+
+
+def plan(prompt: Prompt, resumed: int, matched: int, stride: int) -> dict[int, Mark]:
+    """The checkpoints of a prompt that shares `matched` tokens with the cache and resumes at `resumed`."""
+    history_end = prompt.history_end or len(prompt.tokens) - 1
+    marks = {
+        prompt.last_message: Mark("turn", eager=False),
+        history_end: Mark("turn"),
+        prompt.system_end: Mark("system"),
+    }
+    near = [position for position in (resumed, *marks) if 0 <= matched - position <= HEADER_TOKENS]
+    if not near and matched < history_end:
+        # A client that sends the last reply back differently does so once; an edit further up tends to recur.
+        replies = [span.start for span in prompt.spans if span.role == "assistant"]
+        marks[matched] = Mark("branch", eager=not replies or matched < replies[-1])
+    previous = resumed
+    for position in sorted(position for position, mark in marks.items() if mark.eager and position > resumed):
+        for point in range(previous + stride, position - stride // 2, stride):
+            marks.setdefault(point, Mark("grid"))
+        previous = position
+    return {position: mark for position, mark in marks.items() if position > resumed}
+
+
+def thin(kinds: Mapping[int, str], stride: int) -> list[int]:
+    """Of one conversation's checkpoints, the positions to drop: old ones that lie closer than the grid."""
+    positions = sorted(kinds)
+    branches = [position for position in positions if kinds[position] == "branch"]
+    kept = {*positions[-NUM_RECENT:], *branches[-NUM_BRANCHES:]}
+    dropped, previous = [], 0
+    for position in positions:
+        if position in kept or kinds[position] in ("system", "grid") or position - previous >= stride:
+            previous = position
+        else:
+            dropped.append(position)
+    return dropped

@@ -1,0 +1,185 @@
+"""Looking at the cache's folder and tidying it. It needs no engine and no model, and is safe beside both."""
+
+import contextlib
+import sqlite3
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from omlx.core.cache import counts, files
+from omlx.core.cache.files import Damaged
+from omlx.core.cache.index import Record
+from omlx.core.cache.keys import Origin
+from omlx.core.cache.store import INDEX_ERRORS, Store, is_damage
+from omlx.core.errors import OmlxError
+from omlx.core.units import Size
+
+# KV this fresh may belong to a prefill whose checkpoint is still to come.
+_SETTLED_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Freed:
+    """What was removed, or would be, in bytes for each reason."""
+
+    files: int = 0
+    reasons: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.reasons.values())
+
+
+@contextlib.contextmanager
+def opened(cache_dir: Path, cap: Size | None) -> Iterator[Store]:
+    """A store whose index is sound. Its faults become messages."""
+    store = Store(cache_dir, cap)
+    try:
+        try:
+            if store.index.db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+                store.rebuild()
+            store.index.total()
+        except INDEX_ERRORS as error:
+            if not is_damage(error):
+                raise
+            store.rebuild()
+        yield store
+    except (OSError, sqlite3.Error) as error:
+        raise OmlxError(f"Cannot use the cache in {store.folder}: {error}. Check the disk and the folder.") from error
+    finally:
+        store.disconnect()
+
+
+def stats(store: Store) -> dict[str, Any]:
+    return {
+        "folder": str(store.folder),
+        "disk_bytes": store.used(),
+        "disk_cap": store.cap(),
+        "files": store.index.total()[1],
+        **counts.summarise(store.index.counts().values()),
+    }
+
+
+def conversations(store: Store) -> list[dict[str, Any]]:
+    """By model, the latest first. A shared prefix counts for the conversation that first wrote it."""
+    groups: dict[tuple[str, str], list[Record]] = defaultdict(list)
+    for record in store.index.records():
+        groups[record.root, record.topic].append(record)
+    origins = store.index.origins()
+    rows: list[dict[str, Any]] = [
+        {
+            "model": origins[root].model,
+            "conversation": topic,
+            "title": records[-1].title,
+            "tokens": max(record.end for record in records),
+            "checkpoints": sum(record.kind != "kv" for record in records),
+            "bytes": sum(record.size for record in records),
+            "last_used": max(record.used for record in records),
+        }
+        for (root, topic), records in groups.items()
+    ]
+    return sorted(rows, key=lambda row: (row["model"], -row["last_used"]))
+
+
+def verify(store: Store) -> dict[str, Any]:
+    """Read every file. Those that are damaged or missing are removed, with what depends on them."""
+    records, bad = store.index.records(), []
+    for record in records:
+        try:
+            files.read(store.path(record.name))
+        except (Damaged, FileNotFoundError) as error:
+            if store.index.get(record.name):
+                bad.append((record.name, "it is missing" if isinstance(error, FileNotFoundError) else str(error)))
+    num_before = store.index.total()[1]
+    store.remove(name for name, _ in bad)
+    damaged = [{"file": str(store.path(name)), "problem": problem} for name, problem in bad]
+    return {"files": len(records), "damaged": damaged, "removed": num_before - store.index.total()[1] if bad else 0}
+
+
+def prune(
+    store: Store,
+    *,
+    is_obsolete: Callable[[Origin], bool] = lambda origin: False,
+    is_chosen: Callable[[Origin], bool] | None = None,
+    max_size: Size | None = None,
+    older_than: float | None = None,
+    dry_run: bool = False,
+) -> Freed:
+    """Remove what can never be used and what exceeds the cap, and then what the arguments ask.
+
+    With `is_chosen`, the size and the age apply to those models alone, and with neither all their files go.
+    """
+    everything, origins = store.index.records(), store.index.origins()
+    overhead = store.used() - store.index.total()[0]
+    chosen = {root for root, origin in origins.items() if is_chosen is None or is_chosen(origin)}
+    obsolete = {root for root in {record.root for record in everything} if is_obsolete(origins[root])}
+    tree = _Tree(everything)
+    tree.remove("of weights that are gone", (r for r in everything if r.root in obsolete))
+    tree.remove("missing", (r for r in tree.kept() if not store.path(r.name).exists()))
+    if is_chosen and max_size is None and older_than is None:
+        tree.remove("of that model", (r for r in everything if r.root in chosen))
+    if older_than is not None:
+        cutoff = time.time() - older_than
+        tree.trim("too old", lambda record: record.root in chosen and record.used < cutoff)
+    if max_size is not None:
+        tree.shrink("over the size", store.cap(max_size) - (0 if is_chosen else overhead), chosen)
+    tree.shrink("over the cap", store.limit() - overhead, set(origins))
+    settled = time.time() - _SETTLED_SECONDS
+    tree.trim("without a checkpoint", lambda r: r.kind == "kv" and origins[r.root].stateful and r.used < settled)
+    if not dry_run:
+        store.remove(tree.removed)
+    strays = store.sweep(dry_run)
+    reasons = tree.reasons + Counter({"left by a crash": sum(strays)})
+    return Freed(len(tree.removed) + len(strays), dict(reasons))
+
+
+def clear(store: Store) -> Freed:
+    records = store.index.records()
+    store.remove(record.name for record in records)
+    sizes = [*(record.size for record in records), *store.sweep()]
+    return Freed(len(sizes), {"cleared": sum(sizes)})
+
+
+class _Tree:
+    """The entries as they would be after some removals. No removal leaves a child without its parent."""
+
+    def __init__(self, parents_first: list[Record]) -> None:
+        self.removed: dict[str, Record] = {}
+        self.reasons: Counter[str] = Counter()
+        self._records = parents_first
+
+    def kept(self) -> list[Record]:
+        return [record for record in self._records if record.name not in self.removed]
+
+    def remove(self, reason: str, records: Iterable[Record]) -> None:
+        """Remove these, and their descendants."""
+        names = {record.name for record in records}
+        for record in self.kept():
+            if record.name in names or record.parent in self.removed:
+                self.removed[record.name] = record
+                self.reasons[reason] += 0 if reason == "missing" and record.name in names else record.size
+
+    def trim(self, reason: str, is_unwanted: Callable[[Record], bool]) -> None:
+        """Remove the unwanted entries that no wanted one depends on."""
+        needed: set[str] = set()
+        for record in reversed(self.kept()):
+            if record.name in needed or not is_unwanted(record):
+                needed |= {record.name, record.parent}
+        self.remove(reason, (record for record in self.kept() if record.name not in needed))
+
+    def shrink(self, reason: str, limit: int, roots: set[str]) -> None:
+        """Remove the least recently used of these models' entries, leaves first, until the rest fit."""
+        records = [record for record in self.kept() if record.root in roots]
+        used: dict[str, float] = defaultdict(float)
+        for record in reversed(records):
+            used[record.name] = max(used[record.name], record.used)
+            used[record.parent] = max(used[record.parent], used[record.name])
+        excess, doomed = sum(record.size for record in records) - limit, []
+        for record in sorted(records[::-1], key=lambda record: used[record.name]):
+            if excess > 0:
+                doomed.append(record)
+                excess -= record.size
+        self.remove(reason, doomed)

@@ -1,0 +1,165 @@
+"""The tree of cache files, in SQLite. It is only an index: the files can rebuild it."""
+
+import bisect
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import orjson
+
+from omlx.core.cache.counts import Counts
+from omlx.core.cache.files import Entry, Topic
+from omlx.core.cache.keys import BLOCK, Chain, Origin, as_tokens, block_start, common_prefix
+
+SCHEMA = """
+CREATE TABLE entries (
+    name TEXT PRIMARY KEY, anchor TEXT, tokens BLOB, start INT, end INT, kind TEXT, parent TEXT,
+    root TEXT, topic TEXT, title TEXT, size INT, used REAL);
+CREATE INDEX by_tokens ON entries (anchor, tokens) WHERE kind = 'kv';
+CREATE INDEX by_parent ON entries (parent, kind != 'kv');
+CREATE INDEX by_use ON entries (used, end DESC);
+CREATE TABLE origins (root TEXT PRIMARY KEY, origin TEXT);
+CREATE TABLE counts (model TEXT PRIMARY KEY, counts TEXT);
+CREATE TABLE total (size INT, files INT);
+INSERT INTO total VALUES (0, 0);
+CREATE TRIGGER added AFTER INSERT ON entries BEGIN UPDATE total SET size = size + new.size, files = files + 1; END;
+CREATE TRIGGER removed AFTER DELETE ON entries BEGIN UPDATE total SET size = size - old.size, files = files - 1; END;
+"""
+_SELECT = "SELECT anchor, tokens, start, end, kind, parent FROM entries"
+
+
+@dataclass(frozen=True)
+class Match:
+    """The segments that hold a prompt's first `length` tokens, in order, and the checkpoints among them."""
+
+    length: int = 0
+    segments: list[Entry] = field(default_factory=list)
+    checkpoints: dict[int, Entry] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Record:
+    """An entry as housekeeping sees it."""
+
+    name: str
+    parent: str
+    kind: str
+    end: int
+    root: str
+    topic: str
+    title: str
+    size: int
+    used: float
+
+
+class Index:
+    """Queries over one connection. Those that serve a request cost the same whatever the size of the cache."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self.db = db
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Excludes every other writer, in any process."""
+        self.db.execute("BEGIN IMMEDIATE")
+        with self.db:
+            yield
+
+    def tip(self, chain: Chain) -> tuple[int, Entry | None]:
+        """How many of the chain's tokens are stored, and the segment that holds the last of them."""
+        num_blocks = bisect.bisect_left(chain.anchors, True, key=lambda anchor: not self._neighbours(anchor, b""))
+        if not num_blocks:
+            return 0, None
+        start = (num_blocks - 1) * BLOCK
+        wanted = chain.tokens[start : start + BLOCK]
+        # In sorted order, the longest common prefix is always with a neighbour.
+        neighbours = self._neighbours(chain.anchors[num_blocks - 1], wanted.tobytes())
+        scored = [(start + common_prefix(wanted, as_tokens(entry.tokens)), entry) for entry in neighbours]
+        length, entry = max(scored, key=lambda pair: pair[0], default=(0, None))
+        while entry and entry.start >= length:
+            entry = self._parent(entry)
+        return (length, entry) if entry else (0, None)
+
+    def match(self, chain: Chain) -> Match:
+        """The longest stored prefix. Every row is checked against the chain, so a wrong index is only a miss."""
+        length, entry = self.tip(chain)
+        segments, checkpoints, end = [], {}, length
+        while entry:
+            anchor, tokens = chain.locate(end)
+            if entry.anchor != anchor or not entry.tokens.startswith(tokens) or entry.start < block_start(end - 1):
+                raise sqlite3.DatabaseError("a segment is out of place")
+            segments.append(entry)
+            for row in self.db.execute(f"{_SELECT} WHERE parent = ? AND (kind != 'kv') = 1", (entry.name,)):
+                found = Entry(*row)
+                if found.start == found.end <= end and (found.anchor, found.tokens) == chain.locate(found.end):
+                    checkpoints[found.end] = found
+            end, entry = entry.start, self._parent(entry)
+        # The walk ends early when another process removes the parents under it.
+        return Match(length, segments[::-1], checkpoints) if end == 0 else Match()
+
+    def get(self, name: str) -> Entry | None:
+        row = self.db.execute(f"{_SELECT} WHERE name = ?", (name,)).fetchone()
+        return Entry(*row) if row else None
+
+    def add(self, entry: Entry, origin: Origin, topic: Topic, size: int, used: float) -> None:
+        place = (entry.name, entry.anchor, entry.tokens, entry.start, entry.end, entry.kind, entry.parent)
+        self.db.execute(
+            "INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (*place, origin.root, topic.id, topic.title, size, used),
+        )
+        self.note_origin(origin)
+
+    def note_origin(self, origin: Origin) -> None:
+        self.db.execute("INSERT OR REPLACE INTO origins VALUES (?, ?)", (origin.root, orjson.dumps(origin)))
+
+    def remove(self, names: Iterable[str]) -> None:
+        self.db.executemany("DELETE FROM entries WHERE name = ?", ((name,) for name in names))
+
+    def touch(self, names: Iterable[str]) -> None:
+        now = time.time()
+        self.db.executemany("UPDATE entries SET used = ? WHERE name = ?", ((now, name) for name in names))
+
+    def subtree(self, name: str) -> list[str]:
+        """The entry and all that depends on it."""
+        query = """WITH RECURSIVE tree(name) AS (
+            VALUES (?) UNION SELECT entries.name FROM entries JOIN tree ON parent = tree.name) SELECT name FROM tree"""
+        return [name for (name,) in self.db.execute(query, (name,))]
+
+    def stalest_leaf(self, spare: str) -> str | None:
+        query = """SELECT name FROM entries AS e WHERE name != ?
+            AND NOT EXISTS (SELECT 1 FROM entries WHERE parent = e.name) ORDER BY used, end DESC LIMIT 1"""
+        row = self.db.execute(query, (spare,)).fetchone()
+        return str(row[0]) if row else None
+
+    def total(self) -> tuple[int, int]:
+        """The bytes and the number of all files."""
+        size, files = self.db.execute("SELECT size, files FROM total").fetchone()
+        return int(size), int(files)
+
+    def records(self) -> list[Record]:
+        """Every entry, parents first."""
+        query = "SELECT name, parent, kind, end, root, topic, title, size, used FROM entries ORDER BY start"
+        return [Record(*row) for row in self.db.execute(query)]
+
+    def origins(self) -> dict[str, Origin]:
+        return {root: Origin(**orjson.loads(origin)) for root, origin in self.db.execute("SELECT * FROM origins")}
+
+    def counts(self) -> dict[str, Counts]:
+        return {model: Counts(**orjson.loads(counts)) for model, counts in self.db.execute("SELECT * FROM counts")}
+
+    def count(self, model: str, more: Counts) -> None:
+        total = self.counts().get(model, Counts()) + more
+        self.db.execute("INSERT OR REPLACE INTO counts VALUES (?, ?)", (model, orjson.dumps(total)))
+
+    def _parent(self, entry: Entry) -> Entry | None:
+        parent = self.get(entry.parent)
+        if parent and not parent.start < entry.start <= parent.end:
+            raise sqlite3.DatabaseError("a parent is out of place")
+        return parent
+
+    def _neighbours(self, anchor: str, tokens: bytes) -> list[Entry]:
+        query = _SELECT + " WHERE kind = 'kv' AND anchor = ? AND tokens {} ? ORDER BY tokens {} LIMIT 1"
+        sides = (query.format(">=", "ASC"), query.format("<", "DESC"))
+        return [Entry(*row) for side in sides for row in self.db.execute(side, (anchor, tokens))]

@@ -1,0 +1,70 @@
+"""Names for token prefixes: a hash chain, rooted in everything else that decides the KV."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import TypeAlias
+
+import numpy as np
+from xxhash import xxh3_128_hexdigest
+
+Tokens: TypeAlias = "array[int]"
+
+BLOCK = 256
+TOKEN_BYTES = 4
+# KV is copied in pieces of about this size, so that the old and new buffers never all coexist.
+COPY_BYTES = 32 * 2**20
+
+
+def as_tokens(ids: Iterable[int] | bytes = ()) -> Tokens:
+    return array("I", ids)
+
+
+def common_prefix(a: Tokens, b: Tokens) -> int:
+    length = min(len(a), len(b))
+    differs = np.frombuffer(a, np.uint32)[:length] != np.frombuffer(b, np.uint32)[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def block_start(position: int) -> int:
+    return position // BLOCK * BLOCK
+
+
+def runtime() -> str:
+    """mlx-lm's minor release. A fix to a model there makes older KV wrong."""
+    return ".".join(version("mlx-lm").split(".")[:2])
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What computed some KV. `model` and `folder` are for people, so a renamed or moved model keeps its cache."""
+
+    model: str
+    folder: str
+    weights: str
+    runtime: str
+    numerics: str
+    stateful: bool
+
+    @property
+    def root(self) -> str:
+        return xxh3_128_hexdigest(f"{self.weights} {self.runtime} {self.numerics}".encode())
+
+
+class Chain:
+    """Tokens with one anchor per block: the hash of the root and of every earlier block."""
+
+    def __init__(self, root: str, tokens: Tokens) -> None:
+        self.tokens = tokens
+        self.anchors = [root]
+        for end in range(BLOCK, len(tokens), BLOCK):
+            self.anchors.append(xxh3_128_hexdigest(self.anchors[-1].encode() + tokens[end - BLOCK : end].tobytes()))
+
+    def locate(self, end: int) -> tuple[str, bytes]:
+        """The anchor of the block that holds the token before `end`, and that block's tokens up to `end`."""
+        return self.anchors[(end - 1) // BLOCK], self.tokens[block_start(end - 1) : end].tobytes()
+
+
+def entry_name(anchor: str, tokens: bytes, start: int) -> str:
+    return xxh3_128_hexdigest(f"{anchor} {start} ".encode() + tokens)

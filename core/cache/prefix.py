@@ -1,0 +1,213 @@
+"""One model's prefix cache: find the best place to resume, restore it, and keep what a request computed."""
+
+import itertools
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+
+from omlx.core.cache import checkpoints
+from omlx.core.cache.checkpoints import HEADER_TOKENS, Mark
+from omlx.core.cache.counts import Counts
+from omlx.core.cache.disk import DiskTier, Unreadable
+from omlx.core.cache.files import Entry, Topic
+from omlx.core.cache.index import Match
+from omlx.core.cache.keys import BLOCK, Origin, Tokens
+from omlx.core.cache.layers import Layout, import_state
+from omlx.core.cache.ram import RamTier
+from omlx.core.cache.sequence import Checkpoint, Sequence
+from omlx.core.chat.prompt import Prompt
+from omlx.core.units import MB
+
+# Other requests get a turn after each piece of a restore.
+RESTORE_BYTES = 128 * MB
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Resume at `length` of the `matched` tokens that the cache knows.
+
+    `source` gives the first `num_in_ram` of them, and its very buffers if `in_place`. The disk gives the rest.
+    """
+
+    matched: int = 0
+    length: int = 0
+    source: Sequence | None = None
+    num_in_ram: int = 0
+    in_place: bool = False
+    checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
+    disk: Match = field(default_factory=Match)
+
+    @property
+    def reused_bytes(self) -> int:
+        return self.source.idle_bytes if self.source and self.in_place else 0
+
+
+@dataclass(frozen=True)
+class Restored:
+    """How many tokens each tier gave."""
+
+    num_matched: int = 0
+    num_from_ram: int = 0
+    num_from_ssd: int = 0
+
+
+class PrefixCache:
+    """With no RAM tier it caches nothing, and still hands out sequences."""
+
+    def __init__(self, origin: Origin, layout: Layout, ram: RamTier | None, disk: DiskTier | None) -> None:
+        self.origin = origin
+        self._layout = layout
+        self._ram = ram
+        self._disk = disk if ram else None
+        self._stride = checkpoints.grid_stride(layout.state_bytes, layout.token_bytes)
+        self._has_checkpoints = bool(ram and layout.stateful)
+
+    @property
+    def enabled(self) -> bool:
+        return self._ram is not None
+
+    def plan(self, tokens: Tokens, frugal: bool = False) -> Plan:
+        """The deepest start that leaves a token to run. A frugal plan gives up an idle tail sooner than copy."""
+        if not self._ram:
+            return Plan()
+        found = self._ram.matches(self.origin, tokens)
+        disk = self._disk.match(self.origin, tokens) if self._disk else Match()
+        matched = max([disk.length, *(length for length, _ in found)])
+        length = min(matched, len(tokens) - 1)
+        in_ram = {at: point for n, other in found for at, point in other.checkpoints.items() if at <= min(n, length)}
+        if self._has_checkpoints:
+            length = max((at for at in (*in_ram, *disk.checkpoints) if at <= length), default=0)
+        if not (found and length):
+            return Plan(matched, length, disk=disk)
+        options = [(min(n, length), self._may_cut(other, n, frugal), n, other) for n, other in found]
+        num_in_ram, in_place, _, source = max(options, key=lambda option: option[:3])
+        return Plan(matched, length, source, num_in_ram, in_place, in_ram, disk)
+
+    def begin(self, tokens: Tokens, prompt: Prompt, topic: Topic) -> Sequence:
+        return Sequence(self.origin, topic, tokens, self._layout.empty(), self._stride, num_prompt=len(prompt.tokens))
+
+    def restore(self, sequence: Sequence, prompt: Prompt, plan: Plan, eager: bool) -> Generator[None, None, Restored]:
+        """Fill a new sequence, pausing between pieces. The first piece must run while the plan is fresh.
+
+        Unless `eager`, none of the checkpoints that it goes on to make is written at once.
+        """
+        while True:
+            self._take_from_ram(sequence, plan)
+            try:
+                yield from self._take_from_disk(sequence, plan)
+                break
+            except Unreadable:
+                plan = self._salvage(sequence, plan)
+        # A checkpoint in RAM is of no use without the KV before it, nor that KV without a checkpoint from the disk.
+        from_disk = self._has_checkpoints and plan.length not in plan.checkpoints
+        num_from_ram = 0 if from_disk else plan.num_in_ram
+        if self._has_checkpoints:
+            self._place_checkpoints(sequence, prompt, plan, eager)
+        if self._ram:
+            self._ram.add(sequence)
+        return Restored(plan.matched, num_from_ram, plan.length - num_from_ram)
+
+    def expect_branch(self, sequence: Sequence, position: int) -> None:
+        """Checkpoint where a waiting request will leave this sequence."""
+        if self._has_checkpoints:
+            sequence.marks.setdefault(position, Mark("branch", eager=False))
+
+    def checkpoint(self, sequence: Sequence, mark: Mark) -> None:
+        """Save the state of a lone sequence where it stands."""
+        if self._ram and self._has_checkpoints:
+            if sequence.length not in sequence.checkpoints:
+                sequence.checkpoints[sequence.length] = Checkpoint(sequence.kv.snapshot(), mark.kind, mark.eager)
+            sequence.checkpoints[sequence.length].eager |= mark.eager
+            self._ram.recount()
+
+    def release(self, sequence: Sequence) -> None:
+        """Keep what a lone sequence has computed, however its request ended."""
+        if not self._ram or sequence not in self._ram.sequences or not sequence.length:
+            self.discard(sequence)
+            return
+        sequence.kv.evaluate()
+        # An unfinished prompt is about to be sent again.
+        self.checkpoint(sequence, Mark("turn", eager=sequence.length < sequence.num_prompt))
+        sequence.tokens = sequence.tokens[: sequence.length]
+        sequence.kv = sequence.kv.cut(sequence.length)
+        self._ram.rest(sequence)
+
+    def discard(self, sequence: Sequence) -> None:
+        """Forget a sequence whose layers can no longer be trusted."""
+        if self._ram:
+            self._ram.remove(sequence)
+
+    def record(self, tokens: Tokens, counts: Counts) -> None:
+        if self._disk:
+            self._disk.record(self.origin, tokens[:], counts.ram_tokens + counts.ssd_tokens, counts)
+
+    def _may_cut(self, source: Sequence, shared: int, frugal: bool) -> bool:
+        """Whether to continue in the source's buffers, which drops its tokens past `shared` from RAM."""
+        tail = source.length - shared
+        if not source.idle or not tail:
+            return source.idle
+        if self._disk and not source.is_refused():
+            return source.is_saved() and (frugal or 8 * tail <= shared)
+        return frugal or shared >= source.num_prompt - HEADER_TOKENS
+
+    def _take_from_ram(self, sequence: Sequence, plan: Plan) -> None:
+        if self._ram and plan.source and plan.in_place:
+            self._ram.remove(plan.source)
+            sequence.kv = plan.source.kv.cut(plan.num_in_ram)
+        elif plan.source:
+            plan.source.used = time.monotonic()
+            sequence.kv = plan.source.kv.prefix(plan.source.row, plan.num_in_ram)
+        else:
+            sequence.kv = self._layout.empty()
+        sequence.kv.reserve(len(sequence.tokens) - plan.num_in_ram + 1)
+        sequence.checkpoints = dict(plan.checkpoints)
+        sequence.saved = plan.disk.length
+        for position, checkpoint in sequence.checkpoints.items():
+            checkpoint.saved &= position <= plan.disk.length
+
+    def _take_from_disk(self, sequence: Sequence, plan: Plan) -> Iterator[None]:
+        if not self._disk:
+            return
+        if self._has_checkpoints and plan.length and plan.length not in sequence.checkpoints:
+            entry = plan.disk.checkpoints[plan.length]
+            state = import_state(next(self._disk.read([entry])))
+            sequence.checkpoints[plan.length] = Checkpoint(state, entry.kind, True, saved=True)
+        spans = _spans(plan.disk, plan.num_in_ram, plan.length)
+        loaded = zip(spans, self._disk.read([entry for entry, _, _ in spans]), strict=True)
+        width = self._layout.token_bytes
+        while piece := list(itertools.islice(loaded, max(1, RESTORE_BYTES // max(1, BLOCK * width)))):
+            rows = [tensors["kv"].data[first * width : last * width] for (_, first, last), tensors in piece]
+            sequence.kv.import_rows(rows, sum(last - first for (_, first, last), _ in piece))
+            del piece, rows
+            if sequence.length < plan.length:
+                yield
+
+    def _salvage(self, sequence: Sequence, plan: Plan) -> Plan:
+        """Plan again without the bad file. What was taken from RAM may be nowhere else, so it is offered again."""
+        assert self._ram
+        partial = Sequence(self.origin, sequence.topic, sequence.tokens[: sequence.length], sequence.kv, self._stride)
+        partial.checkpoints = {at: point for at, point in sequence.checkpoints.items() if at <= sequence.length}
+        partial.idle = True
+        if plan.num_in_ram:
+            self._ram.add(partial)
+        plan = self.plan(sequence.tokens)
+        self._ram.remove(partial)
+        return plan
+
+    def _place_checkpoints(self, sequence: Sequence, prompt: Prompt, plan: Plan, eager: bool) -> None:
+        if plan.length:
+            sequence.kv.resume(sequence.checkpoints[plan.length].state)
+        kinds = {position: checkpoint.kind for position, checkpoint in sequence.checkpoints.items()}
+        for position in checkpoints.thin(kinds, self._stride):
+            del sequence.checkpoints[position]
+        marks = checkpoints.plan(prompt, plan.length, plan.matched, self._stride)
+        sequence.marks |= {position: Mark(mark.kind, mark.eager and eager) for position, mark in marks.items()}
+
+
+def _spans(match: Match, start: int, end: int) -> list[tuple[Entry, int, int]]:
+    """The segments that hold the tokens from `start` to `end`, each with the range of its own rows that does."""
+    ends = [*(entry.start for entry in match.segments[1:]), match.length]
+    spans = (
+        (entry, max(entry.start, start), min(last, end)) for entry, last in zip(match.segments, ends, strict=False)
+    )
+    return [(entry, first - entry.start, last - entry.start) for entry, first, last in spans if first < last]

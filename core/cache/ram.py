@@ -1,0 +1,124 @@
+"""The RAM tier: the sequences of every model, running or idle, and their way out to the disk."""
+
+import time
+from collections.abc import Iterable
+
+from omlx.core.cache.disk import DiskTier
+from omlx.core.cache.keys import BLOCK, Origin, Tokens, block_start, common_prefix
+from omlx.core.cache.layers import export_state
+from omlx.core.cache.sequence import Sequence
+
+# A look-up compares the prompt with every sequence.
+MAX_IDLE = 128
+
+
+class RamTier:
+    """Used by the engine thread alone; others may read `nbytes` and `unsaved_bytes`.
+
+    `nbytes` counts idle KV and all checkpoints. The KV of a running request is the ledger's to count.
+    """
+
+    def __init__(self, cap: int, disk: DiskTier | None) -> None:
+        self.cap = cap
+        self.nbytes = 0
+        self.unsaved_bytes = 0
+        self.sequences: list[Sequence] = []
+        self._disk = disk
+
+    def matches(self, origin: Origin, tokens: Tokens) -> list[tuple[int, Sequence]]:
+        """Each sequence that shares computed tokens with `tokens`, and how many."""
+        ours = (sequence for sequence in self.sequences if sequence.origin.root == origin.root)
+        found = ((min(sequence.length, common_prefix(sequence.tokens, tokens)), sequence) for sequence in ours)
+        return [(length, sequence) for length, sequence in found if length]
+
+    def is_saved(self, sequence: Sequence) -> bool:
+        return self._disk is None or sequence.is_saved()
+
+    def add(self, sequence: Sequence) -> None:
+        self.sequences.append(sequence)
+        self.recount()
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.sequences:
+            self.sequences.remove(sequence)
+            self.recount()
+
+    def rest(self, sequence: Sequence) -> None:
+        """Keep a sequence whose request is over, in place of the idle ones that it wholly contains."""
+        sequence.idle, sequence.used = True, time.monotonic()
+        sequence.idle_bytes = sequence.kv.nbytes
+        for length, other in self.matches(sequence.origin, sequence.tokens):
+            if other is not sequence and other.idle and length == other.length:
+                sequence.checkpoints = other.checkpoints | sequence.checkpoints
+                self.sequences.remove(other)
+        self.recount()
+        for oldest in self._idle()[:-MAX_IDLE]:
+            oldest.leaving = True
+        self.spill(self.nbytes - self.cap)
+
+    def spill(self, num_bytes: int, spare: Sequence | None = None) -> None:
+        """Free about that much, least recently used first. What the disk lacks goes once it is written."""
+        for sequence in self._idle():
+            if num_bytes > 0 and sequence is not spare:
+                sequence.leaving = True
+                num_bytes -= _nbytes([sequence])
+        self.pump()
+
+    def dismiss(self, origin: Origin | None = None) -> None:
+        """Send the idle sequences of one model, or of all, to the disk."""
+        for sequence in self._idle():
+            sequence.leaving |= origin in (None, sequence.origin)
+        self.pump()
+
+    def clear(self) -> None:
+        """Forget the idle sequences, unwritten."""
+        self.sequences = [sequence for sequence in self.sequences if not sequence.idle]
+        self.recount()
+
+    @property
+    def is_spilling(self) -> bool:
+        return any(sequence.leaving for sequence in self.sequences)
+
+    def pump(self) -> bool:
+        """Hand the writer as much as its queue takes, and drop what has left. True when nothing is left to hand."""
+        unsaved = [sequence for sequence in self.sequences if not self.is_saved(sequence)]
+        for sequence in unsaved:
+            while self._disk and self._disk.has_room and not sequence.is_saved():
+                _write_next(sequence, self._disk)
+        gone = [sequence for sequence in self.sequences if sequence.leaving and self.is_saved(sequence)]
+        if gone or unsaved or self.unsaved_bytes:
+            self.sequences = [sequence for sequence in self.sequences if sequence not in gone]
+            self.recount()
+        return all(map(self.is_saved, unsaved))
+
+    def recount(self) -> None:
+        self.nbytes = _nbytes(self.sequences)
+        self.unsaved_bytes = sum(
+            max(0, sequence.savable() - sequence.saved) * sequence.kv.layout.token_bytes
+            + sum(sequence.checkpoints[position].nbytes for position in sequence.unsaved_checkpoints())
+            for sequence in self.sequences
+            if not self.is_saved(sequence)
+        )
+
+    def _idle(self) -> list[Sequence]:
+        return sorted((sequence for sequence in self.sequences if sequence.idle), key=lambda sequence: sequence.used)
+
+
+def _nbytes(sequences: Iterable[Sequence]) -> int:
+    sequences = list(sequences)
+    distinct = {checkpoint for sequence in sequences for checkpoint in sequence.checkpoints.values()}
+    return sum(sequence.idle_bytes for sequence in sequences) + sum(checkpoint.nbytes for checkpoint in distinct)
+
+
+def _write_next(sequence: Sequence, disk: DiskTier) -> None:
+    origin, topic, start = sequence.origin, sequence.topic, sequence.saved
+    due = sequence.unsaved_checkpoints()
+    if due and due[0] <= start:
+        checkpoint = sequence.checkpoints[due[0]]
+        checkpoint.saved = True
+        state = export_state(checkpoint.state)
+        disk.write_checkpoint(origin, topic, sequence.tokens[: due[0]], checkpoint.kind, state, sequence.stride)
+    else:
+        sequence.saved = end = min(sequence.savable(), block_start(start) + BLOCK)
+        rows = sequence.kv.export_rows(sequence.row, start, end)
+        sequence.last_write = disk.write_segment(origin, topic, sequence.tokens[:end], rows)

@@ -1,0 +1,70 @@
+"""A run of tokens whose KV is in memory."""
+
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from omlx.core.cache.checkpoints import Mark
+from omlx.core.cache.files import Topic
+from omlx.core.cache.keys import Origin, Tokens, block_start
+from omlx.core.cache.layers import KV, State
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    """Sequences that share a prefix share its checkpoints."""
+
+    state: State
+    kind: str
+    eager: bool
+    saved: bool = False
+
+    def __post_init__(self) -> None:
+        self.nbytes = sum(array.nbytes for array in self.state.values())
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Row `row` of `kv` holds the first `length` of `tokens`.
+
+    While a request owns it, `tokens` is the request's own growing array. Once idle it has only its plain layers, and
+    its state is among the checkpoints. `saved` is the writer's cursor: the tokens that the disk has or was handed.
+    """
+
+    origin: Origin
+    topic: Topic
+    tokens: Tokens
+    kv: KV
+    stride: int
+    row: int = 0
+    checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
+    marks: dict[int, Mark] = field(default_factory=dict)
+    num_prompt: int = 0
+    saved: int = 0
+    last_write: Future[bool | None] | None = None
+    idle: bool = False
+    leaving: bool = False
+    idle_bytes: int = 0
+    used: float = field(default_factory=time.monotonic)
+
+    @property
+    def length(self) -> int:
+        return self.kv.lengths[self.row]
+
+    def next_mark(self) -> int | None:
+        return min((position for position in self.marks if position > self.length), default=None)
+
+    def unsaved_checkpoints(self) -> list[int]:
+        due = (at for at, point in self.checkpoints.items() if not point.saved and (point.eager or self.leaving))
+        return sorted(due)
+
+    def savable(self) -> int:
+        """How far to write now. A growing sequence waits for whole blocks, unless a checkpoint needs its KV."""
+        return self.length if self.idle else max([block_start(self.length), *self.unsaved_checkpoints()])
+
+    def is_refused(self) -> bool:
+        """Whether the disk turned a segment down, which leaves no place for the later ones."""
+        return self.last_write is not None and self.last_write.done() and not self.last_write.result()
+
+    def is_saved(self) -> bool:
+        return self.is_refused() or (self.saved >= self.savable() and not self.unsaved_checkpoints())

@@ -1,0 +1,201 @@
+"""The cache's folder: its files, the index kept in step with them, and the cap on both."""
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import sqlite3
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import psutil
+from filelock import FileLock
+
+from omlx.core import paths
+from omlx.core.cache import files
+from omlx.core.cache.counts import Counts
+from omlx.core.cache.files import Damaged, Entry, Tensor, Topic
+from omlx.core.cache.index import SCHEMA, Index
+from omlx.core.cache.keys import Origin
+from omlx.core.units import GB, KB, Size
+
+DEFAULT_CAP = Size(20, is_percent=True)
+
+# What a damaged index raises: SQLite's own errors, and those of a row that holds the wrong type.
+INDEX_ERRORS = (sqlite3.Error, ValueError, TypeError, LookupError, AttributeError)
+
+_INDEX_FILES = ("index.sqlite", "index.sqlite-wal", "index.sqlite-shm")
+# More than a file's header and its rows in the index take.
+_ENTRY_OVERHEAD = 64 * KB
+_LOCK_SECONDS = 30
+
+
+def is_damage(error: Exception) -> bool:
+    """Whether rebuilding the index would help, as it would not with a full, busy or read-only disk."""
+    if isinstance(error, sqlite3.OperationalError):
+        return error.sqlite_errorcode == sqlite3.SQLITE_ERROR
+    return isinstance(error, INDEX_ERRORS)
+
+
+class Store:
+    """Safe for several threads and processes. Methods raise OSError or one of INDEX_ERRORS."""
+
+    def __init__(self, cache_dir: Path, cap: Size | None = None) -> None:
+        self.folder = cache_dir / f"omlx-kv-v{files.FORMAT_VERSION}"
+        self._cap = DEFAULT_CAP if cap is None else cap
+        self._index_path = self.folder / _INDEX_FILES[0]
+        self._local = threading.local()
+
+    @property
+    def index(self) -> Index:
+        """This thread's connection. It follows the index when that is deleted or rebuilt."""
+        if not self._index_path.exists():
+            self.rebuild(only_if_missing=True)
+        inode = self._index_path.stat().st_ino
+        if getattr(self._local, "inode", None) != inode:
+            self.disconnect()
+            self._local.index, self._local.inode = Index(self._connect()), inode
+        index: Index = self._local.index
+        return index
+
+    def disconnect(self) -> None:
+        if getattr(self._local, "inode", None):
+            self._local.inode = None
+            self._local.index.db.close()
+
+    def rebuild(self, only_if_missing: bool = False) -> None:
+        """Replace the index with one read from the files, and remove the files that it cannot hold."""
+        paths.make_private(self.folder.parent)
+        with FileLock(paths.make_private(self.folder) / "index.lock", mode=0o600):
+            if only_if_missing and self._index_path.exists():
+                return
+            self.disconnect()
+            with self._temporary() as (_, path), contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
+                db.executescript(f"PRAGMA auto_vacuum = FULL; PRAGMA synchronous = OFF; BEGIN; {SCHEMA}")
+                self._fill(Index(db))
+                db.executescript("PRAGMA journal_mode = WAL")
+                db.close()
+                for name in _INDEX_FILES[1:]:
+                    (self.folder / name).unlink(missing_ok=True)
+                path.replace(self._index_path)
+
+    def path(self, name: str) -> Path:
+        return files.entry_path(self.folder, name)
+
+    def add(self, entry: Entry, origin: Origin, topic: Topic, tensors: Mapping[str, Tensor]) -> bool:
+        """Store an entry, evicting others for room. False if its parent is gone or it does not fit."""
+        index = self.index
+        size = sum(len(tensor.flat()) for tensor in tensors.values()) + _ENTRY_OVERHEAD
+        if not self.evict(size, spare=entry.parent):
+            return False
+        with self._temporary() as (descriptor, path):
+            with os.fdopen(descriptor, "wb", closefd=False) as file:
+                files.write(file, entry, origin, topic, tensors)
+                size = file.tell()
+            with index.transaction():
+                if entry.parent and not index.get(entry.parent):
+                    return False
+                index.add(entry, origin, topic, size, time.time())
+                index.count(origin.model, Counts(bytes_written=size))
+                paths.make_private(self.path(entry.name).parent)
+                path.replace(self.path(entry.name))
+        return True
+
+    def remove(self, names: Iterable[str]) -> None:
+        """Remove entries with all that depends on them."""
+        index = self.index
+        with index.transaction():
+            for name in names:
+                self._unlink(index, index.subtree(name))
+
+    def evict(self, room: int = 0, spare: str = "") -> bool:
+        """Remove the least recently used leaves until `room` more bytes fit under the limit, and say if they do."""
+        index, limit = self.index, self.limit()
+        if room > limit:
+            if limit < self.cap():
+                raise OSError(errno.ENOSPC, "The disk is nearly full")
+            return False
+        while self.used() + room > limit:
+            with index.transaction():
+                if not (name := index.stalest_leaf(spare)):
+                    return False
+                self._unlink(index, [name])
+        return True
+
+    def used(self) -> int:
+        size = self.index.total()[0]
+        for name in _INDEX_FILES:
+            with contextlib.suppress(FileNotFoundError):
+                size += (self.folder / name).stat().st_size
+        return size
+
+    def cap(self, size: Size | None = None) -> int:
+        """A percentage is of the space that the cache could have: what is free and what it holds."""
+        return (size or self._cap).of(self.used() + shutil.disk_usage(self.folder).free)
+
+    def limit(self) -> int:
+        """The cap, lowered so that other programs keep some free space."""
+        used, disk = self.used(), shutil.disk_usage(self.folder)
+        return max(0, min(self.cap(), used + disk.free - min(10 * GB, disk.total // 20)))
+
+    def leftovers(self) -> list[Path]:
+        """Temporary files whose writer died."""
+        found = (re.fullmatch(r"writing-([0-9]{1,9})-\w{8}\.tmp", path.name) for path in self.folder.iterdir())
+        return [self.folder / match[0] for match in found if match and not psutil.pid_exists(int(match[1]))]
+
+    def sweep(self, dry_run: bool = False) -> list[int]:
+        """Remove the files of ours that the index does not hold, and give their sizes."""
+        index, sizes = self.index, []
+        unknown = [path for path in files.list_files(self.folder) if not index.get(path.stem)]
+        # Another writer renames its file and adds its row in one transaction.
+        with index.transaction():
+            for path in (*self.leftovers(), *(path for path in unknown if not index.get(path.stem))):
+                with contextlib.suppress(FileNotFoundError):
+                    sizes.append(path.stat().st_size)
+                    if not dry_run:
+                        path.unlink()
+        return sizes
+
+    def _connect(self) -> sqlite3.Connection:
+        # A WAL index cannot be opened on a read-only disk, unless SQLite is told that it will not change.
+        mode = "mode=rw" if os.access(self.folder, os.W_OK) else "mode=ro&immutable=1"
+        uri = f"{self._index_path.absolute().as_uri()}?{mode}"
+        db = sqlite3.connect(uri, uri=True, isolation_level=None, timeout=_LOCK_SECONDS)
+        db.executescript("PRAGMA synchronous = OFF; PRAGMA wal_autocheckpoint = 32; PRAGMA journal_size_limit = 0")
+        return db
+
+    def _fill(self, index: Index) -> None:
+        found = []
+        for path in files.list_files(self.folder):
+            try:
+                found.append((files.describe(path), path.stat()))
+            except Damaged:
+                path.unlink(missing_ok=True)
+            except FileNotFoundError:
+                continue
+        for (entry, origin, topic), stat in sorted(found, key=lambda pair: pair[0][0].start):
+            parent = index.get(entry.parent)
+            if entry.start == 0 or (parent and parent.start < entry.start <= parent.end):
+                index.add(entry, origin, topic, stat.st_size, stat.st_mtime)
+            else:
+                self.path(entry.name).unlink(missing_ok=True)
+
+    def _unlink(self, index: Index, names: list[str]) -> None:
+        index.remove(names)
+        for name in names:
+            if files.FILE_NAME.fullmatch(self.path(name).name):
+                self.path(name).unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _temporary(self) -> Iterator[tuple[int, Path]]:
+        """An owner-only file that is removed afterwards, unless it was renamed."""
+        descriptor, name = tempfile.mkstemp(".tmp", f"writing-{os.getpid()}-", self.folder)
+        try:
+            yield descriptor, Path(name)
+        finally:
+            os.close(descriptor)
+            Path(name).unlink(missing_ok=True)
