@@ -14,14 +14,15 @@ class InvalidRequest(OmlxError):
 
 
 class ContextOverflow(InvalidRequest):
-    """The prompt leaves no room for a reply. `detail` says what set the limit, if the model did not."""
+    """The prompt leaves no room for a reply. `advice` gives the ways out."""
 
-    def __init__(self, num_tokens: int, limit: int, detail: str = "") -> None:
-        advice = detail or "Shorten it, or use a model with a longer context."
-        super().__init__(f"The prompt has {num_tokens} tokens and the limit is {limit}. {advice}", "messages")
+    def __init__(
+        self, num_tokens: int, limit: int, advice: str = "Shorten it, or use a model with a longer one."
+    ) -> None:
+        super().__init__(f"The prompt has {num_tokens} tokens and the context window is {limit}. {advice}", "messages")
         self.num_tokens = num_tokens
         self.limit = limit
-        self.detail = detail
+        self.advice = advice
 
 
 class ModelNotFound(OmlxError):

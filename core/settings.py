@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import math
 import os
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -56,6 +57,12 @@ def integer(low: int, high: int) -> Callable[[str], int]:
     return parse
 
 
+def positive(text: str) -> float:
+    if not (re.fullmatch(r"[0-9]{0,9}\.?[0-9]+", text) and float(text) > 0):
+        raise OmlxError(f"{text!r} is not a number above zero, like 24 or 1.5.")
+    return float(text)
+
+
 def path(text: str) -> Path:
     return Path(text).expanduser().absolute()
 
@@ -75,7 +82,17 @@ class Settings:
     model_dir: tuple[Path, ...] = setting((), path, "DIR", "A folder of models, searched two levels deep.")
     hf_endpoint: str | None = setting(None, str, "URL", "Hugging Face mirror to download from.")
     trust_remote_code: bool = setting(False, switch, "", "Run the Python code that ships with a model.")
+    tool_parser: str | None = setting(None, str, "FORMAT", "Read tool calls in this format, whatever the template.")
     max_concurrent_requests: int = setting(8, integer(1, 1024), "N", "Requests that run at once.")
+    memory_guard: str = setting(
+        "balanced",
+        one_of("safe", "balanced", "aggressive", "off"),
+        "TIER",
+        "How much RAM to leave free: safe, balanced, aggressive or off.",
+    )
+    memory_guard_gb: float | None = setting(
+        None, positive, "N", "A fixed memory ceiling in GB, in place of the tier's."
+    )
     no_cache: bool = setting(False, switch, "", "Compute every prompt from scratch, and store nothing.")
     hot_cache_max_size: Size | None = setting(
         None, size_or_auto, "SIZE", "Cap on the cache in RAM. Default: a quarter of the memory ceiling."
@@ -98,6 +115,17 @@ class Settings:
 
 
 DECLARATIONS: dict[str, Declaration] = {f.name: f.metadata["declaration"] for f in dataclasses.fields(Settings)}
+
+
+# Those that only `omlx serve` has a use for, and those that a command applies by itself.
+OF_THE_LISTENER = ("host", "port")
+_OF_THE_COMMAND = ("model_dir", "hf_endpoint", "keepalive")
+
+
+def of_engine(settings: Settings) -> dict[str, str]:
+    """The settings that an engine is bound to while it runs, in a form that can be compared."""
+    names = (name for name in DECLARATIONS if name not in (*OF_THE_LISTENER, *_OF_THE_COMMAND))
+    return {name: repr(getattr(settings, name)) for name in names}
 
 
 @dataclass(frozen=True)

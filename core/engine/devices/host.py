@@ -1,5 +1,7 @@
 """What can be known of this machine without importing MLX."""
 
+import ctypes
+import os
 import platform
 import sys
 from importlib.util import find_spec
@@ -8,9 +10,15 @@ from typing import Literal
 
 import psutil
 
+from omlx.core.engine.devices.ceiling import Reading, container_limit
+
 DeviceKind = Literal["metal", "cuda", "cpu"]
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# For each version of Linux's control groups: the folder, the limit, the usage, and its reclaimable parts.
+_CGROUPS = (
+    ("/sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file")),
+    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_cache",)),
+)
 
 
 def device_kind() -> DeviceKind:
@@ -24,8 +32,38 @@ def device_kind() -> DeviceKind:
 
 def total_memory() -> int:
     """RAM, or the container's limit if that is lower."""
-    limits = [psutil.virtual_memory().total]
-    for file in map(Path, _CGROUP_LIMITS):
-        if file.exists() and (text := file.read_text().strip()).isdigit():
-            limits.append(int(text))
-    return min(limits)
+    total, container = psutil.virtual_memory().total, _container()
+    return min(total, container[0]) if container else total
+
+
+def read_memory() -> Reading:
+    memory = psutil.virtual_memory()
+    if platform.system() == "Darwin":
+        ours = _phys_footprint()
+        others = max(0, memory.total - memory.available - ours)
+        return Reading(memory.total, memory.available, ours, others_active=min(others, memory.active))
+    ours = psutil.Process().memory_info().rss
+    if (container := _container()) and container[0] < memory.total:
+        limit, used = container
+        return Reading(memory.total, memory.available, ours, limit=container_limit(limit), limit_free=limit - used)
+    return Reading(memory.total, memory.available, ours)
+
+
+def _container() -> tuple[int, int] | None:
+    """The control group's limit, and what it holds that the kernel cannot drop."""
+    for folder, limit_file, usage_file, reclaimable in _CGROUPS:
+        try:
+            limit, usage = (int(Path(folder, name).read_text()) for name in (limit_file, usage_file))
+            stat = dict(line.split() for line in Path(folder, "memory.stat").read_text().splitlines())
+        except (OSError, ValueError):
+            continue
+        return limit, usage - sum(int(stat.get(key, 0)) for key in reclaimable)
+    return None
+
+
+def _phys_footprint() -> int:
+    """What macOS charges this process. RSS leaves out Metal's buffers."""
+    # struct rusage_info_v0 of <sys/resource.h>: a 16-byte UUID, then ten counters, of which this is the eighth.
+    usage = (ctypes.c_uint64 * 12)()
+    failed = ctypes.CDLL("/usr/lib/libproc.dylib").proc_pid_rusage(os.getpid(), 0, ctypes.byref(usage))
+    return int(psutil.Process().memory_info().rss if failed else usage[2 + 7])

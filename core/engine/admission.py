@@ -1,0 +1,91 @@
+"""Lets waiting work start once its model and its KV have room, and ends a wait that lasts too long."""
+
+import time
+
+from omlx.core.cache.prefix import Plan
+from omlx.core.engine.footprint import NUM_CHECKPOINTS
+from omlx.core.engine.ledger import Ledger
+from omlx.core.engine.pool import Pool
+from omlx.core.engine.request import Job, Model, Request
+from omlx.core.engine.scheduler import Scheduler
+from omlx.core.errors import Unavailable
+from omlx.core.units import format_size
+
+# How long to wait for memory that other programs hold. Waiting for our own requests to end has no deadline.
+WAIT_SECONDS = 60.0
+
+
+class Admission:
+    def __init__(self, scheduler: Scheduler, pool: Pool, ledger: Ledger) -> None:
+        self._scheduler = scheduler
+        self._pool = pool
+        self._ledger = ledger
+
+    def follows(self, request: Request) -> bool:
+        """Whether the request should wait for a prefill that is about to compute its prefix."""
+        if not (found := self._scheduler.leader(request)):
+            return False
+        runner, (leader, shared) = self._pool.runner(request.model), found
+        if not runner.cache.enabled or runner.cache.plan(request.tokens).length >= shared:
+            return False
+        runner.expect_branch(leader, shared)
+        return True
+
+    def admit(self, request: Request) -> Plan | None:
+        """Load the model and make room. The plan is None while the request must wait. Raises Unavailable."""
+        model, length = request.model, len(request.tokens)
+        need = model.footprint.resident(1, length) + NUM_CHECKPOINTS * model.footprint.state(length)
+        need += max(self._ledger.promised(), model.footprint.passing(length))
+        if model not in self._pool.loaded and not self._load(request, need):
+            return None
+        cache = self._pool.runner(model).cache
+        for frugal in (False, True):
+            plan = cache.plan(request.tokens, frugal)
+            if self._ledger.make_room(need - plan.reused_bytes, model, spare=plan.source):
+                request.blocked_since = None
+                return plan
+            if self._ledger.is_draining:
+                break
+        else:
+            # Not even the source can stay in RAM, so the prefix comes back from the disk.
+            if self._ledger.make_room(need, model):
+                return cache.plan(request.tokens, frugal=True)
+        self._wait(request, need)
+        return None
+
+    def admit_job(self, job: Job) -> bool:
+        """Raises Unavailable."""
+        need = job.scratch + self._ledger.promised() + self._unloaded(job.model)
+        if self._ledger.make_room(need, job.model):
+            job.blocked_since = None
+            self._ledger.spend(job.scratch + self._unloaded(job.model))
+            return True
+        self._wait(job, need)
+        return False
+
+    def _unloaded(self, model: Model) -> int:
+        return 0 if model in self._pool.loaded else model.footprint.weights
+
+    def _load(self, request: Request, need: int) -> bool:
+        need += request.model.footprint.weights
+        if not self._ledger.make_room(need):
+            self._wait(request, need)
+            return False
+        self._ledger.spend(request.model.footprint.weights)
+        request.phase, started = "load", time.monotonic()
+        self._pool.worker(request.model)
+        request.phase = "queue"
+        request.seconds["load"] += time.monotonic() - started
+        return True
+
+    def _wait(self, work: Request | Job, need: int) -> None:
+        now = time.monotonic()
+        if work.blocked_since is None or self._scheduler.running:
+            work.blocked_since = now
+        elif now - work.blocked_since > WAIT_SECONDS:
+            raise Unavailable(
+                f"This request needs {format_size(need)}, and for {WAIT_SECONDS:.0f} s only "
+                f"{format_size(max(0, self._ledger.room()))} has been free under the memory ceiling "
+                f"({format_size(self._ledger.ceiling)} now). Close other programs, unload a pinned model, "
+                "or use --memory-guard aggressive."
+            )

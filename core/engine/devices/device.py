@@ -1,0 +1,82 @@
+"""The device that MLX computes on. Importing this imports MLX, so `devices.prepare()` comes first."""
+
+import dataclasses
+from collections.abc import Callable
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from omlx.core.engine.devices import ceiling, cpu, host
+from omlx.core.engine.devices.ceiling import Reading
+from omlx.core.settings import Settings
+from omlx.core.units import GB
+
+_GPU_CHUNK = 2048
+# The head sizes for which a GPU's prefill never writes the attention scores out.
+_FUSED_HEAD_SIZES = {"metal": (64, 80, 128), "cuda": (64, 96, 128), "cpu": ()}
+
+
+class Device:
+    """Made, and used, on the engine thread."""
+
+    def __init__(self, settings: Settings) -> None:
+        on_gpu = mx.default_device().type == mx.DeviceType.gpu
+        self.kind: host.DeviceKind = "cpu" if not on_gpu else "metal" if mx.metal.is_available() else "cuda"
+        self.name = str(mx.device_info().get("device_name", self.kind))
+        self.prefill_chunk = _GPU_CHUNK if on_gpu else cpu.PREFILL_CHUNK
+        self._guard = (settings.memory_guard, settings.memory_guard_gb)
+        self.capacity = ceiling.capacity(self._read_memory(), *self._guard)
+        self._pool_bytes = min(self.capacity // 8, 4 * GB)
+        self._peak = 0
+        mx.reset_peak_memory()
+        mx.set_cache_limit(self._pool_bytes)
+        if self.kind == "metal" and not settings.no_wire:
+            mx.set_wired_limit(self.capacity)
+
+    def ceiling(self) -> int:
+        return min(self.capacity, ceiling.ceiling(self._read_memory(), *self._guard))
+
+    @property
+    def how_to_raise(self) -> str:
+        """The way to a higher capacity, as the end of a sentence."""
+        if self._read_memory().limit != self.capacity:
+            return "raise the ceiling with --memory-guard aggressive or --memory-guard-gb N"
+        if self.kind == "metal":
+            return "raise Metal's limit with `sudo sysctl iogpu.wired_limit_mb=N` and restart omlx"
+        return "use a GPU with more memory" if self.kind == "cuda" else "give the container more memory"
+
+    def tune(self, model: nn.Module) -> str:
+        """Fit a lazily loaded model to the device, and name the numerics that it will then have."""
+        return f"cpu {cpu.tune(model, self.capacity)}" if self.kind == "cpu" else self.kind
+
+    def fuses_attention(self, head_size: int) -> bool:
+        return head_size in _FUSED_HEAD_SIZES[self.kind]
+
+    def limit_pool(self, room: int) -> None:
+        """Keep the freed buffers that MLX holds for reuse within `room`."""
+        limit = max(0, min(room, self._pool_bytes))
+        mx.set_cache_limit(limit)
+        if mx.get_cache_memory() > limit:
+            mx.clear_cache()
+
+    def watch_memory(self) -> Callable[[], int]:
+        """Gives a function that tells the most by which memory has since risen."""
+        self._peak = self.peak
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        return lambda: mx.get_peak_memory() - before
+
+    @property
+    def peak(self) -> int:
+        """The most that MLX has held."""
+        return max(self._peak, mx.get_peak_memory())
+
+    def _read_memory(self) -> Reading:
+        info = mx.device_info()
+        if self.kind == "cuda":
+            total, ours = int(info["total_memory"]), mx.get_active_memory() + mx.get_cache_memory()
+            return Reading(total, int(info["free_memory"]), ours, limit=total - GB)
+        reading = host.read_memory()
+        if self.kind == "metal":
+            return dataclasses.replace(reading, limit=int(info["max_recommended_working_set_size"]))
+        return reading

@@ -1,0 +1,131 @@
+"""The engine thread, which owns all MLX work, and the door to it for every other thread."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from omlx.core.engine import devices
+from omlx.core.engine.request import Job, Request
+from omlx.core.errors import Unavailable
+from omlx.core.settings import Settings
+
+if TYPE_CHECKING:
+    from omlx.core.engine.loop import Loop
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# The longest honest step is the loading of a very large model.
+STUCK_SECONDS = 300.0
+_IDLE_SECONDS = 0.25
+
+
+class Engine:
+    """`loop` may be read from any thread, and changed only through `call`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._inbox: queue.SimpleQueue[Request | Job | tuple[Callable[[Loop], Any], Future[Any]] | None]
+        self._inbox = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._refusal: Unavailable | None = None
+        self._beat = time.monotonic()
+        started: Future[Loop] = Future()
+        self._thread = threading.Thread(target=self._run, args=(settings, started), name="omlx-engine", daemon=True)
+        self._thread.start()
+        self.loop = started.result()
+
+    @property
+    def problem(self) -> str | None:
+        """Why the engine is not serving, if it is not."""
+        if self._refusal:
+            return str(self._refusal)
+        stuck = time.monotonic() - self._beat
+        return f"The engine has been in one step for {stuck:.0f} s. Restart omlx." if stuck > STUCK_SECONDS else None
+
+    def submit(self, work: Request | Job) -> None:
+        self._post(work)
+
+    def cancel(self, request: Request) -> None:
+        request.cancelled = True
+        self._wake()
+
+    def call(self, function: Callable[["Loop"], T]) -> Future[T]:
+        """Run a function on the engine thread, between two steps."""
+        result: Future[T] = Future()
+        self._post((function, result))
+        return result
+
+    def stop(self) -> None:
+        """Fail what is still running, save the cache, and wait for the thread."""
+        self._refuse("The server is shutting down.")
+        self._thread.join()
+
+    def _post(self, message: Request | Job | tuple[Callable[["Loop"], Any], Future[Any]]) -> None:
+        with self._lock:
+            if self._refusal:
+                raise self._refusal
+            self._inbox.put(message)
+
+    def _wake(self) -> None:
+        self._inbox.put(None)
+
+    def _refuse(self, reason: str) -> Unavailable:
+        with self._lock:
+            self._refusal = self._refusal or Unavailable(reason)
+        self._wake()
+        return self._refusal
+
+    def _run(self, settings: Settings, started: Future["Loop"]) -> None:
+        try:
+            devices.prepare()
+            from omlx.core.engine.loop import Loop
+
+            loop = Loop(settings, self._wake)
+        except Exception as error:  # noqa: BLE001 (raised again by the constructor)
+            started.set_exception(error)
+            return
+        started.set_result(loop)
+        try:
+            busy = False
+            while not self._refusal:
+                self._receive(loop, 0 if busy else _IDLE_SECONDS)
+                self._beat = time.monotonic()
+                busy = loop.turn()
+            self._receive(loop, 0)
+            loop.cancel_all(self._refusal)
+            loop.close()
+        except BaseException as error:
+            log.exception("The engine stopped")
+            self._abandon(loop, self._refuse(f"The engine stopped ({error!r}). Restart omlx; the log has the details."))
+
+    def _receive(self, loop: "Loop", timeout: float) -> None:
+        while True:
+            try:
+                message = self._inbox.get(timeout > 0, timeout or None)
+            except queue.Empty:
+                return
+            timeout = 0
+            if isinstance(message, Request):
+                loop.scheduler.add(message)
+            elif isinstance(message, Job):
+                if message.result.set_running_or_notify_cancel():
+                    loop.scheduler.jobs.append(message)
+            elif message and message[1].set_running_or_notify_cancel():
+                try:
+                    message[1].set_result(message[0](loop))
+                except Exception as error:  # noqa: BLE001 (the caller reports it)
+                    message[1].set_exception(error)
+
+    def _abandon(self, loop: "Loop", error: Unavailable) -> None:
+        """Give everyone an answer, without touching MLX."""
+        self._receive(loop, 0)
+        for job in loop.scheduler.jobs:
+            job.result.set_exception(error)
+        for request in loop.scheduler.requests:
+            request.outcome = request.outcome or error
+            request.end()

@@ -1,0 +1,77 @@
+"""What the engine has done: totals that only rise, and its latest requests. No MLX."""
+
+import logging
+import time
+from collections import deque
+from typing import Any
+
+from omlx.core.cache.counts import Counts
+from omlx.core.engine.request import Request
+
+log = logging.getLogger(__name__)
+
+NUM_RECENT = 200
+
+
+class History:
+    def __init__(self) -> None:
+        self.recent: deque[dict[str, Any]] = deque(maxlen=NUM_RECENT)
+        self.counts: dict[str, Counts] = {}
+        self.outcomes: dict[str, int] = {}
+        self.num_prefilled = 0
+        self.num_decoded = 0
+
+    def add_work(self, prefilled: int = 0, decoded: int = 0) -> None:
+        self.num_prefilled += prefilled
+        self.num_decoded += decoded
+
+    def add(self, request: Request) -> None:
+        if request.background:
+            return
+        name, summary = request.model.info.name, summarise(request)
+        self.counts[name] = self.counts.get(name, Counts()) + counts_of(request)
+        self.outcomes[summary["phase"]] = self.outcomes.get(summary["phase"], 0) + 1
+        self.recent.append(summary)
+        log.info(
+            "%(id)s %(model)s %(phase)s: prompt %(prompt_tokens)d, cached %(cached_tokens)d, output %(output_tokens)d, "
+            "first token %(first)s, %(decode_tokens_per_second).1f tokens/s",
+            {**summary, "first": f"{request.usage().time_to_first_token:.2f} s" if request.first_token else "never"},
+        )
+
+
+def counts_of(request: Request) -> Counts:
+    """Work done in the background is no hit and no miss."""
+    if request.background:
+        return Counts()
+    return Counts(
+        requests=1,
+        ram_tokens=request.num_from_ram,
+        ssd_tokens=request.num_from_ssd,
+        computed_tokens=request.num_prefilled,
+        prefill_seconds=request.seconds["prefill"],
+        restore_seconds=request.seconds["restore"],
+    )
+
+
+def summarise(request: Request) -> dict[str, Any]:
+    """A request as the status shows it, with none of its text. An ended one's phase is how it ended."""
+    usage, now = request.usage(), time.monotonic()
+    waited = (request.first_token or now) - request.arrived
+    ended = "failed" if isinstance(request.outcome, Exception) else request.outcome
+    return {
+        "id": request.id,
+        "client": request.client,
+        "model": request.model.info.name,
+        "phase": ended or request.phase,
+        "arrived": time.time() - (now - request.arrived),
+        "prompt_tokens": usage.prompt_tokens,
+        "cached_tokens": usage.cached_tokens,
+        "ram_tokens": request.num_from_ram,
+        "ssd_tokens": request.num_from_ssd,
+        "ready_tokens": min(request.num_computed, request.num_prompt),
+        "output_tokens": usage.output_tokens,
+        "time_to_first_token": usage.time_to_first_token if request.first_token else None,
+        "prefill_tokens_per_second": usage.prefill_tokens_per_second,
+        "decode_tokens_per_second": usage.decode_tokens_per_second,
+        "seconds": {"queue": max(0.0, waited - sum(request.seconds.values())), **request.seconds},
+    }

@@ -1,0 +1,87 @@
+"""Counts each byte once, and finds room before it is used. No MLX."""
+
+import time
+from typing import TYPE_CHECKING
+
+from omlx.core.engine.footprint import NUM_CHECKPOINTS
+from omlx.core.engine.request import Model
+from omlx.core.engine.scheduler import Scheduler
+from omlx.core.units import MB
+
+if TYPE_CHECKING:
+    from omlx.core.cache.disk import DiskTier
+    from omlx.core.cache.ram import RamTier
+    from omlx.core.cache.sequence import Sequence
+    from omlx.core.engine.devices.device import Device
+    from omlx.core.engine.pool import Pool
+
+# However much other programs hold, a model that is already loaded can still answer a short prompt.
+_ALWAYS_BYTES = 256 * MB
+_READING_SECONDS = 0.5
+
+
+class Ledger:
+    """`peak` is the most that it has ever allowed for. Other threads may read `ceiling`, `peak` and `shares`."""
+
+    def __init__(
+        self, device: "Device", pool: "Pool", scheduler: Scheduler, ram: "RamTier | None", disk: "DiskTier | None"
+    ) -> None:
+        self.ceiling = device.ceiling()
+        self.peak = 0
+        self._device = device
+        self._pool = pool
+        self._scheduler = scheduler
+        self._ram = ram
+        self._disk = disk
+        self._read_at = time.monotonic()
+
+    def shares(self) -> dict[str, int]:
+        prefilling, batches = list(self._scheduler.prefilling), list(self._scheduler.batches)
+        live = sum(request.model.footprint.resident(1, len(request.tokens)) for request in prefilling)
+        live += sum(batch.model.footprint.resident(len(batch.requests), batch.longest) for batch in batches)
+        return {
+            "weights": self._pool.nbytes,
+            "live_kv": live,
+            "ram_cache": self._ram.nbytes if self._ram else 0,
+            "write_queue": self._disk.queued_bytes if self._disk else 0,
+        }
+
+    def room(self) -> int:
+        return self.ceiling - sum(self.shares().values())
+
+    def promised(self) -> int:
+        """What the running requests need to go on, beyond what they hold."""
+        requests = self._scheduler.running
+        passing = max((r.model.footprint.passing(len(r.tokens)) for r in requests), default=0)
+        return passing + sum(
+            NUM_CHECKPOINTS * r.model.footprint.state(len(r.tokens)) for r in self._scheduler.prefilling
+        )
+
+    def make_room(self, need: int, model: Model | None = None, spare: "Sequence | None" = None) -> bool:
+        """Free MLX's pool, then the RAM cache, then idle models, as far as it takes. `model` and `spare` stay."""
+        self._follow_other_programs()
+        self._device.limit_pool(self.room() - need)
+        if self._ram and self.room() < need:
+            self._ram.spill(need - self.room(), spare)
+        if self.room() < need and not self.is_draining:
+            busy = {request.model for request in self._scheduler.running}
+            idle = [other for other in self._pool.idle(busy) if other is not model]
+            # Models stay when even all of them would not be enough.
+            if self.room() + sum(other.footprint.weights for other in idle) >= need:
+                while self.room() < need and idle:
+                    self._pool.unload(idle.pop(0))
+        return self.room() >= need
+
+    @property
+    def is_draining(self) -> bool:
+        """Whether memory is about to come free by itself, as the disk takes it."""
+        return bool(self._ram and self._ram.is_spilling) or bool(self._disk and self._disk.queued_bytes)
+
+    def spend(self, need: int) -> None:
+        """Note that this much is about to be used, beside what is held."""
+        self.peak = max(self.peak, sum(self.shares().values()) + need)
+
+    def _follow_other_programs(self) -> None:
+        if time.monotonic() - self._read_at > _READING_SECONDS:
+            least = min(self._device.capacity, self._pool.nbytes + _ALWAYS_BYTES)
+            self.ceiling, self._read_at = max(self._device.ceiling(), least), time.monotonic()

@@ -1,0 +1,41 @@
+"""A model's footprint, from a copy of it that is never evaluated."""
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from omlx.core.cache.layers import Layout
+from omlx.core.engine.devices.device import Device
+from omlx.core.engine.footprint import Footprint
+from omlx.core.models.info import ModelInfo
+
+
+def weight_bytes(model: nn.Module) -> int:
+    return sum(array.nbytes for array in dict(tree_flatten(model.parameters())).values())
+
+
+def measure(model: nn.Module, info: ModelInfo, device: Device) -> Footprint:
+    layout = Layout(model)
+    logits = model(mx.zeros((1, 1), mx.uint32), cache=layout.empty().layers)
+    size = logits.dtype.size
+
+    def stated(*keys: str) -> int:
+        values = (info.text_config.get(key) for key in keys)
+        return max((value for value in values if type(value) is int), default=0)
+
+    hidden, num_heads = stated("hidden_size", "d_model", "n_embd"), stated("num_attention_heads", "n_head")
+    head_size = stated("head_dim", "global_head_dim") or hidden // max(1, num_heads)
+    experts = stated("num_experts_per_tok", "top_k_experts") * stated("moe_intermediate_size", "intermediate_size")
+    inner = max(stated("intermediate_size", "intermediate_size_mlp"), experts) or 4 * hidden
+    return Footprint(
+        weights=weight_bytes(model),
+        token_bytes=layout.token_bytes + layout.unknown_bytes,
+        recurrent_bytes=layout.recurrent_bytes,
+        window=layout.window,
+        window_token_bytes=layout.window_token_bytes,
+        token_scratch=size * (8 * inner + 16 * hidden),
+        pair_scratch=0 if device.fuses_attention(head_size) else 3 * num_heads * size,
+        vocab_size=logits.shape[-1],
+        num_layers=max(1, len(layout.plain)),
+        batchable=layout.batchable,
+    )

@@ -1,0 +1,102 @@
+"""The loaded models."""
+
+import gc
+import logging
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from omlx.core.cache.disk import DiskTier
+from omlx.core.cache.keys import Origin, runtime
+from omlx.core.cache.layers import Layout
+from omlx.core.cache.prefix import PrefixCache
+from omlx.core.cache.ram import RamTier
+from omlx.core.engine.devices.device import Device
+from omlx.core.engine.footprint import Footprint
+from omlx.core.engine.measure import measure
+from omlx.core.engine.request import Model
+from omlx.core.engine.runner import Runner
+from omlx.core.models.info import ModelInfo
+from omlx.core.models.load import load_lazily
+from omlx.core.units import format_size
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Loaded:
+    worker: Any
+    used: float = field(default_factory=time.monotonic)
+
+
+class Pool:
+    """Loads and unloads on the engine thread. Its callers see to it that no model is unloaded under a request."""
+
+    def __init__(self, device: Device, ram: RamTier | None, disk: DiskTier | None, trust_remote_code: bool) -> None:
+        self.loaded: dict[Model, Loaded] = {}
+        self._device = device
+        self._ram = ram
+        self._disk = disk
+        self._trust_remote_code = trust_remote_code
+
+    @property
+    def nbytes(self) -> int:
+        return sum(model.footprint.weights for model in list(self.loaded))
+
+    def measure(self, info: ModelInfo) -> Footprint:
+        return measure(self._build(info)[0], info, self._device)
+
+    def runner(self, model: Model) -> Runner:
+        runner: Runner = self.worker(model)
+        return runner
+
+    def worker(self, model: Model) -> Any:
+        """The model's runner or encoder, which is loaded if need be."""
+        if model not in self.loaded:
+            started = time.monotonic()
+            self.loaded[model] = Loaded(self._load(model))
+            size = format_size(model.footprint.weights)
+            log.info("Loaded %s (%s) in %.1f s", model.info.name, size, time.monotonic() - started)
+        self.loaded[model].used = time.monotonic()
+        return self.loaded[model].worker
+
+    def unload(self, model: Model) -> None:
+        if model not in self.loaded:
+            return
+        worker = self.loaded.pop(model).worker
+        if self._ram and isinstance(worker, Runner):
+            self._ram.dismiss(worker.cache.origin)
+        del worker
+        gc.collect()
+        mx.clear_cache()
+        log.info("Unloaded %s", model.info.name)
+
+    def idle(self, busy: set[Model]) -> list[Model]:
+        """The models that may be unloaded, least recently used first."""
+        models = (model for model in self.loaded if model not in busy and not model.pinned)
+        return sorted(models, key=lambda model: self.loaded[model].used)
+
+    def expire(self, busy: set[Model]) -> None:
+        for model in self.idle(busy):
+            if time.monotonic() - self.loaded[model].used > model.idle_timeout:
+                self.unload(model)
+
+    def _build(self, info: ModelInfo) -> tuple[nn.Module, str]:
+        module = load_lazily(info, self._trust_remote_code)
+        return module, self._device.tune(module)
+
+    def _load(self, model: Model) -> Runner:
+        module, numerics = self._build(model.info)
+        # One tensor at a time, so that converted weights never all exist twice.
+        for part in module.modules():
+            mx.eval([value for value in part.values() if isinstance(value, mx.array)])
+        mx.eval(module.parameters())
+        layout, name = Layout(module), model.info.name
+        if layout.unknown and self._ram:
+            log.warning("%s keeps its KV in a %s, so its prompts are not cached.", name, " and a ".join(layout.unknown))
+        numerics = f"{numerics} {layout.dtypes}"
+        origin = Origin(name, str(model.info.path), model.weights, runtime(), numerics, bool(layout.stateful))
+        return Runner(module, PrefixCache(origin, layout, None if layout.unknown else self._ram, self._disk))

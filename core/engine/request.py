@@ -1,0 +1,148 @@
+"""One request, from its arrival to its final event. No MLX."""
+
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from omlx.core.cache.files import Topic
+from omlx.core.cache.keys import as_tokens
+from omlx.core.chat.prompt import Prompt
+from omlx.core.chat.reply import Reply
+from omlx.core.engine.events import Event, Failed, Finished, FinishReason, Logprob, Token, Usage
+from omlx.core.engine.footprint import Footprint
+from omlx.core.models.info import ModelInfo
+
+Phase = Literal["queue", "load", "restore", "prefill", "decode"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """`logprobs` is the number of alternatives to report with each token's own; None reports nothing."""
+
+    temperature: float = 0.7
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = field(default_factory=lambda: secrets.randbits(63))
+    logprobs: int | None = None
+
+
+@dataclass(eq=False)
+class Model:
+    """A model that may be loaded. `weights` is its fingerprint; `window` the longest context that it can be given."""
+
+    info: ModelInfo
+    weights: str
+    footprint: Footprint
+    window: int
+    pinned: bool = False
+    idle_timeout: float = float("inf")
+
+
+@dataclass(eq=False)
+class Job:
+    """Brief work on a loaded model, other than generating. `run` is given the model's runner or encoder."""
+
+    model: Model
+    run: Callable[[Any], Any]
+    scratch: int = 0
+    result: Future[Any] = field(default_factory=Future)
+    blocked_since: float | None = None
+
+
+@dataclass(eq=False)
+class Request:
+    """`tokens` are the prompt and then the output; the KV holds the first `num_computed` of them.
+
+    With `max_tokens` 0 it only fills the cache. A `background` one gives way to any other. Once submitted, only the
+    engine thread changes it, but for `cancelled`.
+    """
+
+    model: Model
+    prompt: Prompt
+    reply: Reply
+    sampling: Sampling
+    max_tokens: int
+    emit: Callable[[Event], None] = lambda event: None
+    topic: Topic = field(default_factory=Topic)
+    client: str = ""
+    background: bool = False
+    arrived: float = field(default_factory=time.monotonic)
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+
+    def __post_init__(self) -> None:
+        self.tokens = as_tokens(self.prompt.tokens)
+        self.num_prompt = len(self.tokens)
+        self.num_computed = self.num_matched = self.num_from_ram = self.num_from_ssd = self.num_prefilled = 0
+        self.phase: Phase = "queue"
+        self.seconds = {"load": 0.0, "restore": 0.0, "prefill": 0.0}
+        self.served = self.arrived
+        self.first_token: float | None = None
+        self.last_token = self.arrived
+        self.blocked_since: float | None = None
+        self.cancelled = False
+        self.solo = False
+        self.outcome: FinishReason | Exception | None = None
+        self.ended = False
+
+    @property
+    def num_output(self) -> int:
+        return len(self.tokens) - self.num_prompt
+
+    @property
+    def num_remaining(self) -> int:
+        return len(self.tokens) - self.num_computed
+
+    @property
+    def is_over(self) -> bool:
+        return self.cancelled or self.outcome is not None
+
+    def accept(self, token: int, logprob: Logprob | None) -> None:
+        """Take a sampled token, and report what it adds to the reply."""
+        self.tokens.append(token)
+        self.last_token = time.monotonic()
+        self.first_token = self.first_token or self.last_token
+        try:
+            deltas = self.reply.feed(token)
+            self.outcome = self.reply.finish_reason
+            if self.outcome is None and self.num_output >= self.max_tokens:
+                self.outcome, deltas = "length", [*deltas, *self.reply.cut()]
+        except Exception as error:  # noqa: BLE001 (one reply's failure is not its batch's)
+            self.outcome = error
+            return
+        if self.reply.finish_reason and not (deltas and self.reply.stop_string):
+            logprob = None
+        if deltas or logprob:
+            self.emit(Token(deltas, logprob))
+
+    def end(self) -> None:
+        """Send the final event, if it has not been sent."""
+        if not self.ended:
+            self.ended, self.outcome = True, self.outcome or "cancelled"
+            if isinstance(self.outcome, Exception):
+                self.emit(Failed(self.outcome))
+            else:
+                self.emit(Finished(self.outcome, self.usage(), self.reply.stop_string))
+
+    def usage(self) -> Usage:
+        first_token = self.first_token or self.served
+        return Usage(
+            prompt_tokens=self.num_prompt,
+            cached_tokens=self.num_from_ram + self.num_from_ssd,
+            output_tokens=self.num_output,
+            reasoning_tokens=self.reply.num_reasoning_tokens,
+            time_to_first_token=first_token - self.arrived,
+            prefill_tokens_per_second=_rate(self.num_prefilled, self.seconds["prefill"]),
+            decode_tokens_per_second=_rate(self.num_output - 1, self.last_token - first_token),
+        )
+
+
+def _rate(count: int, seconds: float) -> float:
+    return count / seconds if count > 0 and seconds > 0 else 0.0

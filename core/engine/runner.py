@@ -1,0 +1,158 @@
+"""Runs one loaded model: a chunk of one prompt, or a token for each row of a batch."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from omlx.core.cache.keys import BLOCK
+from omlx.core.cache.layers import KV
+from omlx.core.cache.prefix import Plan, PrefixCache, Restored
+from omlx.core.cache.sequence import Sequence
+from omlx.core.engine.footprint import MIN_CHUNK
+from omlx.core.engine.request import Request
+from omlx.core.engine.sampling import Draw, Sampler
+from omlx.core.engine.scheduler import Batch
+
+
+@dataclass
+class _Rows:
+    """A batch's KV, and the draw that is still in flight."""
+
+    kv: KV
+    draw: Draw | None = None
+    num_steps: int = 0
+
+
+class Runner:
+    """If a method raises, the KV that it worked on is spoilt, and its requests must be dropped."""
+
+    def __init__(self, model: nn.Module, cache: PrefixCache) -> None:
+        self.cache = cache
+        self._model = model
+        self._sequences: dict[Request, Sequence] = {}
+        self._restoring: dict[Request, Generator[None, None, Restored]] = {}
+        self._samplers: dict[Request, Sampler] = {}
+        self._rows: dict[Batch, _Rows] = {}
+
+    def begin(self, request: Request, plan: Plan) -> None:
+        """`restore` must follow before anything else changes the cache."""
+        sequence = self._sequences[request] = self.cache.begin(request.tokens, request.prompt, request.topic)
+        self._restoring[request] = self.cache.restore(sequence, request.prompt, plan, eager=not request.background)
+
+    def restore(self, request: Request) -> Restored | None:
+        """Restore one more piece of the prefix. The result comes with the last."""
+        try:
+            next(self._restoring[request])
+        except StopIteration as done:
+            del self._restoring[request]
+            request.num_computed = self._sequences[request].length
+            restored: Restored = done.value
+            return restored
+        return None
+
+    def expect_branch(self, request: Request, position: int) -> None:
+        self.cache.expect_branch(self._sequences[request], position)
+
+    def next_chunk(self, request: Request, max_tokens: int) -> int:
+        """How many tokens to prefill next. Chunks end on checkpoints."""
+        remaining = request.num_remaining
+        # The output head runs on every token of the last chunk, so that one is short.
+        if request.max_tokens and remaining > MIN_CHUNK:
+            remaining -= 1
+        mark = self._sequences[request].next_mark() or len(request.tokens)
+        return min(max_tokens, remaining, mark - request.num_computed)
+
+    def prefill(self, request: Request, num_tokens: int) -> None:
+        """Run a chunk. The prompt's last one also gives the request its next token."""
+        sequence, end = self._sequences[request], request.num_computed + num_tokens
+        tokens = mx.array(request.tokens[request.num_computed : end].tolist(), mx.uint32)
+        logits = self._model(tokens[None], cache=sequence.kv.layers)
+        sequence.kv.advance(num_tokens)
+        if request.max_tokens and end == len(request.tokens):
+            sampler = self._samplers[request] = Sampler(request, logits.shape[-1])
+            Draw(logits[:, -1], [sampler], [end]).deliver()
+        del logits
+        sequence.kv.evaluate()
+        request.num_computed = end
+        if mark := sequence.marks.pop(end, None):
+            self.cache.checkpoint(sequence, mark)
+
+    def join(self, request: Request, batch: Batch) -> None:
+        """Make a prefilled request the last row of the batch, which must be settled."""
+        sequence = self._sequences[request]
+        if batch in self._rows:
+            self._rows[batch].kv.join(sequence.kv)
+            sequence.kv, sequence.row = self._rows[batch].kv, len(batch.requests)
+        else:
+            self._rows[batch] = _Rows(sequence.kv)
+
+    def must_grow(self, batch: Batch) -> bool:
+        return self._rows[batch].kv.spare() == 0
+
+    def decode(self, batch: Batch) -> None:
+        """Start the next step, and only then wait for the last one's tokens, so that the device is never idle."""
+        rows, requests = self._rows[batch], batch.requests
+        previous = rows.draw
+        if previous and all(request.num_output + 1 >= request.max_tokens for request in requests):
+            self.settle(batch)
+            return
+        rows.kv.reserve(1)
+        tokens = previous.tokens if previous else mx.array([request.tokens[-1] for request in requests], mx.uint32)
+        logits = self._model(tokens[:, None], cache=rows.kv.layers)[:, -1]
+        if previous and any(request.reply.constrained for request in requests):
+            # A grammar needs the last token before it can mask the next.
+            mx.async_eval(logits)
+            previous.deliver()
+        samplers = [self._samplers[request] for request in requests]
+        for row, sampler in enumerate(samplers):
+            sampler.observe(tokens, row)
+        rows.draw = Draw(logits, samplers, [length + 1 for length in rows.kv.lengths])
+        if previous:
+            previous.deliver()
+        self._advance(batch)
+
+    def settle(self, batch: Batch) -> None:
+        """Deliver the draw in flight, so that rows can join or leave."""
+        if (rows := self._rows.get(batch)) and rows.draw:
+            rows.draw.deliver()
+            rows.draw = None
+
+    def leave(self, batch: Batch, leaving: list[Request]) -> None:
+        """Give some rows of a settled batch KV of their own."""
+        parts = self._rows[batch].kv.split([batch.requests.index(request) for request in leaving])
+        for request, part in zip(leaving, parts, strict=True):
+            self._sequences[request].kv, self._sequences[request].row = part, 0
+        staying = [request for request in batch.requests if request not in leaving]
+        for row, request in enumerate(staying):
+            self._sequences[request].row = row
+        if not staying:
+            del self._rows[batch]
+
+    def release(self, request: Request) -> None:
+        """Hand a lone request's KV to the cache."""
+        self.cache.release(self._sequences[request])
+        self._forget(request)
+
+    def drop(self, request: Request, batch: Batch | None = None) -> None:
+        """Forget a request, and its batch's KV."""
+        if sequence := self._forget(request):
+            self.cache.discard(sequence)
+        if batch:
+            self._rows.pop(batch, None)
+
+    def _advance(self, batch: Batch) -> None:
+        rows = self._rows[batch]
+        rows.kv.advance(1)
+        for request in batch.requests:
+            request.num_computed += 1
+        rows.num_steps += 1
+        if rows.num_steps % BLOCK == 0:
+            # Some layers keep counters that no output depends on, whose lazy graphs would grow for ever.
+            rows.kv.evaluate()
+
+    def _forget(self, request: Request) -> Sequence | None:
+        self._restoring.pop(request, None)
+        self._samplers.pop(request, None)
+        return self._sequences.pop(request, None)

@@ -1,0 +1,146 @@
+"""From what a client asked to requests that the engine can run. All that can be refused is refused here."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from omlx.core.cache.files import Topic
+from omlx.core.chat.conversation import Conversation
+from omlx.core.chat.prompt import Prompt
+from omlx.core.engine.engine import Engine
+from omlx.core.engine.library import Library, Opened
+from omlx.core.engine.request import Job, Request, Sampling
+from omlx.core.errors import ContextOverflow, InvalidRequest
+from omlx.core.models.info import ModelInfo
+from omlx.core.settings import Settings
+from omlx.core.units import format_size
+
+_TITLE_LENGTH = 80
+
+
+@dataclass(frozen=True)
+class Query:
+    """What any protocol asks. `source` is a conversation, raw text or token ids.
+
+    `sampling` holds fields of Sampling; one that is absent or None takes the model's default.
+    """
+
+    model: str
+    source: Conversation | str | list[int]
+    max_tokens: int | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    stop: tuple[str, ...] = ()
+    num_choices: int = 1
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Only the owner, on the Unix socket, may name a model by its path."""
+
+    client: str = ""
+    is_owner: bool = False
+    arrived: float = field(default_factory=time.monotonic)
+
+
+class Service:
+    """Its methods block, so the server calls them from worker threads."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.engine = Engine(settings)
+        self.library = Library(settings, self.engine)
+
+    def serve(self, info: ModelInfo, typed: str) -> None:
+        """Load the default model."""
+        self.library.serve(info, typed)
+        self.load(self.library.open(typed, allow_path=False, kind=info.kind))
+
+    def load(self, opened: Opened) -> bool:
+        """Have the model and its tokenizer in memory. True if they already were."""
+        if opened.model in self.engine.loop.pool.loaded:
+            return True
+        job = Job(opened.model, lambda worker: None)
+        self.engine.submit(job)
+        opened.chat  # noqa: B018 (made here while the engine reads the weights)
+        job.result.result()
+        return False
+
+    def prompt(self, opened: Opened, source: Conversation | str | list[int]) -> Prompt:
+        if isinstance(source, Conversation):
+            return opened.chat.prompt(source)
+        if isinstance(source, str):
+            return Prompt(opened.chat.encode(source), text=source)
+        _check_tokens(source, opened, "prompt")
+        return Prompt(source)
+
+    def prepare(self, query: Query, caller: Caller) -> tuple[Opened, list[Request]]:
+        """One request for each choice, not yet submitted."""
+        opened = self.library.open(query.model, allow_path=caller.is_owner)
+        prompt = self.prompt(opened, query.source)
+        self._check_length(opened, len(prompt.tokens))
+        given = {name: value for name, value in query.sampling.items() if value is not None}
+        sampling = Sampling(**{**opened.info.generation_defaults, **given})
+        _check_tokens(list(sampling.logit_bias), opened, "logit_bias")
+        room = opened.model.window - len(prompt.tokens)
+        conversation = query.source if isinstance(query.source, Conversation) else None
+        return opened, [
+            Request(
+                opened.model,
+                prompt,
+                opened.chat.reply(conversation, prompt, query.stop),
+                dataclasses.replace(sampling, seed=sampling.seed + (choice << 64)),
+                room if query.max_tokens is None else min(query.max_tokens, room),
+                topic=_topic(conversation, prompt),
+                client=caller.client,
+                arrived=caller.arrived,
+            )
+            for choice in range(query.num_choices)
+        ]
+
+    def prepare_warming(self, query: Query, caller: Caller) -> Request:
+        """A request that computes the conversation's tools and system text, and samples nothing."""
+        request = self.prepare(query, caller)[1][0]
+        if not (end := request.prompt.system_end):
+            raise InvalidRequest("This model's template puts nothing before the question, so nothing can be warmed.")
+        topic = Topic(request.topic.id, "(warmed)")
+        return dataclasses.replace(
+            request, prompt=Prompt(request.prompt.tokens[:end], (), end, 0, end), max_tokens=0, topic=topic
+        )
+
+    def _check_length(self, opened: Opened, num_tokens: int) -> None:
+        model, device = opened.model, self.engine.loop.device
+        if num_tokens == 0:
+            raise InvalidRequest("The prompt is empty. Send at least one token.", "prompt")
+        if num_tokens < model.window:
+            return
+        need = model.footprint.weights + model.footprint.alone(num_tokens + 1)
+        if num_tokens >= opened.info.context_length or need <= device.capacity:
+            raise ContextOverflow(num_tokens, model.window)
+        raise ContextOverflow(
+            num_tokens,
+            model.window,
+            f"Prefill context too large for available memory: it needs {format_size(need)} with the weights, and the "
+            f"ceiling is {format_size(device.capacity)}. Shorten it, use a smaller model, or {device.how_to_raise}.",
+        )
+
+
+def _check_tokens(tokens: list[int], opened: Opened, name: str) -> None:
+    size = min(opened.chat.vocab_size, opened.model.footprint.vocab_size)
+    for token in tokens:
+        if not 0 <= token < size:
+            raise InvalidRequest(f"{name}: {token} is not a token of this model, whose ids are 0 to {size - 1}.", name)
+
+
+def _topic(conversation: Conversation | None, prompt: Prompt) -> Topic:
+    """A conversation is known by all that comes before its first reply, and titled by its first question."""
+    opening = [prompt.text[:_TITLE_LENGTH] or str(prompt.tokens[:16])]
+    if conversation:
+        messages = list(itertools.takewhile(lambda message: message.role != "assistant", conversation.messages))
+        opening = [message.content for message in sorted(messages, key=lambda message: message.role == "user")]
+    title = " ".join(opening[-1][: 4 * _TITLE_LENGTH].split())[:_TITLE_LENGTH] if opening else ""
+    return Topic(xxh3_64_hexdigest("\0".join(opening).encode()), title)

@@ -1,0 +1,57 @@
+"""One snapshot of the engine, as JSON. It only reads, so it never waits for a step."""
+
+import time
+from typing import Any
+
+from omlx.core.cache import counts
+from omlx.core.engine.engine import Engine
+from omlx.core.engine.history import summarise
+
+
+def snapshot(engine: Engine) -> dict[str, Any]:
+    loop = engine.loop
+    scheduler, history, ram, disk = loop.scheduler, loop.history, loop.ram, loop.disk
+    requests = [request for request in scheduler.requests if not request.background]
+    return {
+        "problem": engine.problem,
+        "device": {"kind": loop.device.kind, "name": loop.device.name},
+        "memory": {
+            "capacity": loop.device.capacity,
+            "ceiling": loop.ledger.ceiling,
+            **loop.ledger.shares(),
+            "predicted_peak": loop.ledger.peak,
+            "measured_peak": loop.device.peak,
+        },
+        "models": [
+            {
+                "name": model.info.name,
+                "kind": model.info.kind,
+                "weight_bytes": model.footprint.weights,
+                "context_window": model.window,
+                "pinned": model.pinned,
+                "idle_seconds": time.monotonic() - loaded.used,
+                "num_requests": sum(request.model is model for request in requests),
+            }
+            for model, loaded in dict(loop.pool.loaded).items()
+        ],
+        "batch": {
+            "running": sum(request.phase != "queue" for request in requests),
+            "waiting": sum(request.phase == "queue" for request in requests),
+            "limit": scheduler.max_running,
+        },
+        "cache": {
+            "ram_bytes": ram.nbytes if ram else 0,
+            "ram_cap": ram.cap if ram else 0,
+            "disk_bytes": disk.used_bytes if disk else 0,
+            "disk_cap": disk.cap_bytes if disk else 0,
+            "write_backlog": ram.unsaved_bytes + disk.queued_bytes if ram and disk else 0,
+            **counts.summarise(dict(history.counts).values()),
+        },
+        "totals": {
+            "prefilled_tokens": history.num_prefilled,
+            "decoded_tokens": history.num_decoded,
+            "outcomes": dict(history.outcomes),
+        },
+        "requests": [summarise(request) for request in requests],
+        "recent": list(history.recent),
+    }
