@@ -1,14 +1,50 @@
+import functools
+import os
+
 import pytest
 
-from omlx.core.engine.devices import blas, host
+from omlx.core.engine import devices
 
 # Before any test module imports MLX.
-if host.device_kind() == "cpu":
-    blas.load()
+devices.prepare()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_home(tmp_path_factory):
+    """Keep fixtures that outlive a test out of the user's own settings, cache and engine."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("OMLX_")]:
+            patch.delenv(name)
+        patch.setenv("OMLX_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
 
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
-    """Keep every test out of the user's own settings, cache and engine."""
     monkeypatch.setenv("OMLX_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a random model of a cache family, built once. All of them share a parent."""
+    from support.models import random_model
+
+    parent = tmp_path_factory.mktemp("tiny")
+    return functools.cache(lambda family="dense": random_model(parent / family, family))
+
+
+@pytest.fixture
+def rigs():
+    """Makes step loops, and closes them afterwards."""
+    from support.engine import Rig
+
+    made = []
+
+    def make(*args, **kwargs):
+        made.append(Rig(*args, **kwargs))
+        return made[-1]
+
+    yield make
+    for rig in made:
+        rig.loop.close()

@@ -1,0 +1,89 @@
+"""An engine for one command: the running one, a new one in the background, or one in this process."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import click
+
+from omlx.cli.options import current_choices
+from omlx.cli.output import note
+from omlx.core import paths
+from omlx.core.errors import OmlxError
+from omlx.core.models.info import ModelInfo
+from omlx.core.settings import Settings
+from omlx.server import background
+from omlx.server.client import Client, Unreachable
+
+T = TypeVar("T")
+
+# An engine may be replaced or expire between two calls. Another is then started, but not for ever.
+_NUM_TRIES = 4
+
+local_option = click.option("--local", is_flag=True, help="Run in this process, and leave no engine behind.")
+
+
+class Connection:
+    def __init__(self, settings: Settings, client: Client | None) -> None:
+        self._settings = settings
+        self._is_local = client is not None
+        self._client = client
+
+    def load(self, info: ModelInfo) -> Any:
+        keepalive = self._settings.keepalive
+        body = {"model": str(info.path), "kind": info.kind, "keepalive": 1e12 if math.isinf(keepalive) else keepalive}
+        return self.post("/omlx/load", body)
+
+    def post(self, route: str, body: dict[str, Any]) -> Any:
+        return self._retrying(lambda client: client.post(route, body))
+
+    def stream(self, route: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        def begin(client: Client) -> tuple[dict[str, Any], Iterator[dict[str, Any]]]:
+            chunks = client.stream(route, body)
+            return next(chunks), chunks
+
+        first, rest = self._retrying(begin)
+        yield first
+        yield from rest
+
+    def _retrying(self, call: Callable[[Client], T]) -> T:
+        for _ in range(1 if self._is_local else _NUM_TRIES):
+            if self._client is None:
+                self._client = background.connect(current_choices(), note)
+            try:
+                return call(self._client)
+            except Unreachable:
+                self._client = self._client if self._is_local else None
+        raise OmlxError(f"The engine keeps stopping before it answers. Its log is {paths.log_file()}.")
+
+
+@contextlib.contextmanager
+def connection(settings: Settings, local: bool = False) -> Iterator[Connection]:
+    warn_if_slow()
+    if not local:
+        yield Connection(settings, None)
+        return
+    from omlx.server import logs, serve
+
+    logs.configure("warning" if settings.log_level == "info" else settings.log_level, to_file=False, to_terminal=True)
+    with serve.in_process(settings) as client:
+        yield Connection(settings, client)
+
+
+def warn_if_slow() -> None:
+    """Say once, for each install, that the CPU's fast path is missing."""
+    from omlx.core.engine.devices import blas
+    from omlx.server.address import build
+
+    if not (advice := blas.missing()):
+        return
+    from omlx.core.engine.devices import host
+
+    told = paths.state_dir() / "told-slow"
+    with contextlib.suppress(OSError):
+        if host.device_kind() != "cpu" or (told.exists() and told.read_text() == build()):
+            return
+        paths.make_private(told.parent)
+        told.write_text(build())
+    note(advice)

@@ -1,0 +1,75 @@
+"""The `omlx` command. A subcommand's file is imported only when it is used."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+import click
+
+from omlx.cli.output import printable
+from omlx.core import VERSION
+from omlx.core.errors import OmlxError
+
+# In the order of the help. Each is defined, under its own name, in the file of that name.
+COMMANDS = ("run", "serve", "pull", "ls", "rm", "stop", "cache")
+
+INTERRUPTED = 130
+
+
+class Omlx(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"omlx.cli.{cmd_name}"), cmd_name)
+        return command
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if not (ctx.resilient_parsing or args[0] in COMMANDS or args[0].startswith("-")):
+            import difflib
+
+            near = difflib.get_close_matches(args[0], COMMANDS, n=1)
+            ctx.fail(f"No such command {args[0]!r}." + (f" Did you mean {near[0]!r}?" if near else ""))
+        return super().resolve_command(ctx, args)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """`--debug` is taken anywhere before `--`, so that it can be added to the end of a command that failed."""
+        end = args.index("--") if "--" in args else len(args)
+        if "--debug" in args[:end]:
+            args = ["--debug", *(arg for arg in args[:end] if arg != "--debug"), *args[end:]]
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            result = super().invoke(ctx)
+            sys.stdout.flush()
+            return result
+        except BrokenPipeError:
+            # The reader has all that it wanted. Python would complain again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(0)
+        except (KeyboardInterrupt, click.Abort):
+            click.echo(err=True)
+            ctx.exit(INTERRUPTED)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except Exception as error:
+            if ctx.params["debug"]:
+                raise
+            hint = "" if isinstance(error, OmlxError) else f" ({type(error).__name__}). Add --debug for the traceback."
+            raise click.ClickException(printable(f"{error}{hint}")) from error
+
+
+@click.group(cls=Omlx, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(VERSION, prog_name="omlx")
+@click.option("--debug", is_flag=True, help="Show the traceback of an error.")
+def main(debug: bool) -> None:
+    """\b
+    omlx run qwen "Why is the sky blue?"
+    omlx serve qwen
+
+    Run language models on this machine, with a prompt cache that survives restarts.
+    """

@@ -1,0 +1,56 @@
+"""Answers and reports go to stdout, and all else to stderr. Text from elsewhere never acts on a terminal."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+import orjson
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey, but for tabs and line ends."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def note(text: str, end: str = "\n") -> None:
+    """A dim remark on stderr."""
+    text = printable(text) + end
+    click.echo(text if os.environ.get("NO_COLOR") else click.style(text, dim=True), nl=False, err=True)
+
+
+def write(text: str) -> None:
+    """Part of an answer. A pipe gets it exactly, in UTF-8."""
+    if sys.stdout.isatty():
+        sys.stdout.buffer.write(printable(text).encode(sys.stdout.encoding, "replace"))
+    else:
+        sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()
+
+
+def print_json(value: Any) -> None:
+    write(orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE, default=str).decode())
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> None:
+    """Aligned columns with no borders, so that grep and awk can read them. `right` names the numeric ones."""
+    from rich.cells import cell_len
+
+    lines = [list(header), *([" ".join(printable(str(cell)).split()) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = []
+        for name, cell, width in zip(header, line, widths, strict=True):
+            padding = " " * (width - cell_len(cell))
+            cells.append(padding + cell if name in right else cell + padding)
+        click.echo("  ".join(cells).rstrip())
+
+
+def print_facts(facts: dict[str, str]) -> None:
+    width = max(map(len, facts))
+    for name, value in facts.items():
+        click.echo(f"{name:<{width}}  {printable(value)}")

@@ -1,0 +1,65 @@
+"""Where the engine listens, and the locks that make it the only one."""
+
+import fcntl
+import os
+import socket
+import stat
+import zlib
+from pathlib import Path
+from typing import BinaryIO
+
+import omlx.core
+from omlx.core import paths
+from omlx.core.errors import OmlxError
+
+# macOS allows 104 bytes, with the terminator.
+_MAX_SOCKET_PATH = 103
+
+
+def socket_path() -> Path:
+    path = paths.state_dir() / "engine.sock"
+    if len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
+        return path
+    return _private(Path(f"/tmp/omlx-{os.getuid()}")) / f"{zlib.crc32(os.fsencode(path)):08x}.sock"
+
+
+def listen(path: Path) -> socket.socket:
+    """Bind here, since uvicorn would make the socket writable for everyone. The caller must hold the engine lock."""
+    _private(path.parent)
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    path.chmod(0o600)
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+def lock(name: str, wait: bool) -> BinaryIO | None:
+    """An open file that holds the lock until it is closed, in every process that inherits it.
+
+    `engine` is held by an engine for its life, and `start` by whoever is starting or replacing one.
+    """
+    try:
+        file = (_private(paths.state_dir()) / f"{name}.lock").open("ab")
+    except OSError as error:
+        raise OmlxError(f"Cannot write in {paths.state_dir()}: {error.strerror}. Set OMLX_HOME to a folder.") from None
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        file.close()
+        return None
+    return file
+
+
+def build() -> str:
+    """Tells two installs apart even when their versions are equal, as they are between two commits."""
+    return f"{omlx.core.VERSION} {Path(omlx.core.__file__).stat().st_mtime_ns}"
+
+
+def _private(folder: Path) -> Path:
+    found = paths.make_private(folder).lstat()
+    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
+        raise OmlxError(f"{folder} is not a folder of your own, so it is no place for the engine. Remove it.")
+    if found.st_mode & 0o077:
+        folder.chmod(0o700)
+    return folder

@@ -1,0 +1,108 @@
+"""Finds the running engine, or starts one in the background. Any number of commands may do so at once."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO
+
+import orjson
+
+from omlx.core import VERSION, paths, settings
+from omlx.core.errors import OmlxError
+from omlx.core.settings import Choice
+from omlx.server import address
+from omlx.server.client import Client, Unreachable
+
+
+def running() -> tuple[Client, dict[str, Any]] | None:
+    """The engine and who it is. An engine that is still starting is waited for."""
+    client = Client(address.socket_path())
+    try:
+        return client, client.get("/omlx/identity")
+    except Unreachable:
+        return None
+
+
+def connect(chosen: Mapping[str, Choice], tell: Callable[[str], None]) -> Client:
+    """An engine of this version with these settings. `tell` is given the reason for any wait."""
+    if (found := running()) and not _mismatch(found[1], chosen):
+        return found[0]
+    with starting():
+        if found := running():
+            if not (reason := _mismatch(found[1], chosen)):
+                return found[0]
+            tell(f"Restarting the background engine once it is idle, since {reason}.")
+            request_stop(found[0], when_idle=True)
+        with await_exit() as engine_lock:
+            _spawn(chosen, engine_lock)
+        if found := running():
+            return found[0]
+    raise OmlxError(f"The engine did not start: {_last_words()} Its log is {paths.log_file()}.")
+
+
+def request_stop(client: Client, when_idle: bool) -> None:
+    with contextlib.suppress(Unreachable):
+        client.post("/omlx/stop", {"when_idle": when_idle})
+
+
+def starting() -> BinaryIO:
+    """Hold this while starting or replacing an engine."""
+    held = address.lock("start", wait=True)
+    assert held
+    return held
+
+
+def await_exit() -> BinaryIO:
+    """Wait until no engine lives, and take its lock."""
+    held = address.lock("engine", wait=True)
+    assert held
+    return held
+
+
+def _mismatch(identity: Mapping[str, Any], chosen: Mapping[str, Choice]) -> str | None:
+    """Why a background engine will not do. Raises if a server will not, since that is never replaced."""
+    wanted = settings.of_engine(settings.resolve(chosen))
+    differing = [name for name, value in wanted.items() if identity["settings"].get(name) != value]
+    if identity["mode"] == "background":
+        if identity["problem"] or identity["build"] != address.build():
+            return "it has stopped working" if identity["problem"] else "it is another version"
+        return f"it has another {settings.flag(differing[0])}" if differing else None
+    fix = "Restart it to match, or pass --local."
+    if identity["version"] != VERSION:
+        raise OmlxError(f"`omlx serve` {identity['version']} is running, and this is omlx {VERSION}. {fix}")
+    # The server's own flags outrank the config file that it read too.
+    for name in differing:
+        if name in chosen and chosen[name].source in (settings.flag(name), settings.variable(name)):
+            raise OmlxError(f"`omlx serve` is running with another value for {chosen[name].source}. {fix}")
+    return None
+
+
+def _spawn(chosen: Mapping[str, Choice], engine_lock: BinaryIO) -> None:
+    """The engine inherits its lock and its socket, so connecting waits for it and fails if it dies."""
+    import subprocess
+
+    paths.make_private(paths.log_file().parent)
+    # Paths are made absolute here, since the engine runs in another folder.
+    resolved = settings.resolve(chosen)
+    flags = {name: choice.texts for name, choice in chosen.items() if name not in settings.OF_THE_LISTENER}
+    flags |= {name: (str(value),) for name in flags if isinstance(value := getattr(resolved, name), os.PathLike)}
+    flags["model_dir"] = tuple(map(str, resolved.model_dir))
+    home = {"OMLX_HOME": str(paths.state_dir().parent)} if os.environ.get("OMLX_HOME") else {}
+    with address.listen(address.socket_path()) as listener, paths.log_file().open("ab") as log:
+        inherited = (listener.fileno(), engine_lock.fileno())
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "omlx.server", str(listener.fileno()), orjson.dumps(flags)],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd="/",
+            env=os.environ | home,
+            pass_fds=inherited,
+            start_new_session=True,
+        )
+
+
+def _last_words() -> str:
+    lines = paths.log_file().read_bytes()[-2000:].decode(errors="replace").strip().splitlines()
+    return f"{lines[-1].rstrip('.')}." if lines else "it gave no reason."

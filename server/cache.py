@@ -1,0 +1,59 @@
+"""The cache's routes."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
+
+from omlx.core.cache import housekeeping
+from omlx.core.chat.conversation import Conversation, Message
+from omlx.core.engine.service import Query
+from omlx.core.settings import Settings
+from omlx.server.exchange import run_to_end, unless_disconnected
+from omlx.server.wire import Body, Json, caller_of, read_body, service_of
+
+if TYPE_CHECKING:
+    from omlx.core.engine.loop import Loop
+
+
+class Warm(Body):
+    model: str
+    system: str
+
+
+async def clear(http: Request) -> Json:
+    """Empty both tiers, so that the next request is cold."""
+    service = service_of(http)
+    ram_bytes = await asyncio.wrap_future(service.engine.call(_clear_ram))
+    freed = housekeeping.Freed()
+    if disk := service.engine.loop.disk:
+        await run_in_threadpool(disk.drain)
+        freed = await run_in_threadpool(_clear_disk, service.settings)
+        disk.refresh()
+    return Json({"ram_bytes": ram_bytes, "disk_bytes": freed.bytes, "files": freed.files})
+
+
+async def warm(http: Request) -> Response:
+    """Compute and save a system text, so that any question under it starts at once."""
+    body, service = await read_body(http, Warm), service_of(http)
+    query = Query(body.model, Conversation((Message("system", body.system), Message("user", "?"))))
+    request = await run_in_threadpool(service.prepare_warming, query, caller_of(http))
+    await unless_disconnected(http, run_to_end(service.engine, request))
+    await asyncio.wrap_future(service.engine.call(lambda loop: loop.flush()))
+    usage = request.usage()
+    return Json({"model": request.model.info.name, "tokens": usage.prompt_tokens, "cached_tokens": usage.cached_tokens})
+
+
+def _clear_ram(loop: "Loop") -> int:
+    if not loop.ram:
+        return 0
+    before = loop.ram.nbytes
+    loop.ram.clear()
+    return before - loop.ram.nbytes
+
+
+def _clear_disk(settings: Settings) -> housekeeping.Freed:
+    with housekeeping.opened(settings.cache_dir, settings.paged_ssd_cache_max_size) as store:
+        return housekeeping.clear(store)

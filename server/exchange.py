@@ -1,0 +1,142 @@
+"""Runs a query for an HTTP client. A protocol supplies a Writer; a plain reply is its collected stream."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
+from typing import Any, Protocol
+
+import orjson
+from sse_starlette import EventSourceResponse
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from omlx.core.engine.engine import Engine
+from omlx.core.engine.events import Event, Failed, Finished, Token
+from omlx.core.engine.library import Opened
+from omlx.core.engine.request import Request
+from omlx.core.engine.service import Caller, Query
+from omlx.core.errors import Unavailable
+from omlx.server.wire import Json, service_of
+
+HEARTBEAT_SECONDS = 5.0
+# Nobody reads it: the client has gone.
+_CLIENT_CLOSED = 499
+
+# The data of one server-sent event. One with a "type" is sent under that name.
+Frame = dict[str, Any] | str
+
+
+class Writer(Protocol):
+    """Turns events into one protocol's frames, and remembers enough to give the plain reply."""
+
+    def start(self) -> Iterable[Frame]: ...
+    def token(self, choice: int, event: Token) -> Iterable[Frame]: ...
+    def finish(self, choice: int, event: Finished) -> Iterable[Frame]: ...
+    def heartbeat(self) -> Iterable[Frame]: ...
+    def end(self) -> Iterable[Frame]: ...
+    def fail(self, error: Exception) -> Iterable[Frame]: ...
+    def body(self) -> dict[str, Any]: ...
+
+
+async def respond(
+    http: HttpRequest, caller: Caller, query: Query, make_writer: Callable[[Opened, str], Writer], stream: bool
+) -> Response:
+    """`make_writer` is given the model and the request's id. Whatever can be refused is, before any header."""
+    service = service_of(http)
+    if problem := service.engine.problem:
+        raise Unavailable(problem)
+    opened, requests = await run_in_threadpool(service.prepare, query, caller)
+    writer = make_writer(opened, requests[0].id)
+    frames = _frames(service.engine, requests, writer)
+    if stream:
+        return EventSourceResponse(_encoded(frames, writer), ping=0)
+    return Json(writer.body()) if await unless_disconnected(http, _exhaust(frames)) else Response(None, _CLIENT_CLOSED)
+
+
+async def unless_disconnected(http: HttpRequest, work: Awaitable[Any]) -> bool:
+    """Await the work, or cancel it when the client goes. True if it was done. The body must have been read."""
+    working, listening = asyncio.ensure_future(work), asyncio.ensure_future(http.receive())
+    try:
+        await asyncio.wait([working, listening], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            return False
+        working.result()
+        return True
+    finally:
+        working.cancel()
+        listening.cancel()
+
+
+async def run_to_end(engine: Engine, request: Request) -> None:
+    async with contextlib.aclosing(_events(engine, [request])) as events:
+        async for _ in events:
+            pass
+
+
+async def _events(engine: Engine, requests: list[Request]) -> AsyncGenerator[tuple[int, Token | Finished] | None, None]:
+    """Each choice's events, and None after each silence. A failure is raised, and closing cancels the work."""
+    loop, num_open = asyncio.get_running_loop(), len(requests)
+    inbox: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
+
+    def emit(choice: int, event: Event) -> None:
+        # The loop closes first when the server is forced to exit.
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(inbox.put_nowait, (choice, event))
+
+    try:
+        for choice, request in enumerate(requests):
+            request.emit = functools.partial(emit, choice)
+            engine.submit(request)
+        while num_open:
+            try:
+                async with asyncio.timeout(HEARTBEAT_SECONDS):
+                    choice, event = await inbox.get()
+            except TimeoutError:
+                yield None
+                continue
+            if isinstance(event, Failed):
+                raise event.error
+            if isinstance(event, Finished) and event.reason == "cancelled":
+                raise Unavailable("The request was cancelled on the server.")
+            num_open -= isinstance(event, Finished)
+            yield choice, event
+    finally:
+        for request in requests:
+            engine.cancel(request)
+
+
+async def _frames(engine: Engine, requests: list[Request], writer: Writer) -> AsyncGenerator[Iterable[Frame], None]:
+    yield writer.start()
+    async with contextlib.aclosing(_events(engine, requests)) as events:
+        async for news in events:
+            if news is None:
+                yield writer.heartbeat()
+            elif isinstance(news[1], Token):
+                yield writer.token(news[0], news[1])
+            else:
+                yield writer.finish(news[0], news[1])
+    yield writer.end()
+
+
+async def _exhaust(frames: AsyncIterator[Iterable[Frame]]) -> None:
+    async for group in frames:
+        list(group)
+
+
+async def _encoded(frames: AsyncGenerator[Iterable[Frame], None], writer: Writer) -> AsyncIterator[bytes]:
+    async with contextlib.aclosing(frames):
+        try:
+            async for group in frames:
+                if data := b"".join(map(_encode, group)):
+                    yield data
+        except Exception as error:  # noqa: BLE001 (the headers are gone, so the failure goes in the stream)
+            yield b"".join(map(_encode, writer.fail(error)))
+
+
+def _encode(frame: Frame) -> bytes:
+    if isinstance(frame, str):
+        return b"data: %b\n\n" % frame.encode()
+    name = b"event: %b\n" % frame["type"].encode() if "type" in frame else b""
+    return b"%bdata: %b\n\n" % (name, orjson.dumps(frame))

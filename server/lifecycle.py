@@ -1,0 +1,75 @@
+"""Who this server is, and when it should stop."""
+
+import math
+import os
+import time
+from typing import Any, Literal
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from omlx.core import VERSION
+from omlx.core.settings import Settings
+from omlx.server import address
+
+Mode = Literal["serve", "background", "local"]
+
+# How long a stop waits for the requests that are running.
+DRAIN_SECONDS = 30.0
+# A command needs a moment between starting an engine, loading its model and sending the prompt.
+_LEAST_KEEPALIVE = 2.0
+
+
+class Lifecycle:
+    def __init__(self, mode: Mode, settings: Settings, url: str | None = None) -> None:
+        self.mode = mode
+        self.keepalive = settings.keepalive
+        self.url = url
+        self.num_active = 0
+        self.last_active = self._started = time.monotonic()
+        self._build = address.build()
+        self._deadline: float | None = None
+
+    def describe(self) -> dict[str, Any]:
+        uptime = time.monotonic() - self._started
+        about = {"version": VERSION, "build": self._build, "pid": os.getpid(), "mode": self.mode}
+        return {**about, "url": self.url, "uptime": uptime}
+
+    def stop(self, patient: bool = False) -> None:
+        """Take no more requests. Those that are running get DRAIN_SECONDS, or for ever if `patient`."""
+        deadline = math.inf if patient else time.monotonic() + DRAIN_SECONDS
+        self._deadline = min(deadline, self._deadline or math.inf)
+
+    def stop_now(self) -> None:
+        self._deadline = time.monotonic()
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._deadline is not None
+
+    @property
+    def is_overdue(self) -> bool:
+        return self._deadline is not None and time.monotonic() >= self._deadline
+
+    @property
+    def has_expired(self) -> bool:
+        idle = 0 if self.num_active else time.monotonic() - self.last_active
+        return self.mode == "background" and idle > max(self.keepalive, _LEAST_KEEPALIVE)
+
+
+class Activity:
+    """Counts the requests that keep a background engine alive. Watching it, which is always a GET, does not."""
+
+    def __init__(self, app: ASGIApp, lifecycle: Lifecycle) -> None:
+        self._app = app
+        self._lifecycle = lifecycle
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST":
+            await self._app(scope, receive, send)
+            return
+        self._lifecycle.num_active += 1
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._lifecycle.num_active -= 1
+            self._lifecycle.last_active = time.monotonic()

@@ -1,0 +1,125 @@
+"""POST /v1/chat/completions."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from omlx.core.chat.deltas import CallStart, Delta, Reasoning, Text
+from omlx.core.engine.events import Finished, Logprob, Token
+from omlx.core.engine.library import Opened
+from omlx.server.exchange import Frame, respond
+from omlx.server.openai.chat_request import ChatRequest
+from omlx.server.openai.common import error_body, usage_body
+from omlx.server.wire import caller_of, read_body
+
+# JSON has no -Infinity. This is what OpenAI sends for a token that cannot be.
+_LEAST_LOGPROB = -9999.0
+
+
+async def create(http: Request) -> Response:
+    caller = caller_of(http)
+    body = await read_body(http, ChatRequest)
+    return await respond(http, caller, body.query(), lambda opened, id: ChatWriter(body, opened, id), bool(body.stream))
+
+
+@dataclass
+class _Choice:
+    text: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[tuple[str, str, list[str]]] = field(default_factory=list)
+    logprobs: list[dict[str, Any]] = field(default_factory=list)
+    finished: Finished | None = None
+
+    def add(self, delta: Delta) -> dict[str, Any]:
+        """Remember the delta, and give it as the stream shows it."""
+        if isinstance(delta, Text):
+            self.text.append(delta.text)
+            return {"content": delta.text}
+        if isinstance(delta, Reasoning):
+            self.reasoning.append(delta.text)
+            return {"reasoning_content": delta.text}
+        if isinstance(delta, CallStart):
+            self.calls.append((f"call_{secrets.token_hex(12)}", delta.name, []))
+            return {"tool_calls": [{"index": len(self.calls) - 1, **_call(*self.calls[-1])}]}
+        self.calls[-1][2].append(delta.text)
+        return {"tool_calls": [{"index": len(self.calls) - 1, "function": {"arguments": delta.text}}]}
+
+    def message(self) -> dict[str, Any]:
+        text = "".join(self.text)
+        message: dict[str, Any] = {"role": "assistant", "content": None if self.calls and not text else text}
+        if self.reasoning:
+            message["reasoning_content"] = "".join(self.reasoning)
+        if self.calls:
+            message["tool_calls"] = [_call(*call) for call in self.calls]
+        return message
+
+
+class ChatWriter:
+    def __init__(self, request: ChatRequest, opened: Opened, request_id: str) -> None:
+        self._request = request
+        self._chat = opened.chat
+        self._head = {"id": f"chatcmpl-{request_id}", "created": int(time.time()), "model": opened.info.name}
+        self._choices = [_Choice() for _ in range(request.n or 1)]
+
+    def start(self) -> Iterator[Frame]:
+        for choice in range(len(self._choices)):
+            yield self._chunk(choice, {"role": "assistant", "content": ""})
+
+    def token(self, choice: int, event: Token) -> Iterator[Frame]:
+        logprobs = None
+        if event.logprob:
+            self._choices[choice].logprobs.append(self._logprob(event.logprob))
+            logprobs = {"content": self._choices[choice].logprobs[-1:]}
+        for delta in [self._choices[choice].add(delta) for delta in event.deltas] or [{}]:
+            yield self._chunk(choice, delta, logprobs=logprobs)
+            logprobs = None
+
+    def finish(self, choice: int, event: Finished) -> Iterator[Frame]:
+        self._choices[choice].finished = event
+        yield self._chunk(choice, {}, finish_reason=event.reason)
+
+    def heartbeat(self) -> Iterator[Frame]:
+        yield self._chunk(next(number for number, choice in enumerate(self._choices) if not choice.finished), {})
+
+    def end(self) -> Iterator[Frame]:
+        if self._request.streams_usage:
+            yield {**self._head, "object": "chat.completion.chunk", "choices": [], "usage": self._usage()}
+        yield "[DONE]"
+
+    def fail(self, error: Exception) -> Iterator[Frame]:
+        yield error_body(error)
+
+    def body(self) -> dict[str, Any]:
+        choices = [
+            {
+                "index": number,
+                "message": choice.message(),
+                "logprobs": {"content": choice.logprobs} if self._request.logprobs else None,
+                "finish_reason": choice.finished and choice.finished.reason,
+            }
+            for number, choice in enumerate(self._choices)
+        ]
+        return {**self._head, "object": "chat.completion", "choices": choices, "usage": self._usage()}
+
+    def _chunk(self, choice: int, delta: dict[str, Any], **rest: Any) -> Frame:
+        body = {"index": choice, "delta": delta, "logprobs": None, "finish_reason": None, **rest}
+        return {**self._head, "object": "chat.completion.chunk", "choices": [body]}
+
+    def _usage(self) -> dict[str, Any]:
+        return usage_body([choice.finished.usage for choice in self._choices if choice.finished])
+
+    def _logprob(self, logprob: Logprob) -> dict[str, Any]:
+        def entry(token: int, value: float) -> dict[str, Any]:
+            data = self._chat.token_bytes(token)
+            return {"token": data.decode(errors="replace"), "logprob": max(value, _LEAST_LOGPROB), "bytes": list(data)}
+
+        return {**entry(logprob.token, logprob.value), "top_logprobs": [entry(*pair) for pair in logprob.top]}
+
+
+def _call(id: str, name: str, arguments: list[str]) -> dict[str, Any]:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": "".join(arguments)}}

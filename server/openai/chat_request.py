@@ -1,0 +1,143 @@
+"""A Chat Completions request, and its translation into a Query."""
+
+from typing import Annotated, Any, Literal
+
+import orjson
+from pydantic import Field
+
+from omlx.core.chat.conversation import Conversation, Message, Thinking, Tool, ToolCall
+from omlx.core.engine.service import Query
+from omlx.core.errors import InvalidRequest
+from omlx.server.openai.common import Generation
+from omlx.server.wire import Body
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class Part(Body):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class Call(Body):
+    id: str = ""
+    function: CalledFunction
+
+
+class WireMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[Call] | None = None
+    tool_call_id: str | None = None
+
+
+class Function(Body):
+    name: Annotated[str, Field(min_length=1)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class WireTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class JsonSchema(Body):
+    schema_: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class ChatRequest(Generation):
+    messages: Annotated[list[WireMessage], Field(min_length=1)]
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    tools: list[WireTool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | WireTool | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: ResponseFormat | None = None
+    reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
+    thinking_budget: Annotated[int, Field(ge=0)] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    functions: list[Any] | None = None
+    modalities: list[Literal["text"]] | None = None
+
+    def query(self) -> Query:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
+        if self.functions:
+            raise InvalidRequest("functions is the retired form of tools. Send tools instead.", "functions")
+        sampling = self.sampling((self.top_logprobs or 0) if self.logprobs else None)
+        max_tokens = self.max_completion_tokens or self.max_tokens
+        return Query(self.model or "", self._conversation(), max_tokens, sampling, self.stops(), self.n or 1)
+
+    def _conversation(self) -> Conversation:
+        functions = [tool.function for tool in self.tools or ()]
+        choice, options = self.tool_choice, dict(self.chat_template_kwargs or {})
+        return Conversation(
+            messages=tuple(_message(message, f"messages[{number}]") for number, message in enumerate(self.messages)),
+            tools=tuple(Tool(f.name, f.description or "", f.parameters or {}, bool(f.strict)) for f in functions),
+            tool_choice="required" if isinstance(choice, WireTool) else choice or "auto",
+            required_tool=choice.function.name if isinstance(choice, WireTool) else None,
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            schema=self._schema(),
+            thinking=self._thinking(options.pop("enable_thinking", None)),
+            template_options=options,
+        )
+
+    def _schema(self) -> dict[str, Any] | None:
+        if not self.response_format or self.response_format.type == "text":
+            return None
+        if self.response_format.type == "json_object":
+            return {"type": "object"}
+        if not self.response_format.json_schema:
+            raise InvalidRequest("response_format.json_schema: Field required.", "response_format.json_schema")
+        return self.response_format.json_schema.schema_
+
+    def _thinking(self, template_switch: object) -> Thinking:
+        enabled = template_switch if isinstance(template_switch, bool) else self.enable_thinking
+        if self.reasoning_effort == "none":
+            return Thinking(enabled=False)
+        return Thinking(enabled, self.reasoning_effort, self.thinking_budget)
+
+
+def _message(message: WireMessage, field: str) -> Message:
+    if message.content is None and message.role not in ("assistant", "tool"):
+        raise InvalidRequest(f"{field}.content: a {message.role} message needs content.", f"{field}.content")
+    calls = tuple(ToolCall(call.id, call.function.name, _arguments(call)) for call in message.tool_calls or ())
+    reasoning = message.reasoning_content or message.reasoning or ""
+    return Message(
+        message.role, _text(message.content, f"{field}.content"), reasoning, calls, message.tool_call_id or ""
+    )
+
+
+def _arguments(call: Call) -> str:
+    arguments = call.function.arguments
+    return arguments if isinstance(arguments, str) else orjson.dumps(arguments or {}).decode()
+
+
+def _text(content: str | list[Part] | None, field: str) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    texts = []
+    for number, part in enumerate(content):
+        text = part.refusal if part.type == "refusal" else part.text
+        if text is None:
+            at = f"{field}[{number}]"
+            raise InvalidRequest(f"{at}: omlx reads only text so far, and this {part.type!r} part has none.", at)
+        texts.append(text)
+    return "\n".join(texts)

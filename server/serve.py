@@ -1,0 +1,125 @@
+"""Runs the app on its sockets until it is told to stop, then drains it and saves the cache."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import signal
+import socket
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FrameType
+
+import uvicorn
+from sse_starlette.sse import AppStatus
+
+from omlx.core.engine.service import Service
+from omlx.core.errors import OmlxError
+from omlx.core.settings import Settings
+from omlx.server import address, background
+from omlx.server.app import create_app
+from omlx.server.client import Client
+from omlx.server.lifecycle import Lifecycle
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.05
+# After the engine has stopped, only a client that does not read can keep a connection open.
+_FAREWELL_SECONDS = 2.0
+
+
+class Server:
+    def __init__(self, settings: Settings, lifecycle: Lifecycle) -> None:
+        self.lifecycle = lifecycle
+        self.service = Service(settings)
+        app = create_app(self.service, lifecycle)
+        config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none", proxy_headers=False)
+        self._uvicorn = _Uvicorn(config)
+        # Or sse-starlette would cut every stream at the first sign of a shutdown.
+        AppStatus.disable_automatic_graceful_drain()
+
+    def run(self, listeners: list[socket.socket]) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    signal.signal(number, self._on_signal)
+        try:
+            asyncio.run(self._serve(listeners))
+        finally:
+            self.service.engine.stop()
+
+    async def _serve(self, listeners: list[socket.socket]) -> None:
+        lifecycle, engine = self.lifecycle, self.service.engine
+        serving = asyncio.create_task(self._uvicorn.serve(listeners))
+        while not (serving.done() or lifecycle.is_overdue):
+            self._uvicorn.should_exit |= self._uvicorn.started and (lifecycle.is_stopping or lifecycle.has_expired)
+            await asyncio.wait([serving], timeout=_TICK_SECONDS)
+        self._uvicorn.should_exit = True
+        await asyncio.to_thread(engine.stop)
+        await asyncio.wait([serving], timeout=_FAREWELL_SECONDS)
+        self._uvicorn.force_exit = True
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if self.lifecycle.is_overdue:
+            raise SystemExit(128 + number)
+        if self.lifecycle.is_stopping:
+            self.lifecycle.stop_now()
+            return
+        if self.lifecycle.num_active:
+            log.info("Stopping once the running requests end. Interrupt again to cancel them.")
+        self.lifecycle.stop()
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would raise the signal again on its way out, before the cache is saved."""
+        yield
+
+
+def listen_on(host: str, port: int) -> tuple[socket.socket, str]:
+    """A listening socket and its URL."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        fix = "Stop what is using it, or pass another --port." if error.errno == errno.EADDRINUSE else "Check --host."
+        raise OmlxError(f"Cannot listen on {host}:{port}: {str(error.strerror).partition(' (')[0]}. {fix}") from None
+    # Accepted sockets inherit this. Without it, a token can sit for 40 ms behind the one before.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+
+
+@contextlib.contextmanager
+def take_over(tell: Callable[[str], None]) -> Iterator[list[socket.socket]]:
+    """The engine's socket, once a background engine has drained. None while another server has it."""
+    with contextlib.ExitStack() as held:
+        with background.starting():
+            found, listeners = background.running(), []
+            if found and found[1]["mode"] == "serve":
+                tell(f"Another `omlx serve` runs at {found[1]['url']}. `omlx run` and `omlx stop` will use that one.")
+            else:
+                if found:
+                    tell("Taking over from the background engine once it is idle.")
+                    background.request_stop(found[0], when_idle=True)
+                held.enter_context(background.await_exit())
+                listeners.append(held.enter_context(address.listen(address.socket_path())))
+        yield listeners
+
+
+@contextlib.contextmanager
+def in_process(settings: Settings) -> Iterator[Client]:
+    """An engine on a thread of this process, with a socket that nobody else knows."""
+    server = Server(settings, Lifecycle("local", settings))
+    # The default temporary folder of macOS is too long for a socket's path.
+    with tempfile.TemporaryDirectory(prefix="omlx-", dir="/tmp") as folder:
+        path = Path(folder, "engine.sock")
+        thread = threading.Thread(target=server.run, args=([address.listen(path)],), daemon=True)
+        thread.start()
+        try:
+            yield Client(path)
+        finally:
+            server.lifecycle.stop_now()
+            thread.join()

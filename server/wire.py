@@ -1,0 +1,100 @@
+"""JSON in and out, and the status that each failure has in every protocol."""
+
+import json
+import logging
+from typing import Any, TypeVar
+
+import orjson
+from pydantic import BaseModel, ConfigDict, ValidationError
+from starlette.requests import Request
+from starlette.responses import Response
+
+from omlx.core.engine.service import Caller, Service
+from omlx.core.errors import InvalidRequest, ModelNotFound, ModelTooLarge, ModelUnusable, OmlxError, Unavailable
+
+log = logging.getLogger(__name__)
+
+_STATUSES = {InvalidRequest: 400, ModelUnusable: 400, ModelNotFound: 404, Unavailable: 503, ModelTooLarge: 507}
+
+
+class Body(BaseModel):
+    """A field that we know is checked strictly. One that we don't is a hint, and ignored."""
+
+    model_config = ConfigDict(strict=True, extra="ignore", allow_inf_nan=False)
+
+
+B = TypeVar("B", bound=Body)
+
+
+class Json(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return orjson.dumps(content)
+
+
+def service_of(http: Request) -> Service:
+    service: Service = http.app.state.service
+    return service
+
+
+def is_owner(http: Request) -> bool:
+    """Whether the request came over the Unix socket, which only its owner can open."""
+    server = http.scope.get("server")
+    return server is not None and server[1] is None
+
+
+def caller_of(http: Request) -> Caller:
+    return Caller(http.headers.get("user-agent", "").partition(" ")[0][:40], is_owner(http))
+
+
+async def read_body(http: Request, form: type[B]) -> B:
+    data = _parse(await http.body())
+    if not isinstance(data, dict):
+        raise InvalidRequest("The body must be a JSON object.")
+    try:
+        return form.model_validate(data)
+    except ValidationError as error:
+        raise _explain(error, data) from None
+
+
+def status_of(error: Exception) -> int:
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+
+
+def message_of(error: Exception) -> str:
+    if isinstance(error, OmlxError):
+        return str(error)
+    return f"The request failed ({type(error).__name__}: {error}). The server's log has the details."
+
+
+def _parse(raw: bytes) -> Any:
+    try:
+        return orjson.loads(raw)
+    except orjson.JSONDecodeError as error:
+        problem = InvalidRequest(f"The body is not valid JSON: {error}.")
+    # JavaScript clients send half a surrogate pair when they cut a string. It becomes U+FFFD.
+    try:
+        text = json.dumps(json.loads(raw), ensure_ascii=False)
+        return orjson.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+    except (ValueError, RecursionError):
+        raise problem from None
+
+
+def _explain(error: ValidationError, data: Any) -> InvalidRequest:
+    """Name the field as the client wrote it. A union fails once for each member, and the deepest failure says most."""
+    failures = [(_field(each["loc"], data, each["type"] == "missing"), each["msg"]) for each in error.errors()]
+    field = max((field for field, _ in failures), key=lambda field: field.count(".") + field.count("["))
+    reasons = dict.fromkeys(reason.removeprefix("Value error, ") for at, reason in failures if at == field)
+    return InvalidRequest(f"{field or 'The body'}: {'; or '.join(reasons).rstrip('.')}.", field or None)
+
+
+def _field(location: tuple[int | str, ...], data: Any, is_missing: bool) -> str:
+    """Leaves out the names of union members, which pydantic puts among the keys."""
+    field = ""
+    for depth, step in enumerate(location, start=1):
+        if isinstance(data, list) and isinstance(step, int):
+            field, data = f"{field}[{step}]", data[step]
+        elif isinstance(data, dict) and (step in data or (is_missing and depth == len(location))):
+            field, data = f"{field}.{step}", data.get(step)
+    return field.removeprefix(".")

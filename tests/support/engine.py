@@ -1,0 +1,131 @@
+"""The real step loop, turned by hand, so that a test decides what happens between two steps."""
+
+import dataclasses
+import functools
+
+import mlx.core as mx
+from mlx_lm.generate import generate_step
+from mlx_lm.utils import load_model
+
+from omlx.core.chat.conversation import Conversation, Message
+from omlx.core.chat.deltas import Text
+from omlx.core.chat.prompt import Prompt
+from omlx.core.engine.events import Failed, Finished, Token
+from omlx.core.engine.loop import Loop
+from omlx.core.engine.request import Model, Request, Sampling
+from omlx.core.models.fingerprint import fingerprint
+from omlx.core.models.info import describe
+from omlx.core.models.tokenizer import load_chat
+from omlx.core.settings import Settings
+
+chat_of = functools.cache(load_chat)
+
+
+def conversation(*texts, system=None):
+    """The user and the assistant take turns."""
+    turns = [Message(("user", "assistant")[number % 2], text) for number, text in enumerate(texts)]
+    return Conversation((*([Message("system", system)] if system else []), *turns))
+
+
+def words(count, salt=0):
+    """Text that is `count` tokens long for the byte tokenizer, and differs from its first character with `salt`."""
+    return (chr(65 + salt % 26) + "".join(f" {(salt + 7) * number % 1009}" for number in range(count)))[:count]
+
+
+def reference(folder, tokens, max_tokens):
+    """mlx-lm's greedy tokens and their log-probabilities, on its own unmodified modules."""
+    steps = generate_step(mx.array(tokens), load_model(folder)[0], max_tokens=max_tokens)
+    pairs = [(token, logprobs[token].item()) for token, logprobs in steps]
+    return [token for token, _ in pairs], [logprob for _, logprob in pairs]
+
+
+@dataclasses.dataclass
+class Run:
+    request: Request
+    events: list
+
+    @property
+    def tokens(self):
+        return list(self.request.tokens[self.request.num_prompt :])
+
+    @property
+    def text(self):
+        deltas = [delta for event in self.events if isinstance(event, Token) for delta in event.deltas]
+        return "".join(delta.text for delta in deltas if isinstance(delta, Text))
+
+    @property
+    def logprobs(self):
+        return [event.logprob.value for event in self.events if isinstance(event, Token) and event.logprob]
+
+    @property
+    def final(self):
+        (final,) = (event for event in self.events if isinstance(event, Finished | Failed))
+        assert final is self.events[-1]
+        return final
+
+    @property
+    def cached(self):
+        return self.final.usage.cached_tokens
+
+    @property
+    def computed(self):
+        return self.request.num_prefilled
+
+
+class Rig:
+    def __init__(self, folder, chunk=None, **settings):
+        self.folder, self.chunk, self.settings = folder, chunk, Settings(**settings)
+        self.start()
+
+    def start(self):
+        self.loop, self._models = Loop(self.settings), {}
+        if self.chunk:
+            self.loop.scheduler.max_chunk = self.chunk
+
+    def restart(self):
+        self.loop.close()
+        self.start()
+
+    def crash(self):
+        """Lose everything in memory, once the write backlog has drained."""
+        self.loop.flush()
+        self.loop.ram.clear()
+        self.restart()
+
+    def model(self, folder=None):
+        folder = folder or self.folder
+        if folder not in self._models:
+            info = describe(folder)
+            self._models[folder] = Model(info, fingerprint(info), self.loop.pool.measure(info), info.context_length)
+        return self._models[folder]
+
+    def submit(self, source, max_tokens=6, folder=None, stop=(), **sampling):
+        """Greedy, with log-probabilities, unless told otherwise. `source` is a conversation, text or tokens."""
+        chat = chat_of(folder or self.folder)
+        if isinstance(source, Conversation):
+            prompt = chat.prompt(source)
+        else:
+            prompt, source = Prompt(chat.encode(source) if isinstance(source, str) else source), None
+        settings, events = Sampling(**{"temperature": 0, "logprobs": 0, **sampling}), []
+        reply = chat.reply(source, prompt, stop)
+        request = Request(self.model(folder), prompt, reply, settings, max_tokens, events.append)
+        self.loop.scheduler.add(request)
+        return Run(request, events)
+
+    def turn_until(self, is_done):
+        for _ in range(20_000):
+            if is_done():
+                return
+            if not self.loop.turn():
+                self.loop.flush()
+        raise AssertionError("The loop makes no progress")
+
+    def finish(self):
+        self.turn_until(lambda: not self.loop.scheduler.requests)
+
+    def ask(self, *args, **kwargs):
+        run = self.submit(*args, **kwargs)
+        self.finish()
+        if isinstance(run.final, Failed):
+            raise run.final.error
+        return run

@@ -1,0 +1,64 @@
+"""The real server on a real port, and the `omlx` command as a user runs it."""
+
+import contextlib
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import openai
+
+from omlx.core.models.info import describe
+from omlx.core.settings import Settings
+from omlx.server.client import Client
+from omlx.server.lifecycle import Lifecycle
+from omlx.server.serve import Server, listen_on
+
+OMLX = str(Path(sys.executable).with_name("omlx"))
+
+
+@dataclass
+class Served:
+    url: str
+    server: Server
+
+    @property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    def status(self):
+        return Client(self.url).get("/omlx/status")
+
+
+@contextlib.contextmanager
+def serving(default=None, **settings):
+    """Serve on a thread of this process. Give `model_dir` a tuple of folders to offer more models by name."""
+    chosen = Settings(**settings)
+    listener, url = listen_on("127.0.0.1", 0)
+    server = Server(chosen, Lifecycle("serve", chosen, url))
+    thread = threading.Thread(target=server.run, args=([listener],))
+    thread.start()
+    try:
+        if default:
+            server.service.serve(describe(default), default.name)
+        yield Served(url, server)
+    finally:
+        server.lifecycle.stop_now()
+        thread.join()
+
+
+def omlx(*args, stdin=b"", **options):
+    """Run the installed command. Its output comes back as text."""
+    done = subprocess.run([OMLX, *map(str, args)], input=stdin, capture_output=True, timeout=120, **options)
+    return subprocess.CompletedProcess(done.args, done.returncode, done.stdout.decode(), done.stderr.decode())
+
+
+def eventually(condition, seconds=60):
+    """Wait for something that another thread or process is doing. The limit only ends a test that has failed."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "It never happened"
+        time.sleep(0.01)
+    return result
