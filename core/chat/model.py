@@ -1,36 +1,169 @@
 """One model's way of writing prompts and reading replies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
+from omlx.core.chat.constraint import Mask, Matcher, grammar_tokenizer, only
 from omlx.core.chat.conversation import Conversation
+from omlx.core.chat.encoder import Encoder
+from omlx.core.chat.formats import FORMATS
+from omlx.core.chat.normalise import Template
+from omlx.core.chat.probe import Dialect, probe, tags_of
 from omlx.core.chat.prompt import Prompt
-from omlx.core.chat.reply import Reply
+from omlx.core.chat.reply import Reply, Rules
+from omlx.core.chat.scanner import Scanner, Syntax
+from omlx.core.chat.schema import Schema
 from omlx.core.chat.vocabulary import Vocabulary
-from omlx.core.errors import InvalidRequest
+from omlx.core.chat.writer import Writer, wants_thinking
+from omlx.core.errors import InvalidRequest, OmlxError
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+# Tokens of reasoning, for templates that have no word for effort.
+_BUDGETS = {"minimal": 256, "low": 1024, "medium": 8192}
 
 
 class ChatModel:
-    def __init__(self, vocabulary: Vocabulary, render: Callable[..., str] | None, tool_format: str | None) -> None:
+    """Safe to use from several threads. `tool_format` names a row of the table, in place of the one that is probed."""
+
+    def __init__(self, vocabulary: Vocabulary, template: Template | None, tool_format: str | None = None) -> None:
+        if tool_format is not None and tool_format not in FORMATS:
+            raise OmlxError(f"There is no tool parser named {tool_format!r}. Choose from {', '.join(sorted(FORMATS))}.")
         self._vocabulary = vocabulary
-        self._render = render
-        self.tool_format = tool_format
+        self._template = template
+        self._chosen_format = tool_format
         self.vocab_size = vocabulary.size
 
+    @property
+    def tool_format(self) -> str | None:
+        return self._dialect.format_name if self._template else None
+
     def prompt(self, conversation: Conversation) -> Prompt:
-        if self._render is None:
-            raise InvalidRequest("This model has no chat template. Send it text through /v1/completions.", "messages")
-        messages = [{"role": message.role, "content": message.content} for message in conversation.messages]
-        text = self._render(messages, add_generation_prompt=True)
-        return Prompt(self._vocabulary.encode(text, bos=False), text=text)
+        return self._writer.write(conversation)
 
     def reply(self, conversation: Conversation | None, prompt: Prompt, stop: Sequence[str] = ()) -> Reply:
-        return Reply(self._vocabulary, stop)
+        """Compiles the reply's grammar, if it has one. With no conversation, it is a raw completion."""
+        if conversation is None:
+            return Reply(self._vocabulary, stop)
+        conversation = _checked(conversation)
+        dialect = self._dialect
+        tools = () if conversation.tool_choice == "none" else conversation.tools
+        has_schema = conversation.schema is not None
+        exact = has_schema or conversation.tool_choice == "required" or any(tool.strict for tool in tools)
+        syntax = Syntax(
+            dialect.layout,
+            dialect.format,
+            {tool.name: Schema.of(tool.parameters) for tool in tools},
+            starts_thinking=dialect.layout.opened_by(prompt.text),
+            # What the grammar does not hold to a schema must not be read as a call.
+            recover=not exact,
+            late_calls=not exact or (bool(dialect.format.marker) and not dialect.layout.answer and not has_schema),
+            verbatim=has_schema,
+        )
+        may_think = dialect.thinks and not syntax.starts_thinking and not dialect.layout.closed_by(prompt.text)
+        rules = Rules(
+            self._matcher(conversation, syntax, may_think) if exact else None,
+            self._without_calls if conversation.tools and not tools else None,
+            self._budget(conversation) if may_think or syntax.starts_thinking else None,
+            self._closing,
+            single_call=not conversation.parallel_tool_calls,
+        )
+        return Reply(self._vocabulary, stop, Scanner(syntax), rules)
 
     def encode(self, text: str) -> list[int]:
+        """Raw text: control tokens are honoured, and a first token is added if the tokenizer adds one."""
         return self._vocabulary.encode(text, bos=True)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._vocabulary.decode(tokens)
 
     def token_bytes(self, token: int) -> bytes:
+        """Empty for ids beyond the tokenizer, which padded heads can sample."""
         return self._vocabulary.token_bytes(token)
+
+    def _matcher(self, conversation: Conversation, syntax: Syntax, may_think: bool) -> Matcher:
+        from omlx.core.chat.grammar import write_grammar
+
+        field = "tools" if conversation.schema is None else "response_format"
+        return Matcher(self._grammar_tokenizer, write_grammar(conversation, syntax, may_think), field)
+
+    def _budget(self, conversation: Conversation) -> int | None:
+        thinking = conversation.thinking
+        if wants_thinking(thinking) is False:
+            return None
+        if thinking.budget is not None or self._dialect.efforts:
+            return thinking.budget
+        return _BUDGETS.get(thinking.effort or "")
+
+    @cached_property
+    def _dialect(self) -> Dialect:
+        return probe(
+            self._chat_template, (each.content for each in self._vocabulary.added.values()), self._chosen_format
+        )
+
+    @property
+    def _chat_template(self) -> Template:
+        if self._template is None:
+            raise InvalidRequest(
+                "This model has no chat template. Send it plain text through /v1/completions, or use its instruct version.",
+                "messages",
+            )
+        return self._template
+
+    @cached_property
+    def _writer(self) -> Writer:
+        return Writer(self._chat_template, self._dialect, self._vocabulary, Encoder(self._vocabulary, self._controls))
+
+    @cached_property
+    def _markup(self) -> str:
+        """Every marker that a reply may need."""
+        row, layout = self._dialect.format, self._dialect.layout
+        example = row.write([("a", {"b": "c"})] * 2)
+        return " ".join((example, *row.other_heads, layout.opening, layout.closing, layout.answer, *layout.framing))
+
+    @cached_property
+    def _controls(self) -> dict[str, int]:
+        """Special tokens, and the markers in use that a tokenizer forgot to call special."""
+        in_use = self._dialect.sample + self._markup
+        return {
+            added.content: token
+            for token, added in self._vocabulary.added.items()
+            if added.special or (added.content[0] in "<[]｜" and added.content in in_use)
+        }
+
+    @cached_property
+    def _grammar_tokenizer(self) -> "LLTokenizer":
+        barred = [token for text, token in self._controls.items() if text not in self._markup]
+        return grammar_tokenizer(self._vocabulary, barred)
+
+    @cached_property
+    def _closing(self) -> tuple[int, ...]:
+        """The tokens that end a thought, without the space that some tokenizers put first."""
+        closing = self._dialect.layout.closing
+        return tuple(token for token in self._vocabulary.encode(closing) if self.token_bytes(token) != b" ")
+
+    @cached_property
+    def _without_calls(self) -> Mask | None:
+        """Bars the token that opens a call, if there is one that has no other use."""
+        layout = self._dialect.layout
+        elsewhere = " ".join((layout.opening, layout.closing, layout.answer, *layout.framing))
+        openers = [tag for tag in tags_of(self._dialect.format.marker)[:1] if tag not in elsewhere]
+        tokens = {self._controls[tag] for tag in openers if tag in self._controls} - self._vocabulary.end_tokens
+        return ~only([*tokens], self.vocab_size) if tokens else None
+
+
+def _checked(conversation: Conversation) -> Conversation:
+    names = [tool.name for tool in conversation.tools]
+    if (name := conversation.required_tool) is not None:
+        if name not in names:
+            declared = ", ".join(sorted(names)) or "none"
+            raise InvalidRequest(
+                f"tool_choice names {name!r}, which is not among the tools ({declared}).", "tool_choice"
+            )
+        return replace(conversation, tool_choice="required")
+    if conversation.tool_choice == "required" and not names:
+        raise InvalidRequest("tool_choice requires a call, but there are no tools. Declare one.", "tool_choice")
+    return conversation

@@ -20,6 +20,8 @@ class Prompt:
 
     `system_end` ends what any question under the same tools and system text shares, `last_message` what a prompt
     with another last message shares, and `history_end` what the next turn shares, whatever the reply.
+    `step_end` ends what the next turn shares if the reply is a tool call. It lies deeper than `history_end` in a tool
+    loop whose reasoning the template will strip at the next question.
     """
 
     tokens: list[int]
@@ -28,3 +30,4 @@ class Prompt:
     last_message: int = 0
     history_end: int = 0
     text: str = ""
+    step_end: int = 0

@@ -2,43 +2,115 @@
 
 import codecs
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
-from omlx.core.chat.deltas import Delta, Text
+from omlx.core.chat.constraint import Mask, Matcher, only
+from omlx.core.chat.deltas import CallStart, Delta, Text
+from omlx.core.chat.scanner import Scanner, joined
+from omlx.core.chat.stops import Stops
 from omlx.core.chat.vocabulary import Vocabulary
 
 
+@dataclass(frozen=True)
+class Rules:
+    """What a reply is held to. After `budget` tokens of reasoning come the tokens of `closing`."""
+
+    matcher: Matcher | None = None
+    mask: Mask | None = None
+    budget: int | None = None
+    closing: tuple[int, ...] = ()
+    single_call: bool = False
+
+
 class Reply:
-    def __init__(self, vocabulary: Vocabulary, stop: Sequence[str]) -> None:
+    """For one thread. Without a scanner, all is text.
+
+    `broken_call` says that a call was started and its arguments are not a whole object. Unless the token limit cut it
+    short, what the model wrote follows as text.
+    """
+
+    def __init__(
+        self, vocabulary: Vocabulary, stop: Sequence[str], scanner: Scanner | None = None, rules: Rules | None = None
+    ) -> None:
         self._vocabulary = vocabulary
-        self._stops = [string for string in stop if string]
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = ""
+        self._scanner = scanner
+        self._stops = Stops(stop)
+        self._rules = rules = rules or Rules()
+        self._closing: list[int] | None = None
+        self._drops_space = scanner is not None and vocabulary.adds_space
+        self._num_calls = 0
+        self.constrained = any(rule is not None for rule in (rules.matcher, rules.mask, rules.budget))
         self.finish_reason: Literal["stop", "tool_calls"] | None = None
-        self.stop_string: str | None = None
-        self.constrained = False
-        self.broken_call = False
         self.num_reasoning_tokens = 0
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found
+
+    @property
+    def broken_call(self) -> bool:
+        return self._scanner is not None and 0 < self._scanner.first_broken_call <= self._num_calls
+
     def feed(self, token: int) -> list[Delta]:
+        if self.finish_reason:
+            return []
         if token in self._vocabulary.end_tokens:
-            self.finish_reason = "stop"
-            return self.cut()
-        text = self._held + self._utf8.decode(self._vocabulary.token_bytes(token))
-        if found := [(text.find(stop), stop) for stop in self._stops if stop in text]:
-            end, self.stop_string = min(found)
-            self.finish_reason = "stop"
-        else:
-            starts = (n for stop in self._stops for n in range(len(stop)) if text.endswith(stop[:n]))
-            end = len(text) - max(starts, default=0)
-        self._held = text[end:]
-        return [Text(text[:end])] if end else []
+            deltas = self._flush(truncated=False)
+            self._finish()
+            return deltas
+        if self._rules.matcher:
+            self._rules.matcher.feed(token)
+        text = self._utf8.decode(self._vocabulary.token_bytes(token))
+        if self._drops_space:
+            text, self._drops_space = text.removeprefix(" "), False
+        if self._scanner is None:
+            return self._pass([Text(text)])
+        self.num_reasoning_tokens += self._scanner.thinking
+        if self._closing:
+            self._closing.pop(0)
+        return self._pass(self._scanner.feed(text))
 
     def cut(self) -> list[Delta]:
-        return [Text(self._held)] if self._held else []
+        """The token limit was reached: give up what was held back, and complete nothing."""
+        return [] if self.finish_reason else self._flush(truncated=True)
 
-    def allowed(self) -> NDArray[np.bool_] | None:
-        return None
+    def allowed(self) -> Mask | None:
+        """The tokens that may come next, or None for any. Raises InvalidRequest if a grammar proves too complex."""
+        if self._closing is None and self._is_over_budget():
+            self._closing = list(self._rules.closing)
+        if self._closing:
+            return only(self._closing[:1], self._vocabulary.size)
+        if self._rules.matcher:
+            return self._rules.matcher.allowed()
+        return self._rules.mask
+
+    def _is_over_budget(self) -> bool:
+        budget, mid_character = self._rules.budget, self._utf8.getstate()[0]
+        thinking = self._scanner is not None and self._scanner.thinking
+        return thinking and budget is not None and self.num_reasoning_tokens >= budget and not mid_character
+
+    def _flush(self, truncated: bool) -> list[Delta]:
+        # A character that the limit cut in two is dropped. One that the model left unfinished is its mistake.
+        text = "" if truncated else self._utf8.decode(b"", final=True)
+        scanner = self._scanner
+        deltas = self._pass(scanner.feed(text) + scanner.end(truncated) if scanner else [Text(text)])
+        return joined([*deltas, Text(self._stops.flush())])
+
+    def _pass(self, deltas: list[Delta]) -> list[Delta]:
+        """Let deltas through until a stop string, or a call that is one too many."""
+        passed: list[Delta] = []
+        for delta in deltas:
+            if text := self._stops.feed(delta.text) if isinstance(delta, Text) else self._stops.flush():
+                passed.append(Text(text))
+            if self.stop_string or (isinstance(delta, CallStart) and self._rules.single_call and self._num_calls):
+                self._finish()
+                break
+            if not isinstance(delta, Text):
+                self._num_calls += isinstance(delta, CallStart)
+                passed.append(delta)
+        return passed
+
+    def _finish(self) -> None:
+        self.finish_reason = "tool_calls" if self._num_calls and not self.broken_call else "stop"

@@ -1,4 +1,4 @@
-"""Text to tokens, and tokens to bytes."""
+"""A tokenizer's tokens, as bytes."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -14,24 +14,35 @@ _GLYPHS = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, end_tokens: Iterable[int]) -> None:
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
         self.tokenizer = tokenizer
         self.end_tokens = frozenset(end_tokens)
-        self.size: int = tokenizer.get_vocab_size()
-        self._added = {id: token.content for id, token in tokenizer.get_added_tokens_decoder().items()}
+        self.added = tokenizer.get_added_tokens_decoder()
+        self.size: int = max(tokenizer.get_vocab_size(with_added_tokens=False), max(self.added, default=0) + 1)
         self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
+        self._bytes: dict[int, bytes] = {}
+        # SentencePiece starts every text with a space that is no part of it.
+        self.adds_space = b"".join(map(self.token_bytes, self.encode("a"))).startswith(b" ")
 
-    def encode(self, text: str, bos: bool) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=bos).ids)
+    def encode(self, text: str, bos: bool = False) -> list[int]:
+        # Unlike encode, this lets go of the GIL, which the engine's thread is waiting for.
+        return list(self.tokenizer.encode_batch_fast([text], add_special_tokens=bos)[0].ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+        return str(self.tokenizer.decode([each for each in tokens if 0 <= each < self.size], skip_special_tokens=False))
 
     def token_bytes(self, token: int) -> bytes:
-        if token in self._added:
-            return str(self._added[token]).encode()
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token) if 0 <= token < self.size else b""
+        return self._bytes[token]
+
+    def _spell(self, token: int) -> bytes:
         word: str = self.tokenizer.id_to_token(token) or ""
+        if token in self.added:
+            return (word if word.strip("▁") else word.replace("▁", " ")).encode()
         if self._byte_level:
-            return bytes(_GLYPHS[glyph] for glyph in word)
+            return bytes(_GLYPHS[glyph] for glyph in word) if _GLYPHS.keys() >= {*word} else word.encode()
         if re.fullmatch("<0x[0-9A-F]{2}>", word):
             return bytes.fromhex(word[3:5])
         return word.replace("▁", " ").encode()

@@ -1,0 +1,230 @@
+"""Write the grammar of a constrained reply, in llguidance's Lark, from the rows that the scanner reads by."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from llguidance import LLMatcher
+
+from omlx.core.chat.arguments import JSON
+from omlx.core.chat.conversation import Conversation, Tool
+from omlx.core.chat.scanner import Syntax
+from omlx.core.chat.schema import Schema
+from omlx.core.chat.source import atoms
+from omlx.core.errors import InvalidRequest
+
+# Without forcing, a marker may be spelled as one token or in pieces. Whitespace is bounded, as small models loop on it.
+_PREAMBLE = r"""%llguidance {"no_forcing": true}
+ANY: /(?s:.*)/
+SPACE: /[ \n]/
+LETTER: /[A-Za-z0-9_]/
+DIGIT: /[0-9]/
+gap: SPACE{0,12}
+"""
+_JSON_OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,24}"}
+_HOLES = {"$id": "LETTER{1,24}", "$type": "LETTER{1,8}", "$index": "DIGIT{1,4}"}
+_NOTES = {"title", "description", "default", "examples", "deprecated", "nullable", "$schema", "$comment", "$id"}
+_OBJECT_WORDS = _NOTES | {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
+_STRING_WORDS = _NOTES | {"type", "enum", "const", "pattern", "minLength", "maxLength"}
+
+
+class _Unenforceable(Exception):
+    pass
+
+
+def write_grammar(conversation: Conversation, syntax: Syntax, may_think: bool) -> str:
+    """`may_think` lets the reply open a thought that the prompt has not opened."""
+    grammar, layout = _Grammar(syntax), syntax.layout
+    required = conversation.tool_choice == "required"
+    tools = [tool for tool in conversation.tools if conversation.required_tool in (None, tool.name)]
+    single = not conversation.parallel_tool_calls or conversation.required_tool is not None
+    thought = grammar.rule(f"ANY {_string(layout.closing)}", lazy=True)
+    optional = f"(gap ({_shape(layout.opening)} {thought} | {_shape(layout.closing)}))?" * may_think
+    prefix = thought if syntax.starts_thinking else optional
+    if not syntax.tools:
+        answers = []
+    elif syntax.late_calls and not required:
+        return grammar.finish(grammar.text_then_calls(tools, single, thought, may_think))
+    else:
+        answers = [grammar.calls(tools, single)]
+    if conversation.schema is not None and not required:
+        _check(f"start: {_json(conversation.schema)}", "The schema", "response_format")
+        answers.append(f"{_shape(layout.answer)} {grammar.rule(_json(conversation.schema))}")
+    elif not required:
+        # The first character tells text from a call or a thought.
+        firsts = (syntax.format.opening + syntax.format.head).strip()[0] + layout.opening[0] * may_think
+        answers.append(f"{_shape(layout.answer)} ANY" if layout.answer else rf"/[^\s{re.escape(firsts)}](?s:.*)/")
+    return grammar.finish(f"{prefix} gap ({' | '.join(answers)})")
+
+
+class _Grammar:
+    def __init__(self, syntax: Syntax) -> None:
+        self._syntax = syntax
+        self._format = syntax.format
+        self._rules: list[str] = []
+
+    def rule(self, body: str, lazy: bool = False) -> str:
+        name = f"rule{len(self._rules)}"
+        self._rules.append(f"{name}{'[lazy]' * lazy}: {body.strip() or _string('')}")
+        return name
+
+    def finish(self, start: str) -> str:
+        return _PREAMBLE + "\n".join((f"start: {start}", *self._rules))
+
+    def text_then_calls(self, tools: Sequence[Tool], single: bool, thought: str, may_think: bool) -> str:
+        """Any text, which turns into calls where their marker stands."""
+        layout, marker = self._syntax.layout, self._format.marker
+
+        def answer(text: str) -> str:
+            return f"({self.rule(text)} | {self.rule(f'({text}) {_string(marker)}', lazy=True)} {calls})"
+
+        calls = self.calls(tools, single, marker)
+        if not may_think:
+            return f"{thought * self._syntax.starts_thinking} {answer('ANY')}"
+        self._rules.append(rf"OPENED: /\s*/ {_string(layout.opening.strip())} ANY")
+        self._rules.append("UNOPENED: ANY & ~OPENED")
+        thought = self.rule(f"OPENED {_string(layout.closing)}", lazy=True)
+        return f"{thought} {answer('ANY')} | {answer('UNOPENED')}"
+
+    def calls(self, tools: Sequence[Tool], single: bool, written: str = "") -> str:
+        """`written` is the start of the first call, where the grammar has had it already."""
+        row = self._format
+        tail = self.rule(_either(map(_shape, (row.tail, *row.other_tails))))
+        arguments = {tool.name: self.rule(self._arguments(tool)) for tool in tools}
+
+        def any_call(heads: list[str]) -> str:
+            named = (f"{_either(_shape(head, name) for head in heads)} {rule}" for name, rule in arguments.items())
+            return self.rule(f"{_either(named)} gap {tail}")
+
+        heads = [row.head, *row.other_heads]
+        starts = [f"{row.opening} {head}".lstrip() for head in heads]
+        first = any_call([start.removeprefix(written) for start in starts if start.startswith(written)])
+        more = "" if single else f"({_shape(row.separator)} {any_call(heads)})*"
+        ending = _either(["", *map(_shape, self._syntax.layout.framing)])
+        return self.rule(f"{first} {more} {_shape(' ' + row.closing)} gap {ending}")
+
+    def _arguments(self, tool: Tool) -> str:
+        """By the tool's schema. One that is not strict settles for its types, where more cannot be enforced."""
+        schema = {"type": "object", **(tool.parameters or {"properties": {}})}
+        if "properties" in schema:
+            schema.setdefault("additionalProperties", False)
+        trial = _Grammar(self._syntax)
+        try:
+            try:
+                _check(trial.finish(trial._object(schema)), f"The schema of the strict tool {tool.name!r}", "tools")
+            except _Unenforceable as error:
+                raise InvalidRequest(
+                    f"The schema of the strict tool {tool.name!r} cannot be enforced: this model's format for calls "
+                    f"has no way to hold it to {error}. Take that out, or set strict to false.",
+                    "tools",
+                ) from error
+        except InvalidRequest:
+            if tool.strict:
+                raise
+            return self._object(_types_only(Schema.of(schema)))
+        return self._object(schema)
+
+    def _object(self, root: Mapping[str, Any]) -> str:
+        codec, schema = self._format.codec, Schema.of(root)
+        if codec == JSON:
+            return self.rule(_json(root))
+        branch, *others = schema.branches() or [{}]
+        if unknown := branch.keys() - _OBJECT_WORDS or ["anyOf"] * bool(others):
+            raise _Unenforceable(min(unknown))
+        if schema.required() - schema.properties().keys():
+            raise _Unenforceable("a required key that is not among its properties")
+        # Built from the last field back: what may come first, and what may follow another.
+        first = rest = self.rule("")
+        members = schema.properties()
+        for key in reversed(sorted(members) if codec.sorts_keys else members):
+            field = self.rule(" | ".join(self._field(key, branch, root) for branch in members[key].branches() or [{}]))
+            optional = key not in schema.required()
+            first = self.rule(f"{field} {rest}" + f" | {first}" * optional)
+            rest = self.rule(f"({_shape(codec.separator)} {field}){'?' * optional} {rest}")
+        return f"{_shape(codec.opening)} {first} {_shape(codec.closing)}"
+
+    def _field(self, key: str, branch: Mapping[str, Any], root: Mapping[str, Any]) -> str:
+        codec = self._format.codec
+        kind = min(Schema(branch, root).kinds() or {"string" if not branch.keys() - _NOTES else "object"})
+        if codec.raw_strings and kind != "string" and "string" in Schema(branch, root).kinds():
+            return " | ".join(self._field(key, {"const": value}, root) for value in branch["enum"])
+        head, after = codec.around("$name", kind)
+        before = f"{_shape(head.rstrip(), key)} {_letters(head[len(head.rstrip()) :])}"
+        after = after.replace("$name", key)
+        if kind != "string" or not codec.raw_strings:
+            nested = json.loads(json.dumps([branch, root]).replace('"$ref": "#', '"$ref": "#/$defs/root'))
+            value = self.rule(_json({**nested[0], "$defs": {"root": nested[1]}}))
+            if kind == "boolean" and not branch.keys() & {"enum", "const"}:
+                value = _either([value, '"True"', '"False"'])
+            return f"{before} {value} {_letters(after)}"
+        # The scanner ends a value at its closing tag, with or without the frame before that.
+        closer = after.lstrip()
+
+        if limits := _string_limits(branch):
+            self._rules.append(f"VALUE{len(self._rules)}: {limits} & ~(ANY {_string(closer)} ANY)")
+            return f"{before} {self.rule(f'VALUE{len(self._rules) - 1} {_string(after)}', lazy=True)}"
+        return f"{before} {self.rule(f'ANY {_string(closer)}', lazy=True)}"
+
+
+def _string_limits(schema: Mapping[str, Any]) -> str:
+    if unknown := schema.keys() - _STRING_WORDS:
+        raise _Unenforceable(min(unknown))
+    limits = []
+    if values := [schema["const"]] if "const" in schema else schema.get("enum"):
+        limits.append("(" + " | ".join(_string(value) for value in values if isinstance(value, str)) + ")")
+    if "minLength" in schema or "maxLength" in schema:
+        limits.append(f"/(?s:.{{{_count(schema.get('minLength', 0))},{_count(schema.get('maxLength', ''))}}})/")
+    if isinstance(pattern := schema.get("pattern"), str):
+        body = re.sub(r"\\.|[/\n]", lambda match: {"/": r"\/", "\n": r"\n"}.get(match[0], match[0]), pattern)
+        anchored = body.endswith("$") and not body.endswith(r"\$")
+        regex = f"/{body.removeprefix('^')[: -1 if anchored else None]}/"
+        limits.append(f"({'ANY' * (not body.startswith('^'))} {regex} {'ANY' * (not anchored)})")
+    return " & ".join(limits)
+
+
+def _count(value: object) -> object:
+    if value != "" and not isinstance(value, int):
+        raise _Unenforceable(f"a length of {value!r}")
+    return value
+
+
+def _types_only(schema: Schema) -> dict[str, Any]:
+    known = {"string", "number", "boolean", "array", "object", "null"}
+    kinds = {key: sorted(member.kinds() & known) for key, member in schema.properties().items()}
+    properties = {key: {"type": kinds[key]} if kinds[key] else {} for key in kinds}
+    return {"type": "object", "properties": properties, "required": sorted(schema.required() & kinds.keys())}
+
+
+def _check(grammar: str, what: str, field: str) -> None:
+    if error := LLMatcher.validate_grammar(grammar):
+        reason = re.sub(r"^(at \d+\(\d+\): |failed to compile JSON schema: )+", "", error.partition("\n")[0])
+        raise InvalidRequest(f"{what} cannot be enforced: {reason[:300].rstrip('.')}. Take that part out.", field)
+
+
+def _json(schema: Mapping[str, Any]) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
+
+
+def _string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _letters(text: str) -> str:
+    """One lexeme for each character. The lexer never backs up, so a longer one would shadow others that start alike."""
+    return " ".join(map(_string, text))
+
+
+def _shape(shape: str, name: str = "") -> str:
+    """Whitespace is up to the model, but for a space between two words."""
+    parts = []
+    for before, atom, after in zip(("", *atoms(shape)), atoms(shape), (*atoms(shape)[1:], ""), strict=False):
+        if atom.isspace():
+            parts.append('" "' if atom == " " and before[-1:].isalpha() and after[:1].isalpha() else "gap")
+        else:
+            parts.append(_HOLES.get(atom) or _letters(name if atom == "$name" else atom) + " gap" * (atom == "{"))
+    return " ".join(parts)
+
+
+def _either(options: Iterable[str]) -> str:
+    return "(" + " | ".join(option.strip() or '""' for option in options) + ")"

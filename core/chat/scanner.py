@@ -1,0 +1,155 @@
+"""Split a reply into reasoning, answer and tool calls as it arrives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from omlx.core.chat.calls import CallReader
+from omlx.core.chat.deltas import CallStart, Delta, Reasoning, Text
+from omlx.core.chat.formats import FORMATS, THINK, Format, Layout
+from omlx.core.chat.schema import Schema
+from omlx.core.chat.source import Source, Step, lead, starts_of
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """What a reply may hold. With no tools, nothing is a call.
+
+    `recover` reads calls in damaged or foreign markup. `late_calls` reads those that follow answer text.
+    A `verbatim` answer holds no markers at all.
+    """
+
+    layout: Layout = THINK
+    format: Format = FORMATS["hermes"]
+    tools: Mapping[str, Schema] = field(default_factory=dict)
+    starts_thinking: bool = False
+    recover: bool = True
+    late_calls: bool = True
+    verbatim: bool = False
+
+
+class Scanner:
+    """All text comes out as deltas, but for markers and the whitespace around them."""
+
+    def __init__(self, syntax: Syntax) -> None:
+        self._syntax = syntax
+        self._source = Source()
+        self._calls: CallReader | None = None
+        if syntax.tools:
+            self._calls = CallReader(self._source, syntax.format, syntax.tools, syntax.recover, self._emit)
+        self._deltas: list[Delta] = []
+        self._space: list[str] = []
+        self._answered = False
+        self.thinking = syntax.starts_thinking
+        self._steps = self._reply()
+
+    @property
+    def first_broken_call(self) -> int:
+        """Counted from 1, and 0 while every call is good."""
+        return self._calls.first_broken if self._calls else 0
+
+    def feed(self, text: str) -> list[Delta]:
+        self._source.feed(text)
+        next(self._steps, None)
+        deltas, self._deltas = self._deltas, []
+        return joined(deltas) if len(deltas) > 1 else deltas
+
+    def end(self, truncated: bool = False) -> list[Delta]:
+        """`truncated` says that the model had more to write."""
+        self._source.ended, self._source.truncated = True, truncated
+        return self.feed("")
+
+    def _reply(self) -> Step[None]:
+        after_marker = self.thinking
+        if self.thinking:
+            yield from self._reasoning()
+        while True:
+            yield from self._between(after_marker)
+            if not (yield from self._source.peek()):
+                return
+            if not (yield from self._answer()):
+                self._deltas += [Text("".join(self._space))] * bool(self._space)
+                return
+            after_marker = True
+
+    def _between(self, after_marker: bool) -> Step[None]:
+        """Take whatever stands before answer text."""
+        source, layout = self._source, self._syntax.layout
+        while True:
+            start = source.position
+            yield from source.run()
+            may_think = not self._answered or bool(layout.answer)
+            if self._calls and (yield from self._calls.read(at_start=not self._answered)):
+                pass
+            elif may_think and (yield from source.skip(layout.opening.strip())):
+                yield from self._reasoning()
+            elif layout.answer and (yield from source.skip(layout.answer.strip())):
+                return (yield from self._skip_gap())
+            elif not (yield from source.skip(*[layout.closing] * may_think, *layout.framing)):
+                source.seek(start)
+                return (yield from self._skip_gap()) if after_marker else None
+            after_marker = True
+
+    def _skip_gap(self) -> Step[None]:
+        """Drop the whitespace after a marker, but keep the indent of the next line."""
+        space = yield from self._source.run()
+        if "\n" in space and (yield from self._source.peek()):
+            self._source.seek(self._source.position - len(space.rpartition("\n")[2]))
+
+    def _reasoning(self) -> Step[None]:
+        source, closing = self._source, self._syntax.layout.closing
+        stop = starts_of(lead(closing), *(self._calls.starts if self._calls else ()))
+        self.thinking = True
+        before, self._space = self._space, []
+        yield from source.run()
+        while (yield from source.until(stop, self._think)):
+            if (yield from source.sees(lead(closing))) and (yield from source.skip(closing)):
+                break
+            if self._calls and (yield from self._calls.read_last(closing)):
+                break
+            self._think((yield from source.next()))
+        self.thinking, self._space = False, before
+
+    def _answer(self) -> Step[bool]:
+        """Pass text on, up to a call or a marker. False when the reply ends first."""
+        source, syntax = self._source, self._syntax
+        framing = () if syntax.verbatim else syntax.layout.framing
+        calls = self._calls if syntax.late_calls else None
+        stop = starts_of(*map(lead, framing), *(calls.starts if calls else ()))
+        while (yield from source.until(stop, self._say)):
+            if (calls and (yield from calls.read())) or (yield from source.skip(*framing)):
+                return True
+            self._say((yield from source.next()))
+        return False
+
+    def _emit(self, delta: Delta) -> None:
+        self._deltas.append(delta)
+
+    def _think(self, text: str) -> None:
+        self._write(Reasoning, text)
+
+    def _say(self, text: str) -> None:
+        self._answered = True
+        if self._calls:
+            self._write(Text, text)
+        else:
+            self._deltas.append(Text(text))
+
+    def _write(self, kind: type[Text | Reasoning], text: str) -> None:
+        """Trailing whitespace waits, as it may turn out to lead up to a marker."""
+        if words := text.rstrip():
+            self._deltas.append(kind("".join(self._space) + words))
+            self._space.clear()
+        if len(words) < len(text):
+            self._space.append(text[len(words) :])
+
+
+def joined(deltas: list[Delta]) -> list[Delta]:
+    """The same deltas, with neighbours of one kind made one."""
+    result: list[Delta] = []
+    for kind, group in groupby(deltas, type):
+        if kind is CallStart:
+            result += group
+        elif text := "".join(delta.text for delta in group if not isinstance(delta, CallStart)):
+            result.append(kind(text))
+    return result

@@ -1,0 +1,313 @@
+import json
+import random
+import re
+from dataclasses import replace
+
+import pytest
+
+from omlx.core.chat.deltas import CallArguments, CallStart, Reasoning, Text
+from omlx.core.chat.formats import FORMATS, LAYOUTS
+from omlx.core.chat.scanner import Scanner, Syntax
+from omlx.core.chat.schema import Schema
+from omlx.core.chat.source import Source
+from support.chat import collected, scan, tool
+
+TOOLS = {
+    each.name: Schema.of(each.parameters)
+    for each in (tool("ls"), tool("read", path="string"), tool("mcp__a-b.c", **{"file-path": "string"}))
+}
+READ = ("read", {"path": "a.py"})
+READ_JSON = '{"name": "read", "arguments": {"path": "a.py"}}'
+
+
+def syntax(format="hermes", tools=TOOLS, **options):
+    return Syntax(format=FORMATS[format], tools=tools, **options)
+
+
+def read(text, syntax):
+    """The result, which must be the same for every way of splitting the text."""
+    whole = scan(syntax, [text])
+    assert scan(syntax, text) == whole
+    for at in range(0, len(text), 1 + len(text) // 40):
+        assert scan(syntax, [text[:at], text[at:]]) == whole
+    return collected(whole)
+
+
+def with_value(schema, **root):
+    return {"set": Schema.of({"properties": {"v": schema}, **root})}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_reads_what_it_writes(format):
+    values = {
+        "code": '    if a < b:\n\t\t"é😀\\n"\n',
+        "zip": "007",
+        "n": -3,
+        "x": 0.25,
+        "on": True,
+        "list": ["a, b", 1],
+    }
+    values |= {"map": {"k": [None, {"deep": "}"}]}, "empty": ""}
+    kinds = ("string", "string", "integer", "number", "boolean", "array", "object", "string")
+    tools = TOOLS | {"set": Schema.of(tool("set", **dict(zip(values, kinds, strict=True))).parameters)}
+    calls = [("set", values), ("ls", {}), ("mcp__a-b.c", {"file-path": "x"})]
+    assert read(FORMATS[format].write(calls), syntax(format, tools)) == ("", "", calls)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_string_may_hold_closing_markers(format):
+    row = FORMATS[format]
+    closers = (getattr(row.codec, "tail", "").replace("$key", "path"), row.tail, row.closing, "</think>")
+    calls = [("read", {"path": "a " + " b ".join(closers) + " c"})]
+    assert read(row.write(calls), syntax(format)) == ("", "", calls)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_long_argument_streams_before_its_call_ends(format):
+    text = FORMATS[format].write([("read", {"path": "x" * 100 + "END"})])
+    deltas = Scanner(syntax(format)).feed(text[: text.index("END", 100)])
+    assert deltas == [CallStart("read"), CallArguments('{"path": "' + "x" * 100)]
+
+
+@pytest.mark.parametrize(
+    ("schema", "raw", "value"),
+    [
+        ({"type": "string"}, "true", "true"),
+        ({"type": "string"}, '{"a":1}', '{"a":1}'),
+        ({"type": "string"}, "null", "null"),
+        ({"type": "string"}, "\n x\n", "\n x\n"),
+        ({"type": "string"}, "</parameter>\n</function> is how it ends", "</parameter>\n</function> is how it ends"),
+        ({"type": "integer"}, "2026-01-15", "2026-01-15"),
+        ({"type": "integer"}, "", ""),
+        ({"type": "integer"}, " 12 ", 12),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "array"}, "['a', (1, None)]", ["a", [1, None]]),
+        ({"type": "array"}, "[1, 2", "[1, 2"),
+        ({"type": "array"}, "__import__('os')", "__import__('os')"),
+        ({"type": ["array", "null"]}, "[1,2]", [1, 2]),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["string", "null"]}, "nullify", "nullify"),
+        ({"type": "string", "nullable": True}, "None", None),
+        ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "007", "007"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "7", "7"),
+        ({"anyOf": [{"$ref": "#/$defs/count"}, {"type": "null"}]}, "7", 7),
+        ({"allOf": [{"$ref": "#/$defs/word"}]}, "7", "7"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/loop"}, "7", 7),
+        ({"type": 5, "enum": "x", "anyOf": 3}, "7", 7),
+        ({}, '{"a": 1}', {"a": 1}),
+        ({}, "plain words", "plain words"),
+    ],
+)
+def test_the_schema_gives_a_raw_value_its_type(schema, raw, value):
+    defs = {"count": {"type": "integer"}, "word": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}
+    text = f"<tool_call>\n<function=set>\n<parameter=v>\n{raw}\n</parameter>\n</function>\n</tool_call>"
+    assert read(text, syntax("qwen_xml", with_value(schema, **{"$defs": defs})))[2] == [("set", {"v": value})]
+
+
+@pytest.mark.parametrize(
+    ("kind", "written", "value"),
+    [
+        ("integer", '"3"', 3),
+        ("object", '"{\\"a\\": 1}"', {"a": 1}),
+        ("string", '{"a":1}', '{"a":1}'),
+        ("string", "1.10", "1.10"),
+        ("string", "null", None),
+        ("string", '"raw\nline"', "raw\nline"),
+        ("string", r'"\ud83d\ude00 \ud83d \u00e9 \d \u12"', "😀 \ufffd é \\d \\u12"),
+        ("array", "[1, 2,]", [1, 2]),
+    ],
+)
+def test_json_values_are_mended_and_typed(kind, written, value):
+    text = f'<tool_call>{{"name": "set", "arguments": {{"v": {written}}}}}</tool_call>'
+    assert read(text, syntax(tools=with_value({"type": kind})))[2] == [("set", {"v": value})]
+
+
+def test_nested_tags_become_lists_and_objects():
+    item = {"type": "object", "properties": {"id": {"type": "string"}, "n": {"type": "integer"}}}
+    text = '<tool_call><invoke name="set"><v><item><id>1</id><n>2</n></item></v></invoke></tool_call>'
+    tools = with_value({"type": "array", "items": item})
+    calls = read(text.replace("<", "]<]minimax[>[<"), syntax("minimax_m3", tools))[2]
+    assert calls == [("set", {"v": [{"id": "1", "n": 2}]})]
+
+
+STRAY = [
+    READ_JSON,
+    f"[{READ_JSON}]",
+    f"```json\n{READ_JSON}\n```",
+    f"```\n[{READ_JSON}]\n```",
+    f"{READ_JSON}\n</tool_call>",
+    f"<tool_call>\n{READ_JSON}",
+    '<tool_call>{"arguments": {"path": "a.py"}, "name": "read"}</tool_call>',
+    '{"type": "function", "function": {"name": "read", "arguments": "{\\"path\\": \\"a.py\\"}"}}',
+    "{'tool': 'read', 'args': {'path': 'a.py'}}",
+    f"<tool_use>{READ_JSON}</tool_use>",
+    '<tool_use>\n<name>read</name>\n<arguments>{"path": "a.py"}</arguments>\n</tool_use>',
+    "<tool_use><tool_name>read</tool_name><parameters><path>a.py</path></parameters></tool_use>",
+    '<tool_use name="read">{"path": "a.py"}</tool_use>',
+    '<function_calls><invoke name="read"><parameter name="path">a.py</parameter></invoke></function_calls>',
+    "<function=read>\n<parameter=path>\na.py\n</parameter>\n</function>\n</tool_call>",
+    "<tool_call>\n<function=read>\n<parameter=path>\na.py\n</parameter>",
+    "```yaml\ntool: read\narguments:\n  path: a.py\n```",
+    "tool_call:\n  name: read\n  args: {path: a.py}",
+    'TOOL: read ARGS: {"path": "a.py"}',
+    'TOOL: read\nARGS: {"path": "a.py"}',
+]
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen_xml"])
+@pytest.mark.parametrize("call", STRAY)
+def test_a_stray_call_is_recovered(call, format):
+    assert read("Looking.\n" + call, syntax(format)) == ("", "Looking.", [READ])
+
+
+@pytest.mark.parametrize("call", STRAY)
+def test_a_stray_call_to_an_undeclared_tool_is_text(call):
+    text = "Looking.\n" + call.replace("read", "burn")
+    assert read(text, syntax("gemma4")) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Use the <think> tag, or </think>.",
+        "  A <tool_call> is a tag.\n\n",
+        '{"name": "ls"}',
+        '{"name": "read", "description": "A definition.", "parameters": {"type": "object"}}',
+        '<tool_call>{"name": "read"}</tool_call>',
+        '```json\n{"name": "read", "arguments": {"path": \n```',
+        "name: read\nage: 3",
+        "tool: read\narguments: &a\n  path: *a",
+        "TOOL: read ARGS: none",
+    ],
+)
+def test_what_is_no_call_is_kept_exactly(text):
+    assert read(text, syntax("qwen_xml")) == ("", text, [])
+
+
+def test_well_formed_markup_may_name_any_tool_unless_none_is_declared():
+    text = FORMATS["hermes"].write([("burn", {})])
+    assert read(text, syntax()) == ("", "", [("burn", {})])
+    assert read(text, syntax(tools={})) == ("", text, [])
+
+
+def test_text_around_calls_is_kept():
+    text = f"Before.\n<tool_call>{READ_JSON}</tool_call>\nAfter."
+    assert read(text, syntax()) == ("", "Before.\nAfter.", [READ])
+
+
+@pytest.mark.parametrize(
+    ("rest", "counts"), [("", True), ("\n</think>\n", True), ("\n</think>\nNo.", False), (" Or not.", False)]
+)
+def test_a_call_in_a_thought_counts_only_if_the_turn_ends_there(rest, counts):
+    call = f"<tool_call>{READ_JSON}</tool_call>"
+    reasoning, _, calls = read(f"Hmm. {call}{rest}", syntax(starts_thinking=True))
+    assert (calls, call in reasoning) == ([READ] * counts, not counts)
+
+
+def test_a_thought_that_the_limit_cut_is_only_reasoning():
+    text = f"Hmm. <tool_call>{READ_JSON}</tool_call>"
+    assert scan(syntax(starts_thinking=True), text, truncated=True) == [Reasoning(text)]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values())
+def test_every_layout_splits_reasoning_from_the_answer(layout):
+    text = f"\nWhy\n\nnot.\n{layout.closing}{layout.answer}\n\n  Four."
+    assert read(layout.opening + text, syntax(layout=layout)) == ("Why\n\nnot.", "  Four.", [])
+    assert read(text, syntax(layout=layout, starts_thinking=True)) == ("Why\n\nnot.", "  Four.", [])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to=functions.read <|constrain|>json",
+        "<|channel|>commentary to=functions.read",
+        "<|channel|>analysis to=functions.read code",
+        " to=functions.read<|channel|>commentary json",
+    ],
+)
+def test_harmony_calls_are_read_in_either_order(header):
+    turn = "<|end|><|start|>assistant"
+    text = f"<|channel|>analysis<|message|>Hmm{turn}<|channel|>commentary<|message|>Wait.{turn}{header}"
+    harmony = syntax("harmony", layout=LAYOUTS["<|channel|>"])
+    assert read(text + '<|message|>{"path":"a.py"}<|call|>', harmony) == ("Hmm", "Wait.", [READ])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_call_cut_anywhere_is_never_completed(format):
+    text = FORMATS[format].write([("read", {"path": "some/file"})])
+    for end in range(text.index("file") + 4):
+        scanner = Scanner(syntax(format))
+        deltas = scanner.feed(text[:end]) + scanner.end(truncated=True)
+        arguments = "".join(delta.text for delta in deltas if isinstance(delta, CallArguments))
+        assert not arguments.endswith("}")
+        assert scanner.first_broken_call == (CallStart("read") in deltas)
+
+
+def soup(rng, row, layout):
+    call = row.write([READ])
+    words = [call, layout.opening, layout.closing, layout.answer, *layout.framing, rng.choice(STRAY)]
+    pieces = [*words, *re.findall(r"<[^<>]*>|\w+|.", "".join(words), re.DOTALL), "\\", "\\u", "'", "\n", " "]
+    parts = (rng.choice([rng.choice(pieces), rng.choice(words), call[: rng.randrange(len(call))]]) for _ in range(8))
+    return "".join(part + f" Q{index}Q " * (rng.random() < 0.4) for index, part in enumerate(parts))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_any_text_gives_one_result_however_it_is_split_and_none_is_lost(format):
+    rng = random.Random(format)
+    for _ in range(40):
+        layout = rng.choice([*LAYOUTS.values()])
+        rules = syntax(format, layout=layout, starts_thinking=rng.random() < 0.3)
+        text, truncated = soup(rng, rules.format, layout), rng.random() < 0.3
+        cuts = sorted(rng.randrange(len(text)) for _ in range(len(text) // 3))
+        deltas = scan(rules, [text], truncated)
+        assert scan(rules, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)], truncated) == deltas
+        out = "".join(delta.name if isinstance(delta, CallStart) else delta.text for delta in deltas)
+        assert all(word in out for word in re.findall(r"Q\dQ", text)), (text, deltas)
+        if all(isinstance(delta, Text) for delta in deltas) and not any(each in text for each in markers(layout)):
+            assert out == text
+
+
+def markers(layout):
+    framing = (layout.opening, layout.closing, layout.answer, *layout.framing)
+    return [each.split()[0] for each in framing if each]
+
+
+@pytest.mark.parametrize(
+    ("format", "start", "unit"),
+    [
+        ("hermes", '<tool_call>{"name": "read", "arguments": {"path": "', "a\\n"),
+        ("qwen_xml", "<tool_call><function=read><parameter=path>", "</parameter> x"),
+        ("hermes", "", '{"name": '),
+        ("hermes", "", "name: read\n"),
+        ("qwen_xml", "<think>", "<tool_call><function=ls></function></tool_call>"),
+        ("gemma4", "", "<function=read><parameter=path>"),
+    ],
+)
+def test_work_grows_no_faster_than_the_text(format, start, unit, monkeypatch):
+    """Counts the characters that are held for another look, and those that are gone back over."""
+    work = []
+
+    class Counting(Source):
+        def seek(self, position):
+            work[-1] += self.position - position + 1
+            super().seek(position)
+
+        def feed(self, text):
+            super().feed(text)
+            work[-1] += len(self._text)
+
+    monkeypatch.setattr("omlx.core.chat.scanner.Source", Counting)
+    for count in (200, 800):
+        work.append(0)
+        scan(syntax(format), [start, *[unit] * count, "."])
+    assert work[1] < 4.5 * work[0]
+
+
+def test_a_malformed_call_is_flagged_and_kept_as_text():
+    text = '<tool_call>{"name": "read", "arguments": {"path": "a" "b"}}</tool_call>'
+    scanner = Scanner(replace(syntax(), recover=False))
+    start, arguments, kept = scanner.feed(text) + scanner.end()
+    assert (start, kept, scanner.first_broken_call) == (CallStart("read"), Text(text), 1)
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(arguments.text)
