@@ -8,7 +8,7 @@ from starlette.routing import Route
 
 from omlx.core.engine.service import Service
 from omlx.core.errors import InvalidRequest, OmlxError
-from omlx.server import cache, manage
+from omlx.server import cache, control, manage, metrics
 from omlx.server.lifecycle import Activity, Lifecycle
 from omlx.server.openai import chat, models
 from omlx.server.openai.common import error_body
@@ -20,9 +20,14 @@ ROUTES = [
     Route("/v1/models/{name:path}", models.retrieve),
     Route("/v1/cache/clear", cache.clear, methods=["POST"]),
     Route("/health", manage.health),
+    Route("/metrics", metrics.metrics),
     Route("/omlx/status", manage.status),
     Route("/omlx/identity", manage.identity),
     Route("/omlx/load", manage.load, methods=["POST"]),
+    Route("/omlx/unload", control.unload, methods=["POST"]),
+    Route("/omlx/pin", control.pin, methods=["POST"]),
+    Route("/omlx/cancel", control.cancel, methods=["POST"]),
+    Route("/omlx/cache/prune", control.prune, methods=["POST"]),
     Route("/omlx/stop", manage.stop, methods=["POST"]),
     Route("/omlx/cache/warm", cache.warm, methods=["POST"]),
 ]

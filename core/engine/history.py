@@ -1,6 +1,8 @@
 """What the engine has done: totals that only rise, and its latest requests. No MLX."""
 
 import logging
+import math
+import statistics
 import time
 from collections import deque
 from typing import Any
@@ -20,6 +22,8 @@ class History:
         self.outcomes: dict[str, int] = {}
         self.num_prefilled = 0
         self.num_decoded = 0
+        self.time_to_first_token: dict[str, Any] = {"median": None, "p95": None, "count": 0, "sum": 0.0}
+        self._waits: deque[float] = deque(maxlen=NUM_RECENT)
 
     def add_work(self, prefilled: int = 0, decoded: int = 0) -> None:
         self.num_prefilled += prefilled
@@ -32,11 +36,24 @@ class History:
         self.counts[name] = self.counts.get(name, Counts()) + counts_of(request)
         self.outcomes[summary["phase"]] = self.outcomes.get(summary["phase"], 0) + 1
         self.recent.append(summary)
+        if request.first_token:
+            self._add_wait(summary["time_to_first_token"])
         log.info(
             "%(id)s %(model)s %(phase)s: prompt %(prompt_tokens)d, cached %(cached_tokens)d, output %(output_tokens)d, "
             "first token %(first)s, %(decode_tokens_per_second).1f tokens/s",
             {**summary, "first": f"{request.usage().time_to_first_token:.2f} s" if request.first_token else "never"},
         )
+
+    def _add_wait(self, seconds: float) -> None:
+        """The quantiles are of the latest waits. They are worked out here, so that a poll only reads them."""
+        self._waits.append(seconds)
+        waits, before = sorted(self._waits), self.time_to_first_token
+        self.time_to_first_token = {
+            "median": statistics.median(waits),
+            "p95": waits[math.ceil(0.95 * len(waits)) - 1],
+            "count": before["count"] + 1,
+            "sum": before["sum"] + seconds,
+        }
 
 
 def counts_of(request: Request) -> Counts:

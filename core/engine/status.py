@@ -29,6 +29,7 @@ def snapshot(engine: Engine) -> dict[str, Any]:
                 "weight_bytes": model.footprint.weights,
                 "context_window": model.window,
                 "pinned": model.pinned,
+                "unloading": not (model.idle_timeout or model.pinned),
                 "idle_seconds": time.monotonic() - loaded.used,
                 "num_requests": sum(request.model is model for request in requests),
             }
@@ -52,6 +53,7 @@ def snapshot(engine: Engine) -> dict[str, Any]:
             "decoded_tokens": history.num_decoded,
             "outcomes": dict(history.outcomes),
         },
+        "time_to_first_token": history.time_to_first_token,
         "requests": [summarise(request) for request in requests],
         "recent": list(history.recent),
     }

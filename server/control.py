@@ -1,0 +1,129 @@
+"""The routes that act on a running engine: cancel a request, pin or unload a model, and prune the cache."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from starlette.background import BackgroundTask
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+
+from omlx.core.cache import housekeeping, origins
+from omlx.core.engine.engine import Engine
+from omlx.core.engine.request import Model
+from omlx.core.errors import InvalidRequest, ModelNotFound, Unavailable
+from omlx.core.settings import Settings
+from omlx.server.wire import Body, Json, read_body, service_of
+
+if TYPE_CHECKING:
+    from omlx.core.engine.loop import Loop
+
+T = TypeVar("T")
+
+_RETRY_SECONDS = 0.1
+
+
+class Cancel(Body):
+    id: str
+
+
+class Pin(Body):
+    model: str
+    pinned: bool = True
+
+
+class Unload(Body):
+    model: str
+
+
+class Prune(Body):
+    dry_run: bool = False
+
+
+async def cancel(http: Request) -> Json:
+    body, engine = await read_body(http, Cancel), service_of(http).engine
+    found = await _call(engine, lambda loop: [request for request in loop.scheduler.requests if request.id == body.id])
+    if not found:
+        raise InvalidRequest(f"No request {body.id!r} is running. It may have ended; `omlx ps` lists the others.", "id")
+    engine.cancel(found[0])
+    return Json({"id": body.id, "status": "cancelled"})
+
+
+async def pin(http: Request) -> Json:
+    """A pinned model stays loaded when it is idle and when memory is short. Pinning calls off a pending unload."""
+    body = await read_body(http, Pin)
+
+    def apply(loop: "Loop") -> None:
+        _loaded(loop, body.model).pinned = body.pinned
+
+    await _call(service_of(http).engine, apply)
+    return Json({"model": body.model, "pinned": body.pinned})
+
+
+async def unload(http: Request) -> Json:
+    """Unload now, or else once the model's requests have ended. The reply's `status` says which."""
+    body, engine = await read_body(http, Unload), service_of(http).engine
+
+    def begin(loop: "Loop") -> tuple[int, BackgroundTask | None]:
+        model, later = _loaded(loop, body.model), None
+        model.pinned = False
+        if not (num_users := _num_users(loop, model)):
+            loop.pool.unload(model)
+        elif model.idle_timeout:
+            later = BackgroundTask(_unload_later, engine, model, model.idle_timeout)
+            model.idle_timeout = 0
+        return num_users, later
+
+    num_users, later = await _call(engine, begin)
+    reply = {"model": body.model, "status": "unloading" if num_users else "unloaded", "num_requests": num_users}
+    return Json(reply, background=later)
+
+
+async def prune(http: Request) -> Json:
+    """Enforce the cap and remove what can never be used again, as `omlx cache prune` does with no options."""
+    body, service = await read_body(http, Prune), service_of(http)
+    freed = await run_in_threadpool(_prune, service.settings, body.dry_run)
+    if disk := service.engine.loop.disk:
+        disk.refresh()
+    return Json({"dry_run": body.dry_run, "files": freed.files, "bytes": freed.bytes, "reasons": freed.reasons})
+
+
+async def _call(engine: Engine, function: Callable[["Loop"], T]) -> T:
+    return await asyncio.wrap_future(engine.call(function))
+
+
+def _loaded(loop: "Loop", name: str) -> Model:
+    """Of two with one name, the later: the other's files have changed, and it is on its way out."""
+    models = {model.info.name: model for model in loop.pool.loaded}
+    if name not in models:
+        raise ModelNotFound(f"No model named {name!r} is loaded. Loaded: {', '.join(models) or 'none'}.")
+    return models[name]
+
+
+def _num_users(loop: "Loop", model: Model) -> int:
+    scheduler = loop.scheduler
+    return sum(r.model is model for r in scheduler.requests) + sum(job.model is model for job in scheduler.jobs)
+
+
+async def _unload_later(engine: Engine, model: Model, idle_timeout: float) -> None:
+    """The pool alone would wait for the whole engine to be idle. The model's next load gets its timeout back."""
+
+    def attempt(loop: "Loop") -> bool:
+        if model in loop.pool.loaded and not model.pinned:
+            if _num_users(loop, model):
+                return False
+            loop.pool.unload(model)
+        model.idle_timeout = model.idle_timeout or idle_timeout
+        return True
+
+    with contextlib.suppress(Unavailable):
+        while not await _call(engine, attempt):
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _prune(settings: Settings, dry_run: bool) -> housekeeping.Freed:
+    # A cap of 0 means that nothing new is written, and not that what is there should go.
+    cap = settings.paged_ssd_cache_max_size
+    with housekeeping.opened(settings.cache_dir, cap if cap and cap.amount else None) as store:
+        return housekeeping.prune(store, is_obsolete=origins.Obsolescence(settings.model_dir), dry_run=dry_run)
