@@ -67,6 +67,16 @@ def path(text: str) -> Path:
     return Path(text).expanduser().absolute()
 
 
+def pattern(text: str) -> str:
+    try:
+        matches_all = re.search(text, "")
+    except (re.error, RecursionError, OverflowError) as error:
+        raise OmlxError(f"{text!r} is not a regular expression: {error}. Write a literal ( or [ with a \\.") from None
+    if matches_all:
+        raise OmlxError(f"{text!r} matches even an empty line. Name the text that changes, as in '^Current time:'.")
+    return text
+
+
 def size_or_auto(text: str) -> Size | None:
     return None if text.lower() == "auto" else parse_size(text)
 
@@ -83,6 +93,12 @@ class Settings:
     hf_endpoint: str | None = setting(None, str, "URL", "Hugging Face mirror to download from.")
     trust_remote_code: bool = setting(False, switch, "", "Run the Python code that ships with a model.")
     tool_parser: str | None = setting(None, str, "FORMAT", "Read tool calls in this format, whatever the template.")
+    volatile: tuple[str, ...] = setting(
+        (), pattern, "REGEX", "Move system lines that match, such as a clock, to the end of the prompt."
+    )
+    max_tool_result_tokens: int | None = setting(
+        None, integer(100, 10**9), "N", "Cut the middle out of longer tool results."
+    )
     max_concurrent_requests: int = setting(8, integer(1, 1024), "N", "Requests that run at once.")
     memory_guard: str = setting(
         "balanced",
@@ -151,7 +167,8 @@ def choices(flags: Mapping[str, tuple[str, ...]]) -> dict[str, Choice]:
         if flags.get(name):
             chosen[name] = Choice(flags[name], flag(name))
         elif text := os.environ.get(variable(name)):
-            chosen[name] = Choice(tuple(text.split(",")) if declaration.repeated else (text,), variable(name))
+            texts = text.splitlines() if declaration.parse is pattern else text.split(",")
+            chosen[name] = Choice(tuple(texts) if declaration.repeated else (text,), variable(name))
     return chosen
 
 
@@ -160,7 +177,7 @@ def resolve(chosen: Mapping[str, Choice]) -> Settings:
     for name, choice in chosen.items():
         declaration = DECLARATIONS[name]
         try:
-            parsed = tuple(declaration.parse(text.strip()) for text in choice.texts)
+            parsed = tuple(declaration.parse(t if declaration.parse is pattern else t.strip()) for t in choice.texts)
         except OmlxError as error:
             raise OmlxError(f"{choice.source}: {error}") from None
         values[name] = parsed if declaration.repeated else parsed[-1]

@@ -35,6 +35,7 @@ def plan(prompt: Prompt, resumed: int, matched: int, stride: int) -> dict[int, M
     marks = {
         prompt.last_message: Mark("turn", eager=False),
         history_end: Mark("turn"),
+        prompt.step_end: Mark("turn"),
         prompt.system_end: Mark("system"),
     }
     near = [position for position in (resumed, *marks) if 0 <= matched - position <= HEADER_TOKENS]

@@ -12,6 +12,7 @@ from xxhash import xxh3_64_hexdigest
 from omlx.core.cache.files import Topic
 from omlx.core.chat.conversation import Conversation
 from omlx.core.chat.prompt import Prompt
+from omlx.core.chat.rewrite import Rewriter
 from omlx.core.engine.engine import Engine
 from omlx.core.engine.library import Library, Opened
 from omlx.core.engine.request import Job, Request, Sampling
@@ -54,6 +55,7 @@ class Service:
         self.settings = settings
         self.engine = Engine(settings)
         self.library = Library(settings, self.engine)
+        self._rewriter = Rewriter(settings.volatile, settings.max_tool_result_tokens)
 
     def serve(self, info: ModelInfo, typed: str) -> None:
         """Load the default model."""
@@ -72,7 +74,7 @@ class Service:
 
     def prompt(self, opened: Opened, source: Conversation | str | list[int]) -> Prompt:
         if isinstance(source, Conversation):
-            return opened.chat.prompt(source)
+            return self._rewriter.prompt(opened.chat, source)
         if isinstance(source, str):
             return Prompt(opened.chat.encode(source), text=source)
         _check_tokens(source, opened, "prompt")
@@ -95,7 +97,7 @@ class Service:
                 opened.chat.reply(conversation, prompt, query.stop),
                 dataclasses.replace(sampling, seed=sampling.seed + (choice << 64)),
                 room if query.max_tokens is None else min(query.max_tokens, room),
-                topic=_topic(conversation, prompt),
+                topic=_topic(conversation and self._rewriter.without_volatile(conversation)[0], prompt),
                 client=caller.client,
                 arrived=caller.arrived,
             )
