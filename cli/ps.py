@@ -1,0 +1,109 @@
+"""omlx ps"""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from omlx.cli.options import json_option
+from omlx.cli.output import note, print_facts, print_json, print_table
+from omlx.core.units import format_size
+from omlx.server import address
+from omlx.server.client import Client, Unreachable
+from omlx.tui import words
+from omlx.tui.source import Row, Status, memory_shares, read_status, requests_of
+
+_TIMEOUT = 10.0
+_NUM_RECENT = 5
+
+
+def engine_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    url = click.option("--url", metavar="URL", help="A server to watch, in place of this machine's engine.")
+    key = click.option("--api-key", metavar="KEY", envvar="OMLX_API_KEY", help="Its key. Default: OMLX_API_KEY.")
+    return url(key(command))
+
+
+def client_of(url: str | None, api_key: str | None, timeout: float) -> Client:
+    return Client(url or address.socket_path(), api_key, timeout)
+
+
+@click.command(short_help="Show the loaded models and the requests.")
+@engine_options
+@json_option
+def ps(url: str | None, api_key: str | None, as_json: bool) -> None:
+    """\b
+    omlx ps
+    omlx ps --url http://studio.local:8000 --json
+
+    Show once what `omlx top` shows live: memory, the cache, loaded models, and running and recent requests.
+    """
+    print_snapshot(url, api_key, as_json)
+
+
+def print_snapshot(url: str | None, api_key: str | None, as_json: bool) -> None:
+    """No engine on this machine is an answer. None at a URL, or one that hangs, is an error."""
+    try:
+        status = read_status(client_of(url, api_key, _TIMEOUT))
+    except Unreachable as error:
+        if url or isinstance(error.__cause__, TimeoutError):
+            raise
+        status = None
+    if as_json:
+        print_json({"running": status is not None, **(status or {})})
+    elif status:
+        print_facts({name: words.literal(fact) for name, fact in _facts(status).items()})
+        _print_models(status["models"])
+        _print_requests(requests_of(status)[: len(status["requests"]) + _NUM_RECENT])
+    else:
+        note("No engine is running. `omlx run MODEL` or `omlx serve MODEL` starts one.")
+
+
+def _facts(status: Status) -> dict[str, str]:
+    cache, batch, shares = status["cache"], status["batch"], memory_shares(status)
+    split = "weights {}, live KV {}, cache {}".format(*map(format_size, shares))
+    in_ram, on_disk = (words.out_of(cache[f"{tier}_bytes"], cache[f"{tier}_cap"]) for tier in ("ram", "disk"))
+    hits = f"{cache['ram_hit_rate']:.0%} from RAM, {cache['ssd_hit_rate']:.0%} from SSD"
+    return {
+        "Engine": words.engine(status),
+        **({"Problem": status["problem"]} if status["problem"] else {}),
+        "Memory": f"{words.out_of(sum(shares), status['memory']['ceiling'])} ({split})",
+        "Cache": f"RAM {in_ram}, disk {on_disk}",
+        "Hits": f"{hits}, about {words.duration(cache['seconds_saved'])} saved",
+        "Batch": f"{batch['running']} of {batch['limit']} running, {batch['waiting']} queued",
+        "TTFT": words.first_tokens(status),
+    }
+
+
+def _print_models(models: list[Row]) -> None:
+    rows = [
+        (
+            model["name"],
+            model["kind"],
+            format_size(model["weight_bytes"]),
+            f"{model['context_window']:,}",
+            words.activity(model) + (", pinned" if model["pinned"] else ""),
+        )
+        for model in models
+    ]
+    if rows:
+        click.echo()
+        print_table(("MODEL", "KIND", "SIZE", "CONTEXT", "STATE"), rows, right=("SIZE", "CONTEXT"))
+
+
+def _print_requests(requests: list[Row]) -> None:
+    rows = [
+        (
+            request["id"],
+            request["client"] or "-",
+            request["model"],
+            words.phase(request) + (f" {int(100 * words.progress(request))}%" if request["phase"] == "prefill" else ""),
+            *(f"{request[f'{part}_tokens']:,}" for part in ("prompt", "cached", "output")),
+            words.duration(request["time_to_first_token"]),
+            words.speed(request["decode_tokens_per_second"]),
+        )
+        for request in requests
+    ]
+    if rows:
+        click.echo()
+        figures = ("PROMPT", "CACHED", "OUTPUT", "TTFT", "TOK/S")
+        print_table(("ID", "CLIENT", "MODEL", "PHASE", *figures), rows, right=figures)

@@ -1,0 +1,123 @@
+"""What opens over the dashboard: a request, a question and the help."""
+
+from typing import ClassVar, TypeVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
+from textual.content import Content
+from textual.screen import ModalScreen
+from textual.widgets import Static
+
+from omlx.tui import words
+from omlx.tui.draw import BLUE, CYAN, GREEN, MAGENTA, RED, YELLOW, bar, lines, text
+from omlx.tui.panels import dim, title
+from omlx.tui.source import Row
+from omlx.tui.tables import PHASE_STYLES, clock
+
+T = TypeVar("T")
+
+_BAR_WIDTH = 40
+_HELP = {
+    "↑ ↓ j k": "Select a request or a model; also PgUp, PgDn, Home and End",
+    "tab": "Move between the requests and the models",
+    "enter": "Open the request: where its wait went, and why",
+    "c": "Cancel the request",
+    "p": "Pin the model, so that it stays loaded, or unpin it",
+    "u": "Unload the model, once its requests have ended",
+    "x": "Prune the cache of what can never be used again",
+    "q": "Quit. The engine goes on.",
+}
+_NOTES = (
+    "TTFT is the time to first token, from the request's arrival.",
+    "Its median and p95 are of the last 200 requests that got a token.",
+    "Hit rates are shares of the prompt tokens since the engine started.",
+    "Charts move a column each second; the cache's, each request.",
+)
+
+
+def keys(**labels: str) -> Content:
+    return text("  ").join(text((key, f"bold {BLUE}"), " ", dim(label)) for key, label in labels.items())
+
+
+class Dialog(ModalScreen[T]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q", "dismiss")]
+
+    def __init__(self, heading: Content, body: Content, hints: Content) -> None:
+        super().__init__()
+        self.body = Static(body)
+        self._box = VerticalScroll(self.body)
+        self._box.border_title, self._box.border_subtitle = heading, hints
+
+    def compose(self) -> ComposeResult:
+        yield self._box
+
+
+class Confirm(Dialog[bool]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("y", "dismiss(True)"), Binding("n", "dismiss(False)")]
+
+    def __init__(self, question: str, consequence: str) -> None:
+        super().__init__(title(question, ""), text(consequence), keys(y="yes", n="no"))
+
+
+class Help(Dialog[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("question_mark", "dismiss")]
+
+    def __init__(self) -> None:
+        rows = [text((f"{key:<9}", f"bold {BLUE}"), meaning) for key, meaning in _HELP.items()]
+        super().__init__(title("Help", ""), lines([*rows, text(), *map(dim, _NOTES)]), keys(esc="close"))
+
+
+class Detail(Dialog[None]):
+    """Follows its request while that runs. `why` is the cache's explanation, or the reason that there is none."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "dismiss")]
+
+    def __init__(self, request: Row) -> None:
+        self.request = request
+        self.why: Row | str = "Asking the cache…"
+        super().__init__(title("Request", request["id"]), self._describe(), keys(esc="close"))
+
+    def redraw(self) -> None:
+        self.body.update(self._describe())
+
+    def _describe(self) -> Content:
+        request = self.request
+        state = (words.phase(request), PHASE_STYLES.get(request["phase"], ""))
+        speed = words.speed(request["decode_tokens_per_second"])
+        output = f", {words.counted(request['output_tokens'], 'token')} at {speed} tok/s" if speed != "-" else ""
+        sender = text(request["client"] or "A client", dim(" to "), request["model"], dim(f" at {clock(request)}"))
+        return lines([sender, text(state, output), *_wait(request), *_prompt(request), *_explanation(self.why)])
+
+
+def _wait(request: Row) -> list[Content]:
+    seconds, first = request["seconds"], request["time_to_first_token"]
+    total = sum(seconds.values())
+    rows = [
+        _share(name, words.duration(seconds[name]), seconds[name], total, PHASE_STYLES[name] or MAGENTA)
+        for name in ("queue", "load", "restore", "prefill")
+    ]
+    summary = f"none after {words.duration(total)}" if first is None else words.duration(first)
+    return [text(), title("Time to first token", summary), *rows]
+
+
+def _prompt(request: Row) -> list[Content]:
+    total, computed = request["prompt_tokens"], max(0, request["ready_tokens"] - request["cached_tokens"])
+    parts = (("RAM", request["ram_tokens"], CYAN), ("SSD", request["ssd_tokens"], BLUE), ("computed", computed, YELLOW))
+    rows = [_share(name, f"{count:,}", count, total, colour) for name, count, colour in parts]
+    return [text(), title("Prompt", words.counted(total, "token")), *rows]
+
+
+def _share(name: str, figure: str, part: float, whole: float, colour: str) -> Content:
+    share = part / whole if whole else 0
+    return text(dim(f"  {name:<9}"), f"{figure:>9}  ", bar(round(share, 2), _BAR_WIDTH, colour), dim(f"{share:>6.0%}"))
+
+
+def _explanation(why: Row | str) -> list[Content]:
+    if isinstance(why, str):
+        return [text(), text(title("Why", ""), "  ", dim(why))]
+    rows = [text(), title("Why", why["summary"])]
+    for name, colour in (("before", RED), ("after", GREEN)):
+        if why[name] is not None:
+            rows.append(text(dim(f"  {name:<9}"), (why[name], colour)))
+    return [*rows, title("Fix", why["fix"])] if why["fix"] else rows
