@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
-from typing import Any, Protocol
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
 
 import orjson
 from sse_starlette import EventSourceResponse
@@ -12,13 +13,16 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from omlx.core.chat.prompt import Prompt
 from omlx.core.engine.engine import Engine
 from omlx.core.engine.events import Event, Failed, Finished, Token
-from omlx.core.engine.library import Opened
 from omlx.core.engine.request import Request
-from omlx.core.engine.service import Caller, Query
+from omlx.core.engine.service import Caller, Query, Service
 from omlx.core.errors import Unavailable
 from omlx.server.wire import Json, service_of
+
+if TYPE_CHECKING:
+    from omlx.core.chat.model import ChatModel
 
 HEARTBEAT_SECONDS = 5.0
 # Nobody reads it: the client has gone.
@@ -26,6 +30,16 @@ _CLIENT_CLOSED = 499
 
 # The data of one server-sent event. One with a "type" is sent under that name.
 Frame = dict[str, Any] | str
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """What a writer knows before the first token. There is a prompt for each choice."""
+
+    id: str
+    model: str
+    chat: "ChatModel"
+    prompts: list[Prompt]
 
 
 class Writer(Protocol):
@@ -41,15 +55,14 @@ class Writer(Protocol):
 
 
 async def respond(
-    http: HttpRequest, caller: Caller, query: Query, make_writer: Callable[[Opened, str], Writer], stream: bool
+    http: HttpRequest, caller: Caller, queries: Sequence[Query], make_writer: Callable[[Accepted], Writer], stream: bool
 ) -> Response:
-    """`make_writer` is given the model and the request's id. Whatever can be refused is, before any header."""
+    """The queries' choices are numbered in one row. Whatever can be refused is, before any header."""
     service = service_of(http)
     if problem := service.engine.problem:
         raise Unavailable(problem)
-    opened, requests = await run_in_threadpool(service.prepare, query, caller)
-    writer = make_writer(opened, requests[0].id)
-    frames = _frames(service.engine, requests, writer)
+    requests, writer = await run_in_threadpool(_prepare, service, queries, caller, make_writer)
+    frames = _frames(service.engine, requests, writer, stream)
     if stream:
         return EventSourceResponse(_encoded(frames, writer), ping=0)
     return Json(writer.body()) if await unless_disconnected(http, _exhaust(frames)) else Response(None, _CLIENT_CLOSED)
@@ -73,6 +86,15 @@ async def run_to_end(engine: Engine, request: Request) -> None:
     async with contextlib.aclosing(_events(engine, [request])) as events:
         async for _ in events:
             pass
+
+
+def _prepare(
+    service: Service, queries: Sequence[Query], caller: Caller, make_writer: Callable[[Accepted], Writer]
+) -> tuple[list[Request], Writer]:
+    prepared = [service.prepare(query, caller) for query in queries]
+    opened, requests = prepared[0][0], [request for _, choices in prepared for request in choices]
+    prompts = [request.prompt for request in requests]
+    return requests, make_writer(Accepted(requests[0].id, opened.info.name, opened.chat, prompts))
 
 
 async def _events(engine: Engine, requests: list[Request]) -> AsyncGenerator[tuple[int, Token | Finished] | None, None]:
@@ -107,12 +129,14 @@ async def _events(engine: Engine, requests: list[Request]) -> AsyncGenerator[tup
             engine.cancel(request)
 
 
-async def _frames(engine: Engine, requests: list[Request], writer: Writer) -> AsyncGenerator[Iterable[Frame], None]:
+async def _frames(
+    engine: Engine, requests: list[Request], writer: Writer, stream: bool
+) -> AsyncGenerator[Iterable[Frame], None]:
     yield writer.start()
     async with contextlib.aclosing(_events(engine, requests)) as events:
         async for news in events:
             if news is None:
-                yield writer.heartbeat()
+                yield writer.heartbeat() if stream else ()
             elif isinstance(news[1], Token):
                 yield writer.token(news[0], news[1])
             else:

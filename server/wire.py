@@ -1,26 +1,60 @@
 """JSON in and out, and the status that each failure has in every protocol."""
 
 import json
-import logging
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import orjson
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
 from omlx.core.engine.service import Caller, Service
 from omlx.core.errors import InvalidRequest, ModelNotFound, ModelTooLarge, ModelUnusable, OmlxError, Unavailable
 
-log = logging.getLogger(__name__)
+MAX_NESTING = 100
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Stop = Annotated[str, Field(max_length=1024)]
+Stops = Annotated[list[Stop], Field(max_length=64)]
 
 _STATUSES = {InvalidRequest: 400, ModelUnusable: 400, ModelNotFound: 404, Unavailable: 503, ModelTooLarge: 507}
+
+
+class Refusal(InvalidRequest):
+    """A fault of the request that has a status, or an OpenAI error code, of its own."""
+
+    def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(message, field)
+        self.status = status
+        self.code = code
 
 
 class Body(BaseModel):
     """A field that we know is checked strictly. One that we don't is a hint, and ignored."""
 
     model_config = ConfigDict(strict=True, extra="ignore", allow_inf_nan=False)
+
+    def refuse(self, field: str, advice: str) -> None:
+        """For a field that would change the output, and that omlx cannot honour."""
+        if getattr(self, field):
+            raise InvalidRequest(f"{field}: omlx does not support this. {advice}", field)
+
+
+class Tagged(Body):
+    """An object whose `type` decides which fields it must have."""
+
+    needs: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+
+    type: str | None
+
+    @model_validator(mode="after")
+    def _has_its_fields(self) -> Self:
+        for name in self.needs.get(self.type or "", ()):
+            if name not in self.model_fields_set or getattr(self, name) is None:
+                raise ValueError(f"One of type {self.type!r} needs the field {name.rstrip('_')!r}")
+        return self
 
 
 B = TypeVar("B", bound=Body)
@@ -49,16 +83,12 @@ def caller_of(http: Request) -> Caller:
 
 
 async def read_body(http: Request, form: type[B]) -> B:
-    data = _parse(await http.body())
-    if not isinstance(data, dict):
-        raise InvalidRequest("The body must be a JSON object.")
-    try:
-        return form.model_validate(data)
-    except ValidationError as error:
-        raise _explain(error, data) from None
+    return await run_in_threadpool(_validate, await http.body(), form)
 
 
 def status_of(error: Exception) -> int:
+    if isinstance(error, Refusal):
+        return error.status
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
 
 
@@ -66,6 +96,26 @@ def message_of(error: Exception) -> str:
     if isinstance(error, OmlxError):
         return str(error)
     return f"The request failed ({type(error).__name__}: {error}). The server's log has the details."
+
+
+def _validate(raw: bytes, form: type[B]) -> B:
+    data = _parse(raw)
+    if not isinstance(data, dict):
+        raise InvalidRequest("The body must be a JSON object.")
+    _check_nesting(data)
+    try:
+        return form.model_validate(data)
+    except ValidationError as error:
+        raise _explain(error, data) from None
+
+
+def _check_nesting(data: dict[str, Any]) -> None:
+    level: list[Any] = [data]
+    for _ in range(MAX_NESTING):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return
+    raise InvalidRequest(f"The body is nested more than {MAX_NESTING} levels deep. Flatten it.")
 
 
 def _parse(raw: bytes) -> Any:

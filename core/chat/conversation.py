@@ -33,6 +33,8 @@ class Tool:
     description: str = ""
     parameters: Mapping[str, Any] = field(default_factory=dict)
     strict: bool = False
+    # Left out of the prompt's list of tools, since a message tells of it.
+    deferred: bool = False
 
 
 @dataclass(frozen=True)

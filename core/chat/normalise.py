@@ -68,6 +68,7 @@ def tool_entries(tools: Sequence[Tool]) -> list[Entry]:
             },
         }
         for tool in sorted(tools, key=lambda tool: tool.name)
+        if not tool.deferred
     ]
 
 

@@ -1,5 +1,6 @@
 """POST /v1/chat/completions."""
 
+import functools
 import secrets
 import time
 from collections.abc import Iterator
@@ -10,28 +11,25 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from omlx.core.chat.deltas import CallStart, Delta, Reasoning, Text
-from omlx.core.engine.events import Finished, Logprob, Token
-from omlx.core.engine.library import Opened
-from omlx.server.exchange import Frame, respond
+from omlx.core.engine.events import Finished, Token
+from omlx.server.blocks import Block
+from omlx.server.exchange import Accepted, Frame, respond
 from omlx.server.openai.chat_request import ChatRequest
-from omlx.server.openai.common import error_body, usage_body
+from omlx.server.openai.common import error_body, logprob_body, usage_body
 from omlx.server.wire import caller_of, read_body
-
-# JSON has no -Infinity. This is what OpenAI sends for a token that cannot be.
-_LEAST_LOGPROB = -9999.0
 
 
 async def create(http: Request) -> Response:
     caller = caller_of(http)
     body = await read_body(http, ChatRequest)
-    return await respond(http, caller, body.query(), lambda opened, id: ChatWriter(body, opened, id), bool(body.stream))
+    return await respond(http, caller, [body.query()], functools.partial(ChatWriter, body), bool(body.stream))
 
 
 @dataclass
 class _Choice:
     text: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
-    calls: list[tuple[str, str, list[str]]] = field(default_factory=list)
+    calls: list[tuple[str, Block]] = field(default_factory=list)
     logprobs: list[dict[str, Any]] = field(default_factory=list)
     finished: Finished | None = None
 
@@ -44,26 +42,29 @@ class _Choice:
             self.reasoning.append(delta.text)
             return {"reasoning_content": delta.text}
         if isinstance(delta, CallStart):
-            self.calls.append((f"call_{secrets.token_hex(12)}", delta.name, []))
+            self.calls.append((f"call_{secrets.token_hex(12)}", Block("call", delta.name)))
             return {"tool_calls": [{"index": len(self.calls) - 1, **_call(*self.calls[-1])}]}
-        self.calls[-1][2].append(delta.text)
+        self.calls[-1][1].pieces.append(delta.text)
         return {"tool_calls": [{"index": len(self.calls) - 1, "function": {"arguments": delta.text}}]}
 
     def message(self) -> dict[str, Any]:
         text = "".join(self.text)
-        message: dict[str, Any] = {"role": "assistant", "content": None if self.calls and not text else text}
+        # What the model wrote of a malformed call follows it as text, so only a call that was cut short is kept.
+        is_cut = self.finished and self.finished.reason == "length"
+        calls = [_call(id, call) for id, call in self.calls if is_cut or not call.is_broken]
+        message: dict[str, Any] = {"role": "assistant", "content": None if calls and not text else text}
         if self.reasoning:
             message["reasoning_content"] = "".join(self.reasoning)
-        if self.calls:
-            message["tool_calls"] = [_call(*call) for call in self.calls]
+        if calls:
+            message["tool_calls"] = calls
         return message
 
 
 class ChatWriter:
-    def __init__(self, request: ChatRequest, opened: Opened, request_id: str) -> None:
+    def __init__(self, request: ChatRequest, accepted: Accepted) -> None:
         self._request = request
-        self._chat = opened.chat
-        self._head = {"id": f"chatcmpl-{request_id}", "created": int(time.time()), "model": opened.info.name}
+        self._chat = accepted.chat
+        self._head = {"id": f"chatcmpl-{accepted.id}", "created": int(time.time()), "model": accepted.model}
         self._choices = [_Choice() for _ in range(request.n or 1)]
 
     def start(self) -> Iterator[Frame]:
@@ -73,7 +74,7 @@ class ChatWriter:
     def token(self, choice: int, event: Token) -> Iterator[Frame]:
         logprobs = None
         if event.logprob:
-            self._choices[choice].logprobs.append(self._logprob(event.logprob))
+            self._choices[choice].logprobs.append(logprob_body(self._chat, event.logprob))
             logprobs = {"content": self._choices[choice].logprobs[-1:]}
         for delta in [self._choices[choice].add(delta) for delta in event.deltas] or [{}]:
             yield self._chunk(choice, delta, logprobs=logprobs)
@@ -111,15 +112,8 @@ class ChatWriter:
         return {**self._head, "object": "chat.completion.chunk", "choices": [body]}
 
     def _usage(self) -> dict[str, Any]:
-        return usage_body([choice.finished.usage for choice in self._choices if choice.finished])
-
-    def _logprob(self, logprob: Logprob) -> dict[str, Any]:
-        def entry(token: int, value: float) -> dict[str, Any]:
-            data = self._chat.token_bytes(token)
-            return {"token": data.decode(errors="replace"), "logprob": max(value, _LEAST_LOGPROB), "bytes": list(data)}
-
-        return {**entry(logprob.token, logprob.value), "top_logprobs": [entry(*pair) for pair in logprob.top]}
+        return usage_body([choice.finished.usage for choice in self._choices if choice.finished], len(self._choices))
 
 
-def _call(id: str, name: str, arguments: list[str]) -> dict[str, Any]:
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": "".join(arguments)}}
+def _call(id: str, call: Block) -> dict[str, Any]:
+    return {"id": id, "type": "function", "function": {"name": call.name, "arguments": call.text}}

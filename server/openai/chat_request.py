@@ -8,16 +8,9 @@ from pydantic import Field
 from omlx.core.chat.conversation import Conversation, Message, Thinking, Tool, ToolCall
 from omlx.core.engine.service import Query
 from omlx.core.errors import InvalidRequest
-from omlx.server.openai.common import Generation
-from omlx.server.wire import Body
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-
-class Part(Body):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
+from omlx.server.openai.common import Generation, Part, pieces_of
+from omlx.server.transcript import Transcript
+from omlx.server.wire import Body, Effort
 
 
 class CalledFunction(Body):
@@ -74,22 +67,23 @@ class ChatRequest(Generation):
     thinking_budget: Annotated[int, Field(ge=0)] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     functions: list[Any] | None = None
+    continue_final_message: bool | None = None
     modalities: list[Literal["text"]] | None = None
 
     def query(self) -> Query:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-        if self.functions:
-            raise InvalidRequest("functions is the retired form of tools. Send tools instead.", "functions")
+        self.refuse("functions", "It is the retired form of tools. Send tools instead.")
+        self.refuse("continue_final_message", "Send the prompt as text to /v1/completions.")
         sampling = self.sampling((self.top_logprobs or 0) if self.logprobs else None)
         max_tokens = self.max_completion_tokens or self.max_tokens
-        return Query(self.model or "", self._conversation(), max_tokens, sampling, self.stops(), self.n or 1)
+        return Query(self.model or "", self.conversation(), max_tokens, sampling, self.stops(), self.n or 1)
 
-    def _conversation(self) -> Conversation:
+    def conversation(self) -> Conversation:
         functions = [tool.function for tool in self.tools or ()]
         choice, options = self.tool_choice, dict(self.chat_template_kwargs or {})
         return Conversation(
-            messages=tuple(_message(message, f"messages[{number}]") for number, message in enumerate(self.messages)),
+            messages=_messages(self.messages),
             tools=tuple(Tool(f.name, f.description or "", f.parameters or {}, bool(f.strict)) for f in functions),
             tool_choice="required" if isinstance(choice, WireTool) else choice or "auto",
             required_tool=choice.function.name if isinstance(choice, WireTool) else None,
@@ -115,29 +109,21 @@ class ChatRequest(Generation):
         return Thinking(enabled, self.reasoning_effort, self.thinking_budget)
 
 
-def _message(message: WireMessage, field: str) -> Message:
-    if message.content is None and message.role not in ("assistant", "tool"):
-        raise InvalidRequest(f"{field}.content: a {message.role} message needs content.", f"{field}.content")
-    calls = tuple(ToolCall(call.id, call.function.name, _arguments(call)) for call in message.tool_calls or ())
-    reasoning = message.reasoning_content or message.reasoning or ""
-    return Message(
-        message.role, _text(message.content, f"{field}.content"), reasoning, calls, message.tool_call_id or ""
-    )
+def _messages(messages: list[WireMessage]) -> tuple[Message, ...]:
+    transcript = Transcript()
+    for number, message in enumerate(messages):
+        field = f"messages[{number}].content"
+        if message.content is None and message.role not in ("assistant", "tool"):
+            raise InvalidRequest(f"{field}: a {message.role} message needs content.", field)
+        pieces = pieces_of(message.content, field)
+        if message.role == "assistant":
+            calls = (ToolCall(call.id, call.function.name, _arguments(call)) for call in message.tool_calls or ())
+            transcript.reply(pieces, message.reasoning_content or message.reasoning or "", calls)
+        else:
+            transcript.add(message.role, pieces, message.tool_call_id or "")
+    return transcript.messages()
 
 
 def _arguments(call: Call) -> str:
     arguments = call.function.arguments
     return arguments if isinstance(arguments, str) else orjson.dumps(arguments or {}).decode()
-
-
-def _text(content: str | list[Part] | None, field: str) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    texts = []
-    for number, part in enumerate(content):
-        text = part.refusal if part.type == "refusal" else part.text
-        if text is None:
-            at = f"{field}[{number}]"
-            raise InvalidRequest(f"{at}: omlx reads only text so far, and this {part.type!r} part has none.", at)
-        texts.append(text)
-    return "\n".join(texts)

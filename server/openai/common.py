@@ -1,32 +1,45 @@
-"""What OpenAI's protocols share: errors, sampling fields and usage."""
+"""What OpenAI's protocols share: content parts, sampling fields, errors, log-probabilities and usage."""
 
-from typing import Annotated, Any
+from operator import attrgetter
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field, StringConstraints
 
-from omlx.core.engine.events import Usage
+from omlx.core.engine.events import Logprob, Usage
 from omlx.core.errors import ContextOverflow, InvalidRequest, ModelNotFound
-from omlx.server.wire import Body, message_of, status_of
+from omlx.server.transcript import Attachment, Piece
+from omlx.server.wire import Body, Refusal, Stop, Stops, Tagged, message_of, status_of
+
+if TYPE_CHECKING:
+    from omlx.core.chat.model import ChatModel
 
 MAX_CHOICES = 128
+# JSON has no -Infinity. This is what OpenAI sends for a token that cannot be.
+_LEAST_LOGPROB = -9999.0
 
 TokenId = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}$")]
-Stop = Annotated[str, StringConstraints(max_length=1024)]
 
 
-class StreamOptions(Body):
-    include_usage: bool | None = None
+class Part(Tagged):
+    needs: ClassVar = dict.fromkeys(("text", "input_text", "output_text"), ("text",))
+
+    type: str
+    text: str | None = None
+    refusal: str | None = None
 
 
-class Generation(Body):
-    """The fields of Chat Completions and Completions alike, with those that local servers add."""
+def pieces_of(content: str | list[Part] | None, field: str) -> list[Piece]:
+    if not isinstance(content, list):
+        return [content or ""]
+    texts = (part.refusal if part.type == "refusal" else part.text for part in content)
+    return [Attachment(content[at].type, f"{field}[{at}]") if text is None else text for at, text in enumerate(texts)]
+
+
+class Sampled(Body):
+    """The fields of every request that generates, with those that local servers add."""
 
     model: str | None = None
     stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=64)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -47,6 +60,19 @@ class Generation(Body):
             "logprobs": logprobs,
         }
 
+
+class StreamOptions(Body):
+    include_usage: bool | None = None
+
+
+class Generation(Sampled):
+    """The fields of Chat Completions and Completions alike."""
+
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    stop: Stop | Stops | None = None
+
     def stops(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
@@ -66,6 +92,8 @@ def error_body(error: Exception) -> dict[str, Any]:
         )
     elif isinstance(error, ModelNotFound):
         code = "model_not_found"
+    elif isinstance(error, Refusal):
+        code = error.code
     return {
         "error": {
             "message": message,
@@ -76,15 +104,26 @@ def error_body(error: Exception) -> dict[str, Any]:
     }
 
 
-def usage_body(choices: list[Usage]) -> dict[str, Any]:
-    """The prompt counts once. Its figures are those of the choice that answered first."""
-    first = min(choices, key=lambda usage: usage.time_to_first_token)
+def logprob_body(chat: "ChatModel", logprob: Logprob) -> dict[str, Any]:
+    def entry(token: int, value: float) -> dict[str, Any]:
+        data = chat.token_bytes(token)
+        return {"token": data.decode(errors="replace"), "logprob": max(value, _LEAST_LOGPROB), "bytes": list(data)}
+
+    return {**entry(logprob.token, logprob.value), "top_logprobs": [entry(*pair) for pair in logprob.top]}
+
+
+def usage_body(choices: list[Usage], per_prompt: int) -> dict[str, Any]:
+    """Each prompt counts once, with the figures of its choice that answered first."""
+    wait = attrgetter("time_to_first_token")
+    prompts = [min(choices[start : start + per_prompt], key=wait) for start in range(0, len(choices), per_prompt)]
+    first = min(prompts, key=wait)
+    num_prompt = sum(usage.prompt_tokens for usage in prompts)
     num_output = sum(usage.output_tokens for usage in choices)
     return {
-        "prompt_tokens": first.prompt_tokens,
+        "prompt_tokens": num_prompt,
         "completion_tokens": num_output,
-        "total_tokens": first.prompt_tokens + num_output,
-        "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
+        "total_tokens": num_prompt + num_output,
+        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
         "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning_tokens for usage in choices)},
         "time_to_first_token": round(first.time_to_first_token, 4),
         "prompt_tokens_per_second": round(first.prefill_tokens_per_second, 2),

@@ -1,6 +1,7 @@
-"""GET /v1/models."""
+"""GET /v1/models, with the fields of OpenAI's list and of Anthropic's."""
 
 import contextlib
+from datetime import UTC, datetime
 from typing import Any
 
 from starlette.requests import Request
@@ -16,7 +17,8 @@ def list_models(http: Request) -> Json:
     for info in library.usable():
         with contextlib.suppress(ModelUnusable):
             cards.append(_card(library, info))
-    return Json({"object": "list", "data": cards})
+    first, last = (cards[0]["id"], cards[-1]["id"]) if cards else (None, None)
+    return Json({"object": "list", "data": cards, "has_more": False, "first_id": first, "last_id": last})
 
 
 def retrieve(http: Request) -> Json:
@@ -25,14 +27,19 @@ def retrieve(http: Request) -> Json:
 
 
 def _card(library: Library, info: ModelInfo) -> dict[str, Any]:
-    window = library.describe(info).model.window
+    window, created = library.describe(info).model.window, int(info.path.stat().st_mtime)
     return {
         "id": info.name,
         "object": "model",
-        "created": int(info.path.stat().st_mtime),
+        "created": created,
         "owned_by": "omlx",
         "kind": info.kind,
-        # Clients look for the window under either name.
+        "type": "model",
+        "display_name": info.name,
+        "created_at": datetime.fromtimestamp(created, UTC),
+        "lifecycle": "active",
+        # Clients look for the window under any of these names.
+        "max_input_tokens": window,
         "context_length": window,
         "max_model_len": window,
     }

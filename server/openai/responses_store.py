@@ -1,0 +1,56 @@
+"""The responses that a later request may build on. They are kept in memory only, and the least used go first."""
+
+from collections import OrderedDict
+from typing import Any
+
+import orjson
+
+from omlx.server.openai.responses_request import Item
+from omlx.server.wire import Refusal
+
+MAX_RESPONSES = 1024
+MAX_BYTES = 128 * 2**20
+
+
+class Store:
+    """For the event loop's thread. Each entry holds its whole history, so that it outlives those before it."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[str, bytes] = OrderedDict()
+        self._num_bytes = 0
+
+    def put(self, response: dict[str, Any], items: list[Item]) -> None:
+        history = [item.model_dump(exclude_unset=True) for item in items]
+        entry = self._entries[response["id"]] = orjson.dumps({"response": response, "input": history})
+        self._num_bytes += len(entry)
+        while len(self._entries) > MAX_RESPONSES or self._num_bytes > MAX_BYTES:
+            self._num_bytes -= len(self._entries.popitem(last=False)[1])
+
+    def response(self, id: str) -> Any:
+        return self._get(id)["response"]
+
+    def delete(self, id: str) -> None:
+        self._get(id)
+        self._num_bytes -= len(self._entries.pop(id))
+
+    def history(self, id: str) -> list[Item]:
+        """All that the response was given, and all that it said."""
+        entry = self._get(id, 400, "previous_response_id", "previous_response_not_found")
+        return [Item.model_validate(item) for item in (*entry["input"], *entry["response"]["output"])]
+
+    def resolve(self, item: Item) -> Item:
+        """The item itself, or the one that it refers to. An item's id holds its response's."""
+        if item.type != "item_reference" or not item.id:
+            return item
+        id = "resp_" + item.id.partition("_")[2].partition("_")[0]
+        for stored in self.response(id)["output"] if id in self._entries else ():
+            if stored["id"] == item.id:
+                return Item.model_validate(stored)
+        raise Refusal(404, f"Item {item.id!r} is not in the store. Send the item itself.", "input")
+
+    def _get(self, id: str, status: int = 404, field: str | None = None, code: str | None = None) -> Any:
+        if id not in self._entries:
+            cause = "Only recent responses are kept, and none over a restart. Send the whole conversation as input."
+            raise Refusal(status, f"Response {id!r} was not found. {cause}", field, code)
+        self._entries.move_to_end(id)
+        return orjson.loads(self._entries[id])

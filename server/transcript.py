@@ -1,0 +1,106 @@
+"""What every protocol does alike to the messages that it reads: text parts, attachments and sealed reasoning."""
+
+import base64
+import contextlib
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import orjson
+
+from omlx.core.chat.conversation import Message, Role, Tool, ToolCall
+from omlx.core.errors import InvalidRequest
+
+_SEAL = "omlx1."
+# Chat Completions has no place for an image in a tool's result, so agents send it next, in a message that says so.
+_OF_A_RESULT = re.compile(r"attached .{0,20}from tool result", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A part that is not text. Its data is never read, and its address never fetched."""
+
+    type: str
+    field: str
+
+    @property
+    def kind(self) -> str:
+        return next((kind for kind in ("image", "audio", "video") if kind in self.type), "file")
+
+
+Piece = str | Attachment
+
+
+class Transcript:
+    """Collects messages in order."""
+
+    def __init__(self) -> None:
+        self._messages: list[Message] = []
+        self._unanswered: Attachment | None = None
+
+    def add(self, role: Role, pieces: Sequence[Piece], tool_call_id: str = "") -> None:
+        text = _text(pieces)
+        if role == "user":
+            is_result = self._last_role == "tool" and _OF_A_RESULT.match(text)
+            attachments = (piece for piece in pieces if isinstance(piece, Attachment) and not is_result)
+            self._unanswered = next(attachments, None)
+        self._messages.append(Message(role, text, tool_call_id=tool_call_id))
+
+    def reply(self, pieces: Sequence[Piece] = (), reasoning: str = "", calls: Iterable[ToolCall] = ()) -> None:
+        """Start a turn of the assistant."""
+        self._unanswered = None
+        self._messages.append(Message("assistant", _text(pieces), reasoning, tuple(calls)))
+
+    def extend_reply(self, pieces: Sequence[Piece] = (), reasoning: str = "", calls: Iterable[ToolCall] = ()) -> None:
+        """Add to the assistant's turn, for protocols that send one in several parts."""
+        if self._last_role != "assistant":
+            self.reply()
+        turn = self._messages[-1]
+        self._messages[-1] = replace(
+            turn,
+            content=_text([turn.content, *pieces]),
+            reasoning=_text([turn.reasoning, reasoning]),
+            tool_calls=(*turn.tool_calls, *calls),
+        )
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether there is more than instructions."""
+        return any(message.role not in ("system", "developer") for message in self._messages)
+
+    def messages(self) -> tuple[Message, ...]:
+        """Refuses an attachment in the newest question. To refuse an older one would end the conversation."""
+        if found := self._unanswered:
+            raise InvalidRequest(
+                f"{found.field}: omlx does not understand {found.kind} input yet ({found.type}). Send text only.",
+                found.field,
+            )
+        return tuple(self._messages)
+
+    @property
+    def _last_role(self) -> Role | None:
+        return self._messages[-1].role if self._messages else None
+
+
+def introduce(tool: Tool) -> str:
+    """A deferred tool, as the model reads of it where it is loaded."""
+    about = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return f"You can now call this tool: {orjson.dumps(about).decode()}"
+
+
+def seal(reasoning: str) -> str:
+    """Reasoning as the opaque text that clients send back. It is encoded and not encrypted, so it needs no key."""
+    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+
+
+def unseal(sealed: str | None) -> str:
+    """Empty for what another server sealed."""
+    if sealed and sealed.startswith(_SEAL):
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(sealed.removeprefix(_SEAL)).decode()
+    return ""
+
+
+def _text(pieces: Sequence[Piece]) -> str:
+    note = "[{} omitted: this model reads only text]".format
+    return "\n".join(piece if isinstance(piece, str) else note(piece.kind) for piece in pieces if piece)
