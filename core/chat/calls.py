@@ -8,7 +8,7 @@ from omlx.core.chat.deltas import CallArguments, CallStart, Delta, Text
 from omlx.core.chat.described import YAML_STARTS, read_described
 from omlx.core.chat.formats import STRAY_FORMATS, Format
 from omlx.core.chat.schema import Schema
-from omlx.core.chat.source import Malformed, Source, Step, lead
+from omlx.core.chat.source import Malformed, Sink, Source, Step, lead
 
 Emit = Callable[[Delta], object]
 
@@ -28,6 +28,7 @@ def _candidates(own: Format, recover: bool) -> dict[Format, tuple[str, ...]]:
         # A row with no head stands for calls that are described, and not written in any format.
         described = [Format(opening, "", separator=",", closing=closing) for opening, closing in _WRAPPERS.items()]
         lists = [replace(row, opening=row.opening + " [", closing="] " + row.closing) for row in described]
+        described[-1] = replace(described[-1], closing="</tool_call>")  # Half a wrapper may be left.
         formats += [replace(own, head="", tail="", other_heads=()), *STRAY_FORMATS, *lists, *described]
     starts = {}
     for row in formats:
@@ -96,43 +97,60 @@ class CallReader:
         start = self._reached = source.position
         wrapped = yield from source.skip(row.opening)
         may_start = wrapped or (self._recover and bool(lead(row.head)))
-        if not may_start or not (yield from self._call(row, start, wrapped, emit, streams)):
+        if not may_start or not (yield from self._call(row, wrapped, emit, streams, start)):
             self._failed_until[index] = self._reached
             source.seek(start)
             return False
         while True:
             end = source.position
             more = yield from source.skip(row.separator)
-            if not more or not (yield from self._call(row, source.position, wrapped, emit, streams)):
+            if not more or not (yield from self._call(row, wrapped, emit, streams, source.position)):
                 source.seek(end)
                 yield from source.skip(row.closing)
                 return True
 
-    def _call(self, row: Format, start: int, wrapped: bool, emit: Emit, streams: bool) -> Step[bool]:
-        source, held = self._source, list[Delta]()
-        started = False
+    def _call(self, row: Format, wrapped: bool, emit: Emit, streams: bool, start: int) -> Step[bool]:
+        held: list[Delta] = []
         try:
             if not row.head:
-                name, arguments = yield from read_described(source, self._tools, bool(row.marker))
+                name, arguments = yield from read_described(self._source, self._tools, bool(row.marker))
                 held += [CallStart(name), CallArguments(arguments)]
-            elif name := (yield from self._head(row, wrapped, trusted=streams and wrapped and bool(row.marker))):
-                started, out = streams, emit if streams else held.append
-                out(CallStart(name))
-                schema = self._tools.get(name, Schema())
-                yield from row.codec.read(source, schema, _ends(row, wrapped), lambda text: out(CallArguments(text)))
-                yield from source.skip(row.tail, *row.other_tails)
-            else:
+            elif not (name := (yield from self._head(row, wrapped, streams and wrapped and bool(row.marker)))):
                 return False
+            elif streams:
+                yield from self._stream(row, wrapped, name, start)
+            else:
+                held.append(CallStart(name))
+                yield from self._arguments(row, wrapped, name, lambda text: held.append(CallArguments(text)))
         except Malformed:
-            self._reached = source.position
-            if started:
-                self.first_broken = self.first_broken or self._num_calls
-                if not source.truncated or (yield from source.peek()):
-                    emit(Text(source.since(start)))
-            return started
+            self._reached = self._source.position
+            return False
         for delta in held:
             emit(delta)
         return True
+
+    def _stream(self, row: Format, wrapped: bool, name: str, start: int) -> Step[None]:
+        """A call cannot be taken back once it has started, so one that goes wrong is flagged, and its text kept."""
+        source = self._source
+        sent = source.position
+
+        def write(text: str) -> None:
+            nonlocal sent
+            sent = source.position
+            self._emit(CallArguments(text))
+
+        self._emit(CallStart(name))
+        try:
+            yield from self._arguments(row, wrapped, name, write)
+        except Malformed:
+            self.first_broken = self.first_broken or self._num_calls
+            yield from source.run()
+            was_cut = not (yield from source.peek()) and source.truncated
+            self._emit(CallArguments(source.since(sent)) if was_cut else Text(source.since(start)))
+
+    def _arguments(self, row: Format, wrapped: bool, name: str, write: Sink) -> Step[None]:
+        yield from row.codec.read(self._source, self._tools.get(name, Schema()), _ends(row, wrapped), write)
+        yield from self._source.skip(row.tail, *row.other_tails)
 
     def _head(self, row: Format, wrapped: bool, trusted: bool) -> Step[str]:
         """The name of the tool, once it is sure that arguments follow."""

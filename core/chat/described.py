@@ -40,7 +40,8 @@ def read_described(source: Source, tools: Mapping[str, Schema], marked: bool) ->
             arguments = json.dumps(arguments, allow_nan=False) if is_json else conform(arguments, tools[name])
     if not isinstance(arguments, str):
         raise Malformed
-    return name, _retyped(arguments, tools[name])
+    # An escape in YAML can spell half a surrogate pair.
+    return name, _retyped(arguments.encode(errors="replace").decode(), tools[name])
 
 
 def _json(source: Source) -> Step[dict[str, Any]]:
@@ -70,7 +71,7 @@ def _yaml(source: Source, tools: Mapping[str, Schema]) -> Step[dict[str, Any]]:
     source.seek(end)
     block = source.since(start) + "\n"
     if not cut_short and any(name in block for name in tools):
-        with suppress(yaml.YAMLError, RecursionError, ValueError):
+        with suppress(yaml.YAMLError, RecursionError, ValueError, OverflowError):
             # An alias can blow a few lines up to gigabytes.
             if not any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(block, yaml.BaseLoader)):
                 return dict(yaml.load(block, yaml.BaseLoader))

@@ -37,7 +37,7 @@ class _Tokens:
 
 @dataclass(frozen=True)
 class Encoded:
-    """A prompt's tokens. Stretch number `i` starts at character `starts[i]` and token `firsts[i]`, with `markers[i]`."""
+    """A prompt's tokens. Stretch `i` starts at character `starts[i]` and token `firsts[i]`, with `markers[i]`."""
 
     text: str
     tokens: list[int]

@@ -55,12 +55,15 @@ class Format:
         return codec.opening + codec.separator.join(fields) + codec.closing
 
 
+_NAMED = '{"name": "$name", "arguments": '
+
+
 def _each(opening: str, head: str, codec: Codec, tail: str, closing: str) -> Format:
     """Every call has a wrapper of its own."""
     return Format(opening, head, codec, tail, f"{closing}\n{opening}", closing)
 
 
-def _listed(opening: str, closing: str = "", head: str = '{"name": "$name", "arguments": ') -> Format:
+def _listed(opening: str, closing: str = "", head: str = _NAMED) -> Format:
     """The calls are a JSON list."""
     return Format(opening + "[", head, JSON, "}", ", ", "]" + closing, other_tails=(', "id": "$id"}',))
 
@@ -76,7 +79,6 @@ def _deepseek(head: str, tail: str) -> Format:
     return Format("<｜tool▁calls▁begin｜>", head, JSON, tail, closing="<｜tool▁calls▁end｜>")
 
 
-_NAMED = '{"name": "$name", "arguments": '
 _LLAMA = '{"name": "$name", "parameters": '
 _COHERE = '{"tool_name": "$name", "parameters": '
 _PYTHON = Bracketed("(", ")", "=", separator=", ")
@@ -86,10 +88,16 @@ _M3 = "]<]minimax[>["
 FORMATS = {
     "hermes": _each("<tool_call>\n", _NAMED, JSON, "}", "\n</tool_call>"),
     "qwen_xml": _each(
-        "<tool_call>\n", "<function=$name>\n", replace(_PARAMETER, frame=("\n", "\n")), "\n</function>", "\n</tool_call>"
+        "<tool_call>\n",
+        "<function=$name>\n",
+        replace(_PARAMETER, frame=("\n", "\n")),
+        "\n</function>",
+        "\n</tool_call>",
     ),
     "seed": _each("<seed:tool_call>\n", "<function=$name>\n", _PARAMETER, "\n</function>", "\n</seed:tool_call>"),
-    "glm": Format("", "<tool_call>$name\n", Tags("<arg_key>$key</arg_key>\n<arg_value>", "</arg_value>"), "\n</tool_call>"),
+    "glm": Format(
+        "", "<tool_call>$name\n", Tags("<arg_key>$key</arg_key>\n<arg_value>", "</arg_value>"), "\n</tool_call>"
+    ),
     "hy3": Format(
         "<tool_calls:opensource>\n",
         "<tool_call:opensource>$name<tool_sep:opensource>\n",
@@ -98,14 +106,16 @@ FORMATS = {
         closing="\n</tool_calls:opensource>",
     ),
     "gemma4": Format("", "<|tool_call>call:$name", Bracketed(quote='<|"|>', sorts_keys=True), "<tool_call|>"),
-    "functiongemma": Format("", "<start_function_call>call:$name", Bracketed(quote="<escape>", sorts_keys=True), "<end_function_call>"),
+    "functiongemma": Format(
+        "", "<start_function_call>call:$name", Bracketed(quote="<escape>", sorts_keys=True), "<end_function_call>"
+    ),
     "harmony": Format(
         "",
         "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>",
         separator="<|end|><|start|>assistant",
         other_heads=tuple(
-            route + kind + "<|message|>"
-            for route in ("<|channel|>$id to=functions.$name ", "to=functions.$name <|channel|>$id ", "to=functions.$name ")
+            f"{route} {kind}<|message|>"
+            for route in ("<|channel|>$id to=functions.$name", "to=functions.$name <|channel|>$id")
             for kind in ("", "$type", "<|constrain|> $type")
         ),
     ),
@@ -137,7 +147,9 @@ FORMATS = {
         f"{_M3}</invoke>",
         closing=f"\n{_M3}</tool_call>",
     ),
-    "mistral": Format("", "[TOOL_CALLS]$name[ARGS]", other_heads=("[TOOL_CALLS]$name[CALL_ID]$id[ARGS]", "[TOOL_CALLS]$name")),
+    "mistral": Format(
+        "", "[TOOL_CALLS]$name[ARGS]", other_heads=("[TOOL_CALLS]$name[CALL_ID]$id[ARGS]", "[TOOL_CALLS]$name")
+    ),
     "mistral_json": _listed("[TOOL_CALLS] "),
     "llama": Format("", _LLAMA, JSON, "}", other_heads=("<|python_tag|> " + _LLAMA, "; " + _LLAMA)),
     "json": Format("", _NAMED, JSON, "}", ","),
@@ -145,7 +157,8 @@ FORMATS = {
     "pythonic": Format("[", "$name", _PYTHON, "", ", ", "]"),
     "lfm2": Format("<|tool_call_start|>[", "$name", _PYTHON, "", ", ", "]<|tool_call_end|>"),
     "cohere": replace(
-        _listed("<|START_ACTION|>", "<|END_ACTION|>", '{"tool_call_id": "$index", ' + _COHERE[1:]), other_heads=(_COHERE,)
+        _listed("<|START_ACTION|>", "<|END_ACTION|>", '{"tool_call_id": "$index", ' + _COHERE[1:]),
+        other_heads=(_COHERE,),
     ),
     "command_r": _listed("Action:\n```json\n", "\n```", _COHERE),
     "apertus": _listed("<|tools_prefix|>", "<|tools_suffix|>", '{"$name": '),
@@ -158,7 +171,9 @@ FORMATS = {
     "gigachat31": _each("<|function_call|>", _NAMED, JSON, "}", ""),
     "functionary31": Format("", "<function=$name>", JSON, "</function>"),
     "functionary32": Format("", "$name\n", separator=">>>", other_heads=(">>>$name\n",)),
-    "minicpm": Format("", '<function name="$name">', Tags('<param name="$key">', "</param>", ("<![CDATA[", "]]>")), "</function>"),
+    "minicpm": Format(
+        "", '<function name="$name">', Tags('<param name="$key">', "</param>", ("<![CDATA[", "]]>")), "</function>"
+    ),
     "solar": Format(
         "<|tool_calls|>", "<|tool_call:begin|>$id<|tool_call:name|>$name<|tool_call:args|>", JSON, "<|tool_call:end|>"
     ),
@@ -169,7 +184,7 @@ FORMATS = {
         separator="\n</atem:function_calls><|eom|><|start|>assistant",
         other_heads=('<atem:invoke name="$name">',),
     ),
-}  # fmt: skip
+}
 
 # What models of any family write unprompted.
 _TOOL_USE = "<tool_use> <$id> $name </$id> <$id>"
@@ -215,21 +230,31 @@ THINK = Layout("<think>", "</think>")
 # Each row is chosen by its key, where that occurs in what a template writes. The first one wins.
 LAYOUTS = {
     "<|channel|>": _channels(
-        "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>",
-        "<|channel|>commentary<|message|>", "<|channel|>final <|constrain|>$type<|message|>", "<|call|>", "<|return|>",
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        "<|start|>assistant",
+        "<|channel|>final<|message|>",
+        "<|channel|>commentary<|message|>",
+        "<|channel|>final <|constrain|>$type<|message|>",
+        "<|call|>",
+        "<|return|>",
     ),
     "to=self": _channels(
         " to=self<|message|>", "<|eom|>", "<|start|>assistant", " to=user<|message|>", "to=commentary<|message|>"
     ),
     "<|begin|>assistant": _channels("<|think|>", "<|end|>", "<|begin|>assistant", "<|content|>"),
     "<|open|>response": Layout(
-        "<|open|>think<|sep|>", "<|close|>think<|sep|><|open|>response<|sep|>", "",
+        "<|open|>think<|sep|>",
+        "<|close|>think<|sep|><|open|>response<|sep|>",
+        "",
         ("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
     ),
     "<|START_TEXT|>": Layout("<|START_THINKING|>", "<|END_THINKING|>", "<|START_TEXT|>", ("<|END_TEXT|>",)),
     "<|START_RESPONSE|>": Layout("<|START_THINKING|>", "<|END_THINKING|>", "<|START_RESPONSE|>", ("<|END_RESPONSE|>",)),
     "<channel|>": Layout("<|channel>thought\n", "<channel|>"),
-    "[BEGIN FINAL RESPONSE]": Layout("Here are my reasoning steps:\n", "[BEGIN FINAL RESPONSE]", "", ("[END FINAL RESPONSE]",)),
+    "[BEGIN FINAL RESPONSE]": Layout(
+        "Here are my reasoning steps:\n", "[BEGIN FINAL RESPONSE]", "", ("[END FINAL RESPONSE]",)
+    ),
     "[/THINK]": Layout("[THINK]", "[/THINK]"),
     "</seed:think>": Layout("<seed:think>", "</seed:think>"),
     "</mm:think>": Layout("<mm:think>", "</mm:think>"),
@@ -238,4 +263,4 @@ LAYOUTS = {
     "助手：": replace(THINK, framing=("<answer>", "</answer>", "助手：")),
     ">>>all": replace(THINK, answer="all\n"),
     "think>": THINK,
-}  # fmt: skip
+}

@@ -30,7 +30,7 @@ _STRING_WORDS = _NOTES | {"type", "enum", "const", "pattern", "minLength", "maxL
 
 
 class _Unenforceable(Exception):
-    pass
+    """Says which part of a schema no grammar can hold a reply to."""
 
 
 def write_grammar(conversation: Conversation, syntax: Syntax, may_think: bool) -> str:
@@ -49,8 +49,7 @@ def write_grammar(conversation: Conversation, syntax: Syntax, may_think: bool) -
     else:
         answers = [grammar.calls(tools, single)]
     if conversation.schema is not None and not required:
-        _check(f"start: {_json(conversation.schema)}", "The schema", "response_format")
-        answers.append(f"{_shape(layout.answer)} {grammar.rule(_json(conversation.schema))}")
+        answers.append(f"{_shape(layout.answer)} {grammar.rule(_answer_json(conversation.schema))}")
     elif not required:
         # The first character tells text from a call or a thought.
         firsts = (syntax.format.opening + syntax.format.head).strip()[0] + layout.opening[0] * may_think
@@ -111,18 +110,12 @@ class _Grammar:
             schema.setdefault("additionalProperties", False)
         trial = _Grammar(self._syntax)
         try:
-            try:
-                _check(trial.finish(trial._object(schema)), f"The schema of the strict tool {tool.name!r}", "tools")
-            except _Unenforceable as error:
-                raise InvalidRequest(
-                    f"The schema of the strict tool {tool.name!r} cannot be enforced: this model's format for calls "
-                    f"has no way to hold it to {error}. Take that out, or set strict to false.",
-                    "tools",
-                ) from error
-        except InvalidRequest:
+            _check(trial.finish(trial._object(schema)))
+        except _Unenforceable as error:
             if tool.strict:
-                raise
-            return self._object(_types_only(Schema.of(schema)))
+                advice = "Take that part out, or set strict to false."
+                raise InvalidRequest(f"The tool {tool.name!r} cannot be strict: {error}. {advice}", "tools") from error
+            schema = _types_only(Schema.of(schema))
         return self._object(schema)
 
     def _object(self, root: Mapping[str, Any]) -> str:
@@ -131,9 +124,9 @@ class _Grammar:
             return self.rule(_json(root))
         branch, *others = schema.branches() or [{}]
         if unknown := branch.keys() - _OBJECT_WORDS or ["anyOf"] * bool(others):
-            raise _Unenforceable(min(unknown))
+            raise _unsupported(min(unknown))
         if schema.required() - schema.properties().keys():
-            raise _Unenforceable("a required key that is not among its properties")
+            raise _unsupported("a required key that is not among its properties")
         # Built from the last field back: what may come first, and what may follow another.
         first = rest = self.rule("")
         members = schema.properties()
@@ -160,7 +153,6 @@ class _Grammar:
             return f"{before} {value} {_letters(after)}"
         # The scanner ends a value at its closing tag, with or without the frame before that.
         closer = after.lstrip()
-
         if limits := _string_limits(branch):
             self._rules.append(f"VALUE{len(self._rules)}: {limits} & ~(ANY {_string(closer)} ANY)")
             return f"{before} {self.rule(f'VALUE{len(self._rules) - 1} {_string(after)}', lazy=True)}"
@@ -169,7 +161,7 @@ class _Grammar:
 
 def _string_limits(schema: Mapping[str, Any]) -> str:
     if unknown := schema.keys() - _STRING_WORDS:
-        raise _Unenforceable(min(unknown))
+        raise _unsupported(min(unknown))
     limits = []
     if values := [schema["const"]] if "const" in schema else schema.get("enum"):
         limits.append("(" + " | ".join(_string(value) for value in values if isinstance(value, str)) + ")")
@@ -185,7 +177,7 @@ def _string_limits(schema: Mapping[str, Any]) -> str:
 
 def _count(value: object) -> object:
     if value != "" and not isinstance(value, int):
-        raise _Unenforceable(f"a length of {value!r}")
+        raise _unsupported(f"a length of {value!r}")
     return value
 
 
@@ -196,10 +188,22 @@ def _types_only(schema: Schema) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": sorted(schema.required() & kinds.keys())}
 
 
-def _check(grammar: str, what: str, field: str) -> None:
+def _check(grammar: str) -> None:
     if error := LLMatcher.validate_grammar(grammar):
         reason = re.sub(r"^(at \d+\(\d+\): |failed to compile JSON schema: )+", "", error.partition("\n")[0])
-        raise InvalidRequest(f"{what} cannot be enforced: {reason[:300].rstrip('.')}. Take that part out.", field)
+        raise _Unenforceable(reason[:300].rstrip("."))
+
+
+def _answer_json(schema: Mapping[str, Any]) -> str:
+    try:
+        _check(f"start: {_json(schema)}")
+    except _Unenforceable as error:
+        raise InvalidRequest(f"The schema cannot be enforced: {error}. Change that part.", "response_format") from error
+    return _json(schema)
+
+
+def _unsupported(what: str) -> _Unenforceable:
+    return _Unenforceable(f"this model's format for calls has no way to enforce {what}")
 
 
 def _json(schema: Mapping[str, Any]) -> str:
@@ -220,7 +224,7 @@ def _shape(shape: str, name: str = "") -> str:
     parts = []
     for before, atom, after in zip(("", *atoms(shape)), atoms(shape), (*atoms(shape)[1:], ""), strict=False):
         if atom.isspace():
-            parts.append('" "' if atom == " " and before[-1:].isalpha() and after[:1].isalpha() else "gap")
+            parts.append('" "' if atom == " " and before[-1:].isalpha() and after.lstrip("$")[:1].isalpha() else "gap")
         else:
             parts.append(_HOLES.get(atom) or _letters(name if atom == "$name" else atom) + " gap" * (atom == "{"))
     return " ".join(parts)

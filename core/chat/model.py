@@ -41,8 +41,9 @@ class ChatModel:
     def tool_format(self) -> str | None:
         return self._dialect.format_name if self._template else None
 
-    def prompt(self, conversation: Conversation) -> Prompt:
-        return self._writer.write(conversation)
+    def prompt(self, conversation: Conversation, checkpoints: bool = True) -> Prompt:
+        """Finding the checkpoints takes a few more renderings, which a caller with no use for them can spare."""
+        return self._writer.write(conversation, checkpoints)
 
     def reply(self, conversation: Conversation | None, prompt: Prompt, stop: Sequence[str] = ()) -> Reply:
         """Compiles the reply's grammar, if it has one. With no conversation, it is a raw completion."""
@@ -108,7 +109,7 @@ class ChatModel:
     def _chat_template(self) -> Template:
         if self._template is None:
             raise InvalidRequest(
-                "This model has no chat template. Send it plain text through /v1/completions, or use its instruct version.",
+                "This model has no chat template. Send it plain text through /v1/completions, or use a chat model.",
                 "messages",
             )
         return self._template

@@ -52,7 +52,7 @@ class Scanner:
         self._source.feed(text)
         next(self._steps, None)
         deltas, self._deltas = self._deltas, []
-        return joined(deltas) if len(deltas) > 1 else deltas
+        return joined(deltas) if len(deltas) > 1 or self._source.ended else deltas
 
     def end(self, truncated: bool = False) -> list[Delta]:
         """`truncated` says that the model had more to write."""

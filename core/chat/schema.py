@@ -79,7 +79,7 @@ class Schema:
         elif len(_listed(node.get("allOf"))) == 1:
             yield from self._beside(node, "allOf", node["allOf"], followed)
         else:
-            yield from [{**node, "type": kind} for kind in _listed(node.get("type"))] or [node]
+            yield from [{**node, "type": kind} for kind in _listed(node.get("type"))] or [{**node}]
             if node.get("nullable") is True:
                 yield {"type": "null"}
 

@@ -132,8 +132,8 @@ class Source:
             match = stop.search(self._text, self._at)
             end = match.start() if match else len(self._text)
             if end > self._at:
-                sink(self._text[self._at : end])
-                self._at = end
+                start, self._at = self._at, end
+                sink(self._text[start:end])
             if match or self.ended:
                 return bool(match)
             yield

@@ -2,11 +2,11 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from omlx.core.chat.conversation import Conversation, Thinking
+from omlx.core.chat.conversation import Conversation, Thinking, Tool
 from omlx.core.chat.encoder import BREAK, Encoded, Encoder
 from omlx.core.chat.normalise import Entry, Template, message_entries, tool_entries
 from omlx.core.chat.probe import EFFORTS, Dialect, effort_options
@@ -31,7 +31,7 @@ class Writer:
         self._encoder = encoder
         self._turn_ends = {vocabulary.token_bytes(token).decode(errors="replace") for token in vocabulary.end_tokens}
 
-    def write(self, conversation: Conversation) -> Prompt:
+    def write(self, conversation: Conversation, checkpoints: bool) -> Prompt:
         if not conversation.messages:
             raise InvalidRequest("There are no messages. Send at least one.", "messages")
         entries = message_entries(conversation, self._dialect.format.call_id, self._encoder.escape)
@@ -41,7 +41,9 @@ class Writer:
         labelled, render = self._render(conversation, entries)
         text, labels = _unlabelled(labelled)
         encoded = self._encoder.encode(text + self._without_thinking(text, conversation.thinking))
-
+        prompt = Prompt(
+            encoded.tokens, self._spans(conversation, encoded, labels), text=encoded.text.replace(BREAK, "")
+        )
         header_end = self._before_thought(text)
 
         def shared(*siblings: list[Entry]) -> int:
@@ -49,22 +51,7 @@ class Writer:
             texts = [_LABELS.sub("", other) for other in map(render, siblings) if other]
             return encoded.settled(min(header_end, *(_common_length(text, each) for each in texts))) if texts else 0
 
-        *history, last = entries
-        num_leading = next((index for index, entry in enumerate(entries) if entry["role"] != "system"), len(entries))
-        # Some agents end every request with a note, and put the next turn in its place.
-        is_note = last["role"] == "user" and len(history) > num_leading and history[-1]["role"] != "assistant"
-        other_last = [[*history, _ANSWER, _QUESTION]] if is_note else []
-        history_end = shared([*entries, _ANSWER, _QUESTION])
-        step_end = shared([*entries, *_tool_step(conversation.tools[0].name)]) if conversation.tools else history_end
-        return Prompt(
-            encoded.tokens,
-            self._spans(conversation, encoded, labels),
-            system_end=shared([*entries[:num_leading], _QUESTION]),
-            last_message=shared([*history, _rewritten(last)], *other_last),
-            history_end=min(history_end, step_end or history_end),
-            text=encoded.text.replace(BREAK, ""),
-            step_end=step_end,
-        )
+        return _with_checkpoints(prompt, entries, conversation.tools, shared) if checkpoints else prompt
 
     def _render(self, conversation: Conversation, entries: list[Entry]) -> tuple[str, Callable[[list[Entry]], str]]:
         """The prompt, and a way to render others like it, which gives "" for those that are refused."""
@@ -78,7 +65,7 @@ class Writer:
             except InvalidRequest:
                 return ""
 
-        # Templates trip over schemas and histories that their authors did not foresee. Plain text always works.
+        # Templates trip over schemas and histories that their authors did not foresee. Plain text gets past that.
         if prompt := render_other(entries):
             return prompt, render_other
         quirks = replace(quirks, tools=False, calls=False, results=False)
@@ -141,8 +128,24 @@ def wants_thinking(thinking: Thinking) -> bool | None:
     return True if thinking.enabled or thinking.effort or thinking.budget else None
 
 
-def _rewritten(entry: Entry) -> Entry:
-    return _ANSWER if entry["role"] == "assistant" else entry | {"content": _UNKNOWN}
+def _with_checkpoints(
+    prompt: Prompt, entries: list[Entry], tools: Sequence[Tool], shared: Callable[..., int]
+) -> Prompt:
+    *history, last = entries
+    num_leading = next((index for index, entry in enumerate(entries) if entry["role"] != "system"), len(entries))
+    other_last = [[*history, _ANSWER if last["role"] == "assistant" else last | {"content": _UNKNOWN}]]
+    # Some agents end every request with a note, and put the next turn in its place.
+    if last["role"] == "user" and len(history) > num_leading and history[-1]["role"] != "assistant":
+        other_last.append([*history, _ANSWER, _QUESTION])
+    history_end = shared([*entries, _ANSWER, _QUESTION])
+    step_end = (shared([*entries, *_tool_step(tools[0].name)]) if tools else 0) or history_end
+    return replace(
+        prompt,
+        system_end=shared([*entries[:num_leading], _QUESTION]),
+        last_message=shared(*other_last),
+        history_end=min(history_end, step_end),
+        step_end=step_end,
+    )
 
 
 def _tool_step(name: str) -> list[Entry]:

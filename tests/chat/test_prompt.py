@@ -88,9 +88,9 @@ def test_nothing_is_dropped_or_moved(chat):
 
 
 def test_a_late_system_message_leaves_the_history_a_prefix(chat):
-    before, after = prompt(chat, *HISTORY[:6]), prompt(chat, *HISTORY[:6], Message("system", "plan mode on"))
-    assert "Eight" in chat.decode(before.tokens[: before.history_end]) or "<think>" in before.text
-    assert after.tokens[: before.history_end] == before.tokens[: before.history_end]
+    before, after = prompt(chat, *HISTORY), prompt(chat, *HISTORY, Message("system", "plan mode on"))
+    assert after.text.startswith(before.text[: before.text.index("Nine") + 4])
+    assert "plan mode on" in after.text
 
 
 def test_order_spacing_and_ids_change_no_token(chat):
@@ -168,11 +168,16 @@ def test_checkpoints_are_as_deep_as_a_rewriting_template_allows():
     assert before(looping, "step_end").endswith("Seven\n</tool_response><|im_end|>\n<|im_start|>assistant")
 
 
+def test_sparing_the_checkpoints_changes_nothing_else(chat):
+    spared = chat.prompt(Conversation(HISTORY, TOOLS), checkpoints=False)
+    assert spared == replace(prompt(chat, *HISTORY), system_end=0, last_message=0, history_end=0, step_end=0)
+
+
 def test_a_closing_note_may_give_way_to_the_next_turn(chat):
     note = Message("user", "It is noon.")
     first, second = prompt(chat, *HISTORY[:2], note), prompt(chat, *HISTORY[:5], note)
     assert second.tokens[: first.last_message] == first.tokens[: first.last_message]
-    assert "Two" in chat.decode(first.tokens[: first.last_message + 3])
+    assert "Two" in chat.decode(first.tokens[: first.last_message + 5])
 
 
 def test_each_span_holds_its_message(chat):

@@ -93,7 +93,10 @@ def test_the_limit_flushes_what_was_held_and_completes_nothing():
     reply = reply_to(stop=["END"])
     assert (feed(reply, "aEN"), reply.cut()) == ([Text("a")], [Text("EN")])
     reply = reply_to(tools=(READ,))
-    assert feed(reply, CALL[: CALL.index('a"}')]) + reply.cut() == [CallStart("read"), CallArguments('{"path": "')]
+    assert joined(feed(reply, CALL[: CALL.index('a"}')]) + reply.cut()) == [
+        CallStart("read"),
+        CallArguments('{"path": "'),
+    ]
     assert (reply.finish_reason, reply.broken_call) == (None, True)
 
 

@@ -179,6 +179,9 @@ def test_a_stray_call_to_an_undeclared_tool_is_text(call):
         "name: read\nage: 3",
         "tool: read\narguments: &a\n  path: *a",
         "TOOL: read ARGS: none",
+        'tool: read\nargs: {path: "\\ud800"}',
+        'tool: read\nargs: {path: "\\UFFFFFFFF"}',
+        '{"name": "read", "arguments": ' + "[" * 200,
     ],
 )
 def test_what_is_no_call_is_kept_exactly(text):
