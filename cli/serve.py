@@ -19,10 +19,11 @@ def serve(model: str | None, settings: Settings) -> None:
 
     Serve every model on disk, at http://127.0.0.1:8000. MODEL is loaded at once, and is the default.
     """
-    from omlx.server import logs
+    from omlx.server import guard, logs
     from omlx.server.lifecycle import Lifecycle
     from omlx.server.serve import Server, listen_on, take_over
 
+    guard.check_bind(settings)
     listener, url = listen_on(settings.host, settings.port)
     with listener:
         info = ensure_model(model, settings) if model else None

@@ -32,7 +32,7 @@ class Declaration:
 
 def setting(default: T, parse: Callable[[str], Any], metavar: str, help: str) -> T:
     declaration = Declaration(parse, metavar, help, repeated=isinstance(default, tuple))
-    return dataclasses.field(default=default, metadata={"declaration": declaration})
+    return dataclasses.field(default=default, repr=parse is not secret, metadata={"declaration": declaration})
 
 
 def switch(text: str) -> bool:
@@ -77,6 +77,25 @@ def pattern(text: str) -> str:
     return text
 
 
+def secret(text: str) -> str:
+    """A setting that is read by this is never shown, not even in an error."""
+    if not re.fullmatch(r"[!-~]+", text):
+        raise OmlxError("A key is one word of printable ASCII. `openssl rand -hex 24` makes a good one.")
+    return text
+
+
+def host_name(text: str) -> str:
+    if not re.fullmatch(r"\*|[\w.-]+|[0-9a-fA-F.]*(:[0-9a-fA-F.]*){2,}", text):
+        raise OmlxError(f"{text!r} is not a host name. Give it with no scheme or port, like studio.local.")
+    return text.lower()
+
+
+def origin(text: str) -> str:
+    if not re.fullmatch(r"\*|[\w+.-]+://[^/\s*]+/?", text):
+        raise OmlxError(f"{text!r} is not an origin, like http://localhost:3000.")
+    return text.lower().removesuffix("/")
+
+
 def size_or_auto(text: str) -> Size | None:
     return None if text.lower() == "auto" else parse_size(text)
 
@@ -89,6 +108,9 @@ def duration_or_forever(text: str) -> float:
 class Settings:
     host: str = setting("127.0.0.1", str, "HOST", "Address to listen on.")
     port: int = setting(8000, integer(0, 65535), "PORT", "Port to listen on; 0 picks a free one.")
+    api_key: str | None = setting(None, secret, "KEY", "The key that clients must send. Needed beyond loopback.")
+    allow_host: tuple[str, ...] = setting((), host_name, "NAME", "Another name that clients may reach the server by.")
+    allow_origin: tuple[str, ...] = setting((), origin, "URL", "The origin of web pages that may call the server.")
     model_dir: tuple[Path, ...] = setting((), path, "DIR", "A folder of models, searched two levels deep.")
     hf_endpoint: str | None = setting(None, str, "URL", "Hugging Face mirror to download from.")
     trust_remote_code: bool = setting(False, switch, "", "Run the Python code that ships with a model.")
@@ -134,7 +156,7 @@ DECLARATIONS: dict[str, Declaration] = {f.name: f.metadata["declaration"] for f 
 
 
 # Those that only `omlx serve` has a use for, and those that a command applies by itself.
-OF_THE_LISTENER = ("host", "port")
+OF_THE_LISTENER = ("host", "port", "api_key", "allow_host", "allow_origin")
 _OF_THE_COMMAND = ("model_dir", "hf_endpoint", "keepalive")
 
 

@@ -8,7 +8,7 @@ from starlette.routing import Route
 
 from omlx.core.engine.service import Service
 from omlx.core.errors import OmlxError
-from omlx.server import cache, control, manage, metrics, tokens
+from omlx.server import cache, control, guard, manage, metrics, tokens
 from omlx.server.anthropic import messages
 from omlx.server.failures import answer_failure
 from omlx.server.lifecycle import Activity, Lifecycle
@@ -46,7 +46,7 @@ ROUTES = [
 def create_app(service: Service, lifecycle: Lifecycle) -> Starlette:
     app = Starlette(
         routes=ROUTES,
-        middleware=[Middleware(Activity, lifecycle)],
+        middleware=[*guard.middleware(service.settings), Middleware(Activity, lifecycle)],
         exception_handlers=dict.fromkeys((OmlxError, HTTPException, ClientDisconnect, Exception), answer_failure),
     )
     app.state.service, app.state.lifecycle = service, lifecycle

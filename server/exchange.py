@@ -19,6 +19,7 @@ from omlx.core.engine.events import Event, Failed, Finished, Token
 from omlx.core.engine.request import Request
 from omlx.core.engine.service import Caller, Query, Service
 from omlx.core.errors import Unavailable
+from omlx.server.guard import hold_places
 from omlx.server.wire import Json, service_of
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ async def respond(
     service = service_of(http)
     if problem := service.engine.problem:
         raise Unavailable(problem)
+    hold_places(http, sum(query.num_choices for query in queries))
     requests, writer = await run_in_threadpool(_prepare, service, queries, caller, make_writer)
     frames = _frames(service.engine, requests, writer, stream)
     if stream:
