@@ -4,6 +4,7 @@ import time
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import urlencode
 
 import click
 
@@ -211,23 +212,52 @@ def warm(model: str, system: str | None, file: Path | None, as_json: bool, local
         click.echo(f"{result['tokens']:,} tokens are cached; {result['cached_tokens']:,} of them already were.")
 
 
+@cache.command(short_help="Explain the last miss.")
+@click.argument("request", required=False)
+@json_option
+@with_settings(*CACHE_SETTINGS)
+def why(request: str | None, as_json: bool, settings: Settings) -> None:
+    """\b
+    omlx cache why
+    omlx cache why chatcmpl-3f9a1c07b2de
+
+    Explain the last miss, or that of REQUEST: where the prompt left the nearest cached one, the cost and the fix.
+    """
+    from omlx.core.cache import reasons
+    from omlx.core.cache.store import Store
+
+    live = _Live(settings)
+    if live.client:
+        found = reasons.Explanation(**live.client.get(f"/omlx/cache/why?{urlencode({'id': request or ''})}"))
+    else:
+        found = reasons.choose(reasons.load(Store(live.folder).folder), request)
+    if as_json:
+        print_json(found)
+        return
+    facts = {"Request": f"{found.id} ({found.model})", "Cause": found.summary}
+    if found.before is not None and found.after is not None:
+        facts |= {"Before": found.before.replace("\n", "\\n"), "After": found.after.replace("\n", "\\n")}
+    facts["Cost"] = f"{found.tokens:,} tokens, {format_duration(found.seconds)}"
+    print_facts(facts | ({"Fix": found.fix} if found.fix else {}))
+
+
 class _Live:
     """The cache that a command means: the running engine's, unless the user named another folder."""
 
     def __init__(self, settings: Settings) -> None:
-        self.client, self._folder, self._cap = None, settings.cache_dir, settings.paged_ssd_cache_max_size
+        self.client, self.folder, self._cap = None, settings.cache_dir, settings.paged_ssd_cache_max_size
         if not (found := background.running()):
             return
         client, (folder, cap) = found[0], found[1]["cache"]
         if settings.paged_ssd_cache_dir in (None, Path(folder)):
-            self.client, self._folder = client, Path(folder)
+            self.client, self.folder = client, Path(folder)
             self._cap = self._cap or (Size(**cap) if cap else None)
 
     def store(self) -> AbstractContextManager["Store"]:
         from omlx.core.cache import housekeeping
 
         # A cap of 0 means that nothing new is written, and not that what is there should go.
-        return housekeeping.opened(self._folder, self._cap if self._cap and self._cap.amount else None)
+        return housekeeping.opened(self.folder, self._cap if self._cap and self._cap.amount else None)
 
 
 def _ago(moment: float) -> str:

@@ -25,7 +25,11 @@ class ContextOverflow(InvalidRequest):
         self.advice = advice
 
 
-class ModelNotFound(OmlxError):
+class NotFound(OmlxError):
+    """Nothing has that name or id."""
+
+
+class ModelNotFound(NotFound):
     """No model on disk has that name."""
 
 

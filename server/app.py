@@ -39,6 +39,7 @@ ROUTES = [
     Route("/omlx/cache/prune", control.prune, methods=["POST"]),
     Route("/omlx/hold", manage.hold, methods=["POST"]),
     Route("/omlx/stop", manage.stop, methods=["POST"]),
+    Route("/omlx/cache/why", cache.why),
     Route("/omlx/cache/warm", cache.warm, methods=["POST"]),
 ]
 

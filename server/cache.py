@@ -27,12 +27,17 @@ async def clear(http: Request) -> Json:
     """Empty both tiers, so that the next request is cold."""
     service = service_of(http)
     ram_bytes = await asyncio.wrap_future(service.engine.call(_clear_ram))
+    await run_in_threadpool(service.aftermath.forget)
     freed = housekeeping.Freed()
     if disk := service.engine.loop.disk:
         await run_in_threadpool(disk.drain)
         freed = await run_in_threadpool(_clear_disk, service.settings)
         disk.refresh()
     return Json({"ram_bytes": ram_bytes, "disk_bytes": freed.bytes, "files": freed.files})
+
+
+def why(http: Request) -> Json:
+    return Json(service_of(http).aftermath.why(http.query_params.get("id")))
 
 
 async def warm(http: Request) -> Response:

@@ -48,13 +48,15 @@ class Server:
         try:
             asyncio.run(self._serve(listeners))
         finally:
-            self.service.engine.stop()
+            self.service.stop()
 
     async def _serve(self, listeners: list[socket.socket]) -> None:
         lifecycle, engine = self.lifecycle, self.service.engine
         serving = asyncio.create_task(self._uvicorn.serve(listeners))
         while not (serving.done() or lifecycle.is_overdue):
-            self._uvicorn.should_exit |= self._uvicorn.started and (lifecycle.is_stopping or lifecycle.has_expired)
+            if lifecycle.has_expired:
+                lifecycle.stop(patient=True)
+            self._uvicorn.should_exit |= self._uvicorn.started and lifecycle.is_stopping
             await asyncio.wait([serving], timeout=_TICK_SECONDS)
         self._uvicorn.should_exit = True
         await asyncio.to_thread(engine.stop)
@@ -98,8 +100,9 @@ def take_over(tell: Callable[[str], None]) -> Iterator[list[socket.socket]]:
     with contextlib.ExitStack() as held:
         with background.starting():
             found, listeners = background.running(), []
-            if found and found[1]["mode"] == "serve":
-                tell(f"Another `omlx serve` runs at {found[1]['url']}. `omlx run` and `omlx stop` will use that one.")
+            if found and found[1]["mode"] != "background":
+                other = f"Another `omlx {found[1]['mode']}` runs at {found[1]['url']}"
+                tell(f"{other}. `omlx run` and `omlx stop` will use that one.")
             else:
                 if found:
                     tell("Taking over from the background engine once it is idle.")

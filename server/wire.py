@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from omlx.core.engine.service import Caller, Service
-from omlx.core.errors import InvalidRequest, ModelNotFound, ModelTooLarge, ModelUnusable, OmlxError, Unavailable
+from omlx.core.errors import InvalidRequest, ModelTooLarge, ModelUnusable, NotFound, OmlxError, Unavailable
 
 MAX_NESTING = 100
 
@@ -19,7 +19,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Stop = Annotated[str, Field(max_length=1024)]
 Stops = Annotated[list[Stop], Field(max_length=64)]
 
-_STATUSES = {InvalidRequest: 400, ModelUnusable: 400, ModelNotFound: 404, Unavailable: 503, ModelTooLarge: 507}
+_STATUSES = {InvalidRequest: 400, ModelUnusable: 400, NotFound: 404, Unavailable: 503, ModelTooLarge: 507}
 
 
 class Refusal(InvalidRequest):

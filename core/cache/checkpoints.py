@@ -12,6 +12,7 @@ HEADER_TOKENS = 8
 NUM_RECENT = 4
 NUM_BRANCHES = 4
 _WIDEST_GRID = 32 * BLOCK
+_LONGEST_NOTE = 512
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,12 @@ def grid_stride(state_bytes: int, token_bytes: int) -> int:
 
 def plan(prompt: Prompt, resumed: int, matched: int, stride: int) -> dict[int, Mark]:
     """The checkpoints of a prompt that shares `matched` tokens with the cache and resumes at `resumed`."""
-    history_end = prompt.history_end or len(prompt.tokens) - 1
-    marks = {
-        prompt.last_message: Mark("turn", eager=False),
-        history_end: Mark("turn"),
-        prompt.step_end: Mark("turn"),
-        prompt.system_end: Mark("system"),
-    }
+    turn_end = prompt.step_end or prompt.history_end or len(prompt.tokens) - 1
+    marks = dict.fromkeys((prompt.last_message, prompt.history_end, turn_end), Mark("turn", eager=False))
+    marks[prompt.last_message if ends_in_note(prompt) else turn_end] = Mark("turn")
+    marks[prompt.system_end] = Mark("system")
     near = [position for position in (resumed, *marks) if 0 <= matched - position <= HEADER_TOKENS]
-    if not near and matched < history_end:
+    if not near and matched < turn_end:
         # A client that sends the last reply back differently does so once; an edit further up tends to recur.
         replies = [span.start for span in prompt.spans if span.role == "assistant"]
         marks[matched] = Mark("branch", eager=not replies or matched < replies[-1])
@@ -48,14 +46,28 @@ def plan(prompt: Prompt, resumed: int, matched: int, stride: int) -> dict[int, M
         for point in range(previous + stride, position - stride // 2, stride):
             marks.setdefault(point, Mark("grid"))
         previous = position
-    return {position: mark for position, mark in marks.items() if position > resumed}
+    return {
+        position: mark
+        for position, mark in marks.items()
+        if position > resumed + (0 if mark.eager and resumed else HEADER_TOKENS)
+    }
 
 
-def thin(kinds: Mapping[int, str], stride: int) -> list[int]:
-    """Of one conversation's checkpoints, the positions to drop: old ones that lie closer than the grid."""
+def ends_in_note(prompt: Prompt) -> bool:
+    """Whether a short user message follows a question or a tool's result. Agents drop such a note from history."""
+    roles = [span.role for span in prompt.spans[-2:]]
+    is_short = len(prompt.tokens) - prompt.last_message <= _LONGEST_NOTE
+    return is_short and roles in (["user", "user"], ["tool", "user"])
+
+
+def thin(kinds: Mapping[int, str], stride: int, needed: int) -> list[int]:
+    """Of one conversation's checkpoints, the positions to drop: old ones that lie closer than the grid.
+
+    The last one up to `needed` stays, for a template that will rewrite a whole tool loop from there.
+    """
     positions = sorted(kinds)
     branches = [position for position in positions if kinds[position] == "branch"]
-    kept = {*positions[-NUM_RECENT:], *branches[-NUM_BRANCHES:]}
+    kept = {*positions[-NUM_RECENT:], *branches[-NUM_BRANCHES:], *[at for at in positions if at <= needed][-1:]}
     dropped, previous = [], 0
     for position in positions:
         if position in kept or kinds[position] in ("system", "grid") or position - previous >= stride:

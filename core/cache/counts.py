@@ -1,8 +1,23 @@
-"""Ever-rising counters of the cache's work. Rates and savings are derived from them."""
+"""The cache's work for one request, and in ever-rising totals from which rates and savings are derived."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Restored:
+    """How many of a prompt's tokens each tier gave, how many the cache knew, and what it had after those."""
+
+    num_from_ram: int = 0
+    num_from_ssd: int = 0
+    num_matched: int = 0
+    following: Sequence[int] = ()
+    has_cache: bool = True
+
+    @property
+    def num_tokens(self) -> int:
+        return self.num_from_ram + self.num_from_ssd
 
 
 @dataclass(frozen=True)

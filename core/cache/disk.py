@@ -7,17 +7,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from omlx.core.cache import checkpoints, files
+from omlx.core.cache import files
 from omlx.core.cache.counts import Counts
 from omlx.core.cache.files import Damaged, Entry, Tensor, Topic
 from omlx.core.cache.index import Match
-from omlx.core.cache.keys import Chain, Origin, Tokens
+from omlx.core.cache.keys import Chain, Origin, Tokens, as_tokens
 from omlx.core.cache.store import INDEX_ERRORS, Store, is_damage
 from omlx.core.units import MB
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+# From the kinds of a conversation's checkpoints, by position, to the positions to drop.
+Thinning = Callable[[Mapping[int, str]], list[int]]
 
 QUEUE_BYTES = 128 * MB
 READ_AHEAD = 4
@@ -56,7 +58,7 @@ class DiskTier:
         length = next((entry.start for entry in found.segments if entry.name in bad), found.length)
         segments = [entry for entry in found.segments if entry.start < length]
         usable = {end: entry for end, entry in found.checkpoints.items() if end <= length and entry.name not in bad}
-        return Match(length, segments, usable)
+        return Match(length, segments, usable, found.following if length == found.length else as_tokens())
 
     def read(self, entries: Sequence[Entry]) -> Iterator[dict[str, Tensor]]:
         """Each entry's tensors, in order. Raises Unreadable."""
@@ -86,7 +88,7 @@ class DiskTier:
         return self._behind(write, rows.data.nbytes)
 
     def write_checkpoint(
-        self, origin: Origin, topic: Topic, tokens: Tokens, kind: str, state: Mapping[str, Tensor], stride: int
+        self, origin: Origin, topic: Topic, tokens: Tokens, kind: str, state: Mapping[str, Tensor], thin: Thinning
     ) -> None:
         """Queue the state after `tokens`, and thin the earlier checkpoints of the same conversation."""
 
@@ -97,7 +99,7 @@ class DiskTier:
                 return
             if self.store.add(Entry(*chain.locate(end), end, end, kind, found.segments[-1].name), origin, topic, state):
                 kinds = {position: entry.kind for position, entry in found.checkpoints.items()} | {end: kind}
-                self.store.remove(found.checkpoints[position].name for position in checkpoints.thin(kinds, stride))
+                self.store.remove(found.checkpoints[position].name for position in thin(kinds))
 
         self._behind(write, sum(tensor.data.nbytes for tensor in state.values()))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from omlx.core.cache import counts, files
+from omlx.core.cache import counts, files, reasons
 from omlx.core.cache.files import Damaged
 from omlx.core.cache.index import Record
 from omlx.core.cache.keys import Origin
@@ -132,13 +132,13 @@ def prune(
     if not dry_run:
         store.remove(tree.removed)
     strays = store.sweep(dry_run)
-    reasons = tree.reasons + Counter({"left by a crash": sum(strays)})
-    return Freed(len(tree.removed) + len(strays), dict(reasons))
+    return Freed(len(tree.removed) + len(strays), dict(tree.reasons + Counter({"left by a crash": sum(strays)})))
 
 
 def clear(store: Store) -> Freed:
     records = store.index.records()
     store.remove(record.name for record in records)
+    (store.folder / reasons.FILE_NAME).unlink(missing_ok=True)
     sizes = [*(record.size for record in records), *store.sweep()]
     return Freed(len(sizes), {"cleared": sum(sizes)})
 
@@ -178,7 +178,8 @@ class _Tree:
             used[record.name] = max(used[record.name], record.used)
             used[record.parent] = max(used[record.parent], used[record.name])
         excess, doomed = sum(record.size for record in records) - limit, []
-        for record in sorted(records[::-1], key=lambda record: used[record.name]):
+        records.reverse()  # The sort is stable, so a child stays ahead of a parent that was used with it.
+        for record in sorted(records, key=lambda record: used[record.name]):
             if excess > 0:
                 doomed.append(record)
                 excess -= record.size

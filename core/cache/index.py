@@ -11,14 +11,14 @@ import orjson
 
 from omlx.core.cache.counts import Counts
 from omlx.core.cache.files import Entry, Topic
-from omlx.core.cache.keys import BLOCK, Chain, Origin, as_tokens, block_start, common_prefix
+from omlx.core.cache.keys import BLOCK, EXCERPT_TOKENS, Chain, Origin, Tokens, as_tokens, block_start, common_prefix
 
 SCHEMA = """
 CREATE TABLE entries (
     name TEXT PRIMARY KEY, anchor TEXT, tokens BLOB, start INT, end INT, kind TEXT, parent TEXT,
     root TEXT, topic TEXT, title TEXT, size INT, used REAL);
 CREATE INDEX by_tokens ON entries (anchor, tokens) WHERE kind = 'kv';
-CREATE INDEX by_parent ON entries (parent, kind != 'kv');
+CREATE INDEX by_parent ON entries (parent, kind != 'kv', start);
 CREATE INDEX by_use ON entries (used, end DESC);
 CREATE TABLE origins (root TEXT PRIMARY KEY, origin TEXT);
 CREATE TABLE counts (model TEXT PRIMARY KEY, counts TEXT);
@@ -32,11 +32,15 @@ _SELECT = "SELECT anchor, tokens, start, end, kind, parent FROM entries"
 
 @dataclass(frozen=True)
 class Match:
-    """The segments that hold a prompt's first `length` tokens, in order, and the checkpoints among them."""
+    """The segments that hold a prompt's first `length` tokens, in order, and the checkpoints among them.
+
+    `following` are some stored tokens that come after those, where another prompt went on differently.
+    """
 
     length: int = 0
     segments: list[Entry] = field(default_factory=list)
     checkpoints: dict[int, Entry] = field(default_factory=dict)
+    following: Tokens = field(default_factory=as_tokens)
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,9 @@ class Index:
                     checkpoints[found.end] = found
             end, entry = entry.start, self._parent(entry)
         # The walk ends early when another process removes the parents under it.
-        return Match(length, segments[::-1], checkpoints) if end == 0 else Match()
+        if end or not segments:
+            return Match()
+        return Match(length, segments[::-1], checkpoints, self._following(segments[0], length))
 
     def get(self, name: str) -> Entry | None:
         row = self.db.execute(f"{_SELECT} WHERE name = ?", (name,)).fetchone()
@@ -158,6 +164,16 @@ class Index:
         if parent and not parent.start < entry.start <= parent.end:
             raise sqlite3.DatabaseError("a parent is out of place")
         return parent
+
+    def _following(self, entry: Entry, position: int) -> Tokens:
+        query, tokens = f"{_SELECT} WHERE parent = ? AND (kind != 'kv') = 0 AND start = ? LIMIT 1", as_tokens()
+        for _ in range(EXCERPT_TOKENS):
+            tokens += as_tokens(entry.tokens)[position - block_start(entry.start) :]
+            position = entry.end
+            if len(tokens) >= EXCERPT_TOKENS or not (row := self.db.execute(query, (entry.name, position)).fetchone()):
+                break
+            entry = Entry(*row)
+        return tokens[:EXCERPT_TOKENS]
 
     def _neighbours(self, anchor: str, tokens: bytes) -> list[Entry]:
         query = _SELECT + " WHERE kind = 'kv' AND anchor = ? AND tokens {} ? ORDER BY tokens {} LIMIT 1"

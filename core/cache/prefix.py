@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from omlx.core.cache import checkpoints
 from omlx.core.cache.checkpoints import HEADER_TOKENS, Mark
-from omlx.core.cache.counts import Counts
+from omlx.core.cache.counts import Counts, Restored
 from omlx.core.cache.disk import DiskTier, Unreadable
 from omlx.core.cache.files import Entry, Topic
 from omlx.core.cache.index import Match
-from omlx.core.cache.keys import BLOCK, Origin, Tokens
+from omlx.core.cache.keys import BLOCK, EXCERPT_TOKENS, Origin, Tokens, as_tokens
 from omlx.core.cache.layers import Layout, import_state
 from omlx.core.cache.ram import RamTier
 from omlx.core.cache.sequence import Checkpoint, Sequence
@@ -27,6 +27,7 @@ class Plan:
     """Resume at `length` of the `matched` tokens that the cache knows.
 
     `source` gives the first `num_in_ram` of them, and its very buffers if `in_place`. The disk gives the rest.
+    `following` is how the nearest cached prompt went on.
     """
 
     matched: int = 0
@@ -36,19 +37,11 @@ class Plan:
     in_place: bool = False
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
     disk: Match = field(default_factory=Match)
+    following: Tokens = field(default_factory=as_tokens)
 
     @property
     def reused_bytes(self) -> int:
         return self.source.idle_bytes if self.source and self.in_place else 0
-
-
-@dataclass(frozen=True)
-class Restored:
-    """How many tokens each tier gave."""
-
-    num_matched: int = 0
-    num_from_ram: int = 0
-    num_from_ssd: int = 0
 
 
 class PrefixCache:
@@ -72,25 +65,25 @@ class PrefixCache:
             return Plan()
         found = self._ram.matches(self.origin, tokens)
         disk = self._disk.match(self.origin, tokens) if self._disk else Match()
-        matched = max([disk.length, *(length for length, _ in found)])
+        nearest = [(n, other.used, other.tokens[n : min(other.length, n + EXCERPT_TOKENS)]) for n, other in found]
+        matched, _, following = max([(disk.length, 0.0, disk.following), *nearest])
         length = min(matched, len(tokens) - 1)
         in_ram = {at: point for n, other in found for at, point in other.checkpoints.items() if at <= min(n, length)}
         if self._has_checkpoints:
             length = max((at for at in (*in_ram, *disk.checkpoints) if at <= length), default=0)
         if not (found and length):
-            return Plan(matched, length, disk=disk)
+            return Plan(matched, length, disk=disk, following=following)
         options = [(min(n, length), self._may_cut(other, n, frugal), n, other) for n, other in found]
         num_in_ram, in_place, _, source = max(options, key=lambda option: option[:3])
-        return Plan(matched, length, source, num_in_ram, in_place, in_ram, disk)
+        return Plan(matched, length, source, num_in_ram, in_place, in_ram, disk, following)
 
-    def begin(self, tokens: Tokens, prompt: Prompt, topic: Topic) -> Sequence:
-        return Sequence(self.origin, topic, tokens, self._layout.empty(), self._stride, num_prompt=len(prompt.tokens))
+    def begin(self, tokens: Tokens, prompt: Prompt, topic: Topic, eager: bool) -> Sequence:
+        sequence = Sequence(self.origin, topic, tokens, self._layout.empty(), self._stride, prompt.history_end, eager)
+        sequence.num_prompt = len(prompt.tokens)
+        return sequence
 
-    def restore(self, sequence: Sequence, prompt: Prompt, plan: Plan, eager: bool) -> Generator[None, None, Restored]:
-        """Fill a new sequence, pausing between pieces. The first piece must run while the plan is fresh.
-
-        Unless `eager`, none of the checkpoints that it goes on to make is written at once.
-        """
+    def restore(self, sequence: Sequence, prompt: Prompt, plan: Plan) -> Generator[None, None, Restored]:
+        """Fill a new sequence, pausing between pieces. The first piece must run while the plan is fresh."""
         while True:
             self._take_from_ram(sequence, plan)
             try:
@@ -102,10 +95,10 @@ class PrefixCache:
         from_disk = self._has_checkpoints and plan.length not in plan.checkpoints
         num_from_ram = 0 if from_disk else plan.num_in_ram
         if self._has_checkpoints:
-            self._place_checkpoints(sequence, prompt, plan, eager)
+            self._place_checkpoints(sequence, prompt, plan)
         if self._ram:
             self._ram.add(sequence)
-        return Restored(plan.matched, num_from_ram, plan.length - num_from_ram)
+        return Restored(num_from_ram, plan.length - num_from_ram, plan.matched, plan.following, self.enabled)
 
     def expect_branch(self, sequence: Sequence, position: int) -> None:
         """Checkpoint where a waiting request will leave this sequence."""
@@ -116,8 +109,8 @@ class PrefixCache:
         """Save the state of a lone sequence where it stands."""
         if self._ram and self._has_checkpoints:
             if sequence.length not in sequence.checkpoints:
-                sequence.checkpoints[sequence.length] = Checkpoint(sequence.kv.snapshot(), mark.kind, mark.eager)
-            sequence.checkpoints[sequence.length].eager |= mark.eager
+                sequence.checkpoints[sequence.length] = Checkpoint(sequence.kv.snapshot(), mark.kind, eager=False)
+            sequence.checkpoints[sequence.length].eager |= mark.eager and sequence.eager
             self._ram.recount()
 
     def release(self, sequence: Sequence) -> None:
@@ -155,7 +148,9 @@ class PrefixCache:
             self._ram.remove(plan.source)
             sequence.kv = plan.source.kv.cut(plan.num_in_ram)
         elif plan.source:
-            plan.source.used = time.monotonic()
+            # Lending its opening to another conversation is no reason to keep this one.
+            if 2 * plan.num_in_ram > plan.source.length:
+                plan.source.used = time.monotonic()
             sequence.kv = plan.source.kv.prefix(plan.source.row, plan.num_in_ram)
         else:
             sequence.kv = self._layout.empty()
@@ -194,14 +189,13 @@ class PrefixCache:
         self._ram.remove(partial)
         return plan
 
-    def _place_checkpoints(self, sequence: Sequence, prompt: Prompt, plan: Plan, eager: bool) -> None:
+    def _place_checkpoints(self, sequence: Sequence, prompt: Prompt, plan: Plan) -> None:
         if plan.length:
             sequence.kv.resume(sequence.checkpoints[plan.length].state)
         kinds = {position: checkpoint.kind for position, checkpoint in sequence.checkpoints.items()}
-        for position in checkpoints.thin(kinds, self._stride):
+        for position in checkpoints.thin(kinds, self._stride, prompt.history_end):
             del sequence.checkpoints[position]
-        marks = checkpoints.plan(prompt, plan.length, plan.matched, self._stride)
-        sequence.marks |= {position: Mark(mark.kind, mark.eager and eager) for position, mark in marks.items()}
+        sequence.marks |= checkpoints.plan(prompt, plan.length, plan.matched, self._stride)
 
 
 def _spans(match: Match, start: int, end: int) -> list[tuple[Entry, int, int]]:

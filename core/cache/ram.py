@@ -1,8 +1,10 @@
 """The RAM tier: the sequences of every model, running or idle, and their way out to the disk."""
 
+import functools
 import time
 from collections.abc import Iterable
 
+from omlx.core.cache import checkpoints
 from omlx.core.cache.disk import DiskTier
 from omlx.core.cache.keys import BLOCK, Origin, Tokens, block_start, common_prefix
 from omlx.core.cache.layers import export_state
@@ -117,7 +119,8 @@ def _write_next(sequence: Sequence, disk: DiskTier) -> None:
         checkpoint = sequence.checkpoints[due[0]]
         checkpoint.saved = True
         state = export_state(checkpoint.state)
-        disk.write_checkpoint(origin, topic, sequence.tokens[: due[0]], checkpoint.kind, state, sequence.stride)
+        thin = functools.partial(checkpoints.thin, stride=sequence.stride, needed=sequence.history_end)
+        disk.write_checkpoint(origin, topic, sequence.tokens[: due[0]], checkpoint.kind, state, thin)
     else:
         sequence.saved = end = min(sequence.savable(), block_start(start) + BLOCK)
         rows = sequence.kv.export_rows(sequence.row, start, end)

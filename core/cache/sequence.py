@@ -29,6 +29,7 @@ class Sequence:
 
     While a request owns it, `tokens` is the request's own growing array. Once idle it has only its plain layers, and
     its state is among the checkpoints. `saved` is the writer's cursor: the tokens that the disk has or was handed.
+    Unless it is `eager`, none of the checkpoints that it makes is written at once.
     """
 
     origin: Origin
@@ -36,6 +37,8 @@ class Sequence:
     tokens: Tokens
     kv: KV
     stride: int
+    history_end: int = 0
+    eager: bool = True
     row: int = 0
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
     marks: dict[int, Mark] = field(default_factory=dict)

@@ -39,7 +39,7 @@ class Admission:
         if model not in self._pool.loaded and not self._load(request, need):
             return None
         cache = self._pool.runner(model).cache
-        for frugal in (False, True):
+        for frugal in (request.background, True):
             plan = cache.plan(request.tokens, frugal)
             if self._ledger.make_room(need - plan.reused_bytes, model, spare=plan.source):
                 request.blocked_since = None

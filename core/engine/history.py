@@ -62,8 +62,8 @@ def counts_of(request: Request) -> Counts:
         return Counts()
     return Counts(
         requests=1,
-        ram_tokens=request.num_from_ram,
-        ssd_tokens=request.num_from_ssd,
+        ram_tokens=request.restored.num_from_ram,
+        ssd_tokens=request.restored.num_from_ssd,
         computed_tokens=request.num_prefilled,
         prefill_seconds=request.seconds["prefill"],
         restore_seconds=request.seconds["restore"],
@@ -83,8 +83,8 @@ def summarise(request: Request) -> dict[str, Any]:
         "arrived": time.time() - (now - request.arrived),
         "prompt_tokens": usage.prompt_tokens,
         "cached_tokens": usage.cached_tokens,
-        "ram_tokens": request.num_from_ram,
-        "ssd_tokens": request.num_from_ssd,
+        "ram_tokens": request.restored.num_from_ram,
+        "ssd_tokens": request.restored.num_from_ssd,
         "ready_tokens": min(request.num_computed, request.num_prompt),
         "output_tokens": usage.output_tokens,
         "time_to_first_token": usage.time_to_first_token if request.first_token else None,

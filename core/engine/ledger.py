@@ -39,6 +39,7 @@ class Ledger:
         prefilling, batches = list(self._scheduler.prefilling), list(self._scheduler.batches)
         live = sum(request.model.footprint.resident(1, len(request.tokens)) for request in prefilling)
         live += sum(batch.model.footprint.resident(len(batch.requests), batch.longest) for batch in batches)
+        live += sum(job.scratch for job in list(self._scheduler.jobs) if job.progress)
         return {
             "weights": self._pool.nbytes,
             "live_kv": live,
@@ -64,8 +65,7 @@ class Ledger:
         if self._ram and self.room() < need:
             self._ram.spill(need - self.room(), spare)
         if self.room() < need and not self.is_draining:
-            busy = {request.model for request in self._scheduler.running}
-            idle = [other for other in self._pool.idle(busy) if other is not model]
+            idle = [other for other in self._pool.idle(self._scheduler.busy_models) if other is not model]
             # Models stay when even all of them would not be enough.
             if self.room() + sum(other.footprint.weights for other in idle) >= need:
                 while self.room() < need and idle:

@@ -75,7 +75,7 @@ class Library:
                 f"Model {info.name!r} ({format_size(weights)}) does not fit under the memory ceiling "
                 f"({format_size(device.capacity)}). Use a smaller or more quantised model, or {device.how_to_raise}."
             )
-        if not opened.model.weights:
+        if kind == "chat" and not opened.model.weights:
             opened.model.weights = fingerprint(info)
         return opened
 

@@ -47,6 +47,7 @@ class Loop:
     def turn(self) -> bool:
         """False when there was nothing to run."""
         self._retire()
+        self.pool.expire(self.scheduler.wanted_models)
         self._admit()
         started = time.monotonic()
         step = self.scheduler.choose(started)
@@ -58,7 +59,6 @@ class Loop:
         elif step:
             self._run_job(step)
         else:
-            self.pool.expire({request.model for request in self.scheduler.requests})
             self.ledger.make_room(0)
         if step:
             self.scheduler.record(step, time.monotonic() - started, num_tokens)
@@ -119,8 +119,7 @@ class Loop:
             request.phase = "prefill"
             # A resumed request reports what it first found.
             if not request.num_prefilled:
-                request.num_matched = restored.num_matched
-                request.num_from_ram, request.num_from_ssd = restored.num_from_ram, restored.num_from_ssd
+                request.restored = restored
 
     def _prefill(self, request: Request, max_tokens: int) -> int:
         num_tokens = 0
@@ -193,9 +192,14 @@ class Loop:
 
     def _run_job(self, job: Job) -> None:
         try:
-            if not self._admission.admit_job(job):
-                return
-            job.result.set_result(job.run(self.pool.worker(job.model)))
+            if job.progress is None:
+                if not self._admission.admit_job(job):
+                    return
+                job.progress = iter(job.steps(self.pool.worker(job.model)))
+            job.latest = next(job.progress)
+            return
+        except StopIteration:
+            job.result.set_result(job.latest)
         except Exception as error:  # noqa: BLE001 (the job's caller reports it)
             job.result.set_exception(error)
         self.scheduler.jobs.remove(job)
@@ -241,6 +245,8 @@ class Loop:
         if request.model in self.pool.loaded and request.phase != "queue":
             self.pool.runner(request.model).cache.record(request.tokens, counts_of(request))
         self.history.add(request)
+        if request.afterwards:
+            request.afterwards(request)
 
     @contextmanager
     def _isolated(self, *requests: Request, batch: Batch | None = None) -> Iterator[None]:

@@ -16,9 +16,10 @@ from omlx.core.cache.prefix import PrefixCache
 from omlx.core.cache.ram import RamTier
 from omlx.core.engine.devices.device import Device
 from omlx.core.engine.footprint import Footprint
-from omlx.core.engine.measure import measure
+from omlx.core.engine.measure import measure, weight_bytes
 from omlx.core.engine.request import Model
 from omlx.core.engine.runner import Runner
+from omlx.core.models.encoder import Encoder, load_encoder
 from omlx.core.models.info import ModelInfo
 from omlx.core.models.load import load_lazily
 from omlx.core.units import format_size
@@ -47,6 +48,8 @@ class Pool:
         return sum(model.footprint.weights for model in list(self.loaded))
 
     def measure(self, info: ModelInfo) -> Footprint:
+        if info.kind != "chat":
+            return Footprint(info.weight_bytes)
         return measure(self._build(info)[0], info, self._device)
 
     def runner(self, model: Model) -> Runner:
@@ -88,7 +91,11 @@ class Pool:
         module = load_lazily(info, self._trust_remote_code)
         return module, self._device.tune(module)
 
-    def _load(self, model: Model) -> Runner:
+    def _load(self, model: Model) -> Runner | Encoder:
+        if model.info.kind != "chat":
+            encoder = load_encoder(model.info)
+            model.footprint.weights = weight_bytes(encoder.model)
+            return encoder
         module, numerics = self._build(model.info)
         # One tensor at a time, so that converted weights never all exist twice.
         for part in module.modules():

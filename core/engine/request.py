@@ -2,13 +2,15 @@
 
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from omlx.core.cache.counts import Restored
 from omlx.core.cache.files import Topic
 from omlx.core.cache.keys import as_tokens
+from omlx.core.chat.deltas import Delta
 from omlx.core.chat.prompt import Prompt
 from omlx.core.chat.reply import Reply
 from omlx.core.engine.events import Event, Failed, Finished, FinishReason, Logprob, Token, Usage
@@ -48,13 +50,18 @@ class Model:
 
 @dataclass(eq=False)
 class Job:
-    """Brief work on a loaded model, other than generating. `run` is given the model's runner or encoder."""
+    """Work on a loaded model other than generating.
+
+    `steps` is given the model's runner or encoder. It yields after each brief piece, and the last value is the result.
+    """
 
     model: Model
-    run: Callable[[Any], Any]
+    steps: Callable[[Any], Iterable[Any]]
     scratch: int = 0
     result: Future[Any] = field(default_factory=Future)
     blocked_since: float | None = None
+    progress: Iterator[Any] | None = None
+    latest: Any = None
 
 
 @dataclass(eq=False)
@@ -62,7 +69,7 @@ class Request:
     """`tokens` are the prompt and then the output; the KV holds the first `num_computed` of them.
 
     With `max_tokens` 0 it only fills the cache. A `background` one gives way to any other. Once submitted, only the
-    engine thread changes it, but for `cancelled`.
+    engine thread changes it, but for `cancelled`. `afterwards` is called on that thread once the cache has its KV.
     """
 
     model: Model
@@ -71,6 +78,7 @@ class Request:
     sampling: Sampling
     max_tokens: int
     emit: Callable[[Event], None] = lambda event: None
+    afterwards: Callable[["Request"], None] | None = None
     topic: Topic = field(default_factory=Topic)
     client: str = ""
     background: bool = False
@@ -80,7 +88,9 @@ class Request:
     def __post_init__(self) -> None:
         self.tokens = as_tokens(self.prompt.tokens)
         self.num_prompt = len(self.tokens)
-        self.num_computed = self.num_matched = self.num_from_ram = self.num_from_ssd = self.num_prefilled = 0
+        self.num_computed = self.num_prefilled = 0
+        self.restored = Restored()
+        self.deltas: list[Delta] = []
         self.phase: Phase = "queue"
         self.seconds = {"load": 0.0, "restore": 0.0, "prefill": 0.0}
         self.served = self.arrived
@@ -119,6 +129,7 @@ class Request:
             return
         if self.reply.finish_reason and not (deltas and self.reply.stop_string):
             logprob = None
+        self.deltas += deltas
         if deltas or logprob:
             self.emit(Token(deltas, logprob))
 
@@ -135,7 +146,7 @@ class Request:
         first_token = self.first_token or self.served
         return Usage(
             prompt_tokens=self.num_prompt,
-            cached_tokens=self.num_from_ram + self.num_from_ssd,
+            cached_tokens=self.restored.num_tokens,
             output_tokens=self.num_output,
             reasoning_tokens=self.reply.num_reasoning_tokens,
             time_to_first_token=first_token - self.arrived,

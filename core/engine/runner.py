@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import mlx.core as mx
 import mlx.nn as nn
 
+from omlx.core.cache.counts import Restored
 from omlx.core.cache.keys import BLOCK
 from omlx.core.cache.layers import KV
-from omlx.core.cache.prefix import Plan, PrefixCache, Restored
+from omlx.core.cache.prefix import Plan, PrefixCache
 from omlx.core.cache.sequence import Sequence
 from omlx.core.engine.footprint import MIN_CHUNK
 from omlx.core.engine.request import Request
@@ -38,8 +39,10 @@ class Runner:
 
     def begin(self, request: Request, plan: Plan) -> None:
         """`restore` must follow before anything else changes the cache."""
-        sequence = self._sequences[request] = self.cache.begin(request.tokens, request.prompt, request.topic)
-        self._restoring[request] = self.cache.restore(sequence, request.prompt, plan, eager=not request.background)
+        self._sequences[request] = self.cache.begin(
+            request.tokens, request.prompt, request.topic, not request.background
+        )
+        self._restoring[request] = self.cache.restore(self._sequences[request], request.prompt, plan)
 
     def restore(self, request: Request) -> Restored | None:
         """Restore one more piece of the prefix. The result comes with the last."""

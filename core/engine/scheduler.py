@@ -57,6 +57,15 @@ class Scheduler:
     def requests(self) -> list[Request]:
         return [*self.running, *self.waiting]
 
+    @property
+    def busy_models(self) -> set[Model]:
+        """Those that cannot be unloaded now."""
+        return {*(request.model for request in self.running), *(job.model for job in self.jobs if job.progress)}
+
+    @property
+    def wanted_models(self) -> set[Model]:
+        return {*(request.model for request in self.requests), *(job.model for job in self.jobs)}
+
     def add(self, request: Request) -> None:
         for other in self.requests:
             other.cancelled |= other.background and not request.background
@@ -89,7 +98,7 @@ class Scheduler:
             self.batches.append(self.batches.pop(0))
             return self.batches[-1]
         if jobs and not (self.prefilling and self._job_went_last):
-            return jobs[0]
+            return next((job for job in jobs if job.progress), jobs[0])
         if not self.prefilling:
             return None
         request = min(self.prefilling, key=lambda r: r.num_remaining * 0.5 ** ((now - r.served) / AGEING_SECONDS))

@@ -1,6 +1,7 @@
 """From what a client asked to requests that the engine can run. All that can be refused is refused here."""
 
 import dataclasses
+import functools
 import itertools
 import time
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from omlx.core.cache.files import Topic
 from omlx.core.chat.conversation import Conversation
 from omlx.core.chat.prompt import Prompt
 from omlx.core.chat.rewrite import Rewriter
+from omlx.core.engine.aftermath import Aftermath
 from omlx.core.engine.engine import Engine
 from omlx.core.engine.library import Library, Opened
 from omlx.core.engine.request import Job, Request, Sampling
@@ -56,6 +58,11 @@ class Service:
         self.engine = Engine(settings)
         self.library = Library(settings, self.engine)
         self._rewriter = Rewriter(settings.volatile, settings.max_tool_result_tokens)
+        self.aftermath = Aftermath(self.engine, self.prompt)
+
+    def stop(self) -> None:
+        self.engine.stop()
+        self.aftermath.close()
 
     def serve(self, info: ModelInfo, typed: str) -> None:
         """Load the default model."""
@@ -66,9 +73,10 @@ class Service:
         """Have the model and its tokenizer in memory. True if they already were."""
         if opened.model in self.engine.loop.pool.loaded:
             return True
-        job = Job(opened.model, lambda worker: None)
+        job = Job(opened.model, lambda worker: ())
         self.engine.submit(job)
-        opened.chat  # noqa: B018 (made here while the engine reads the weights)
+        if opened.info.kind == "chat":
+            opened.chat  # noqa: B018 (made here while the engine reads the weights)
         job.result.result()
         return False
 
@@ -98,6 +106,7 @@ class Service:
                 dataclasses.replace(sampling, seed=sampling.seed + (choice << 64)),
                 room if query.max_tokens is None else min(query.max_tokens, room),
                 topic=_topic(conversation and self._rewriter.without_volatile(conversation)[0], prompt),
+                afterwards=functools.partial(self.aftermath.follow, opened, conversation) if choice == 0 else None,
                 client=caller.client,
                 arrived=caller.arrived,
             )
@@ -111,7 +120,11 @@ class Service:
             raise InvalidRequest("This model's template puts nothing before the question, so nothing can be warmed.")
         topic = Topic(request.topic.id, "(warmed)")
         return dataclasses.replace(
-            request, prompt=Prompt(request.prompt.tokens[:end], (), end, 0, end), max_tokens=0, topic=topic
+            request,
+            prompt=Prompt(request.prompt.tokens[:end], (), end, 0, end),
+            max_tokens=0,
+            topic=topic,
+            afterwards=None,
         )
 
     def _check_length(self, opened: Opened, num_tokens: int) -> None:

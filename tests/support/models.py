@@ -38,6 +38,26 @@ FAMILIES = {
     "dense": {"model_type": "llama"},
     "window": {"model_type": "llama", "sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"]},
     "hybrid": {"model_type": "qwen3_5", **RECURRENT},
+    # Each layer has a CacheList of recurrent state and plain KV.
+    "listed": {
+        "model_type": "falcon_h1",
+        **dict.fromkeys(("key_multiplier", "lm_head_multiplier", "embedding_multiplier"), 1.0),
+        "mamba_d_ssm": 64, "mamba_n_heads": 2, "mamba_d_head": 32, "mamba_d_state": 32,
+    },
+    "chunked": {
+        "model_type": "llama4",
+        "text_config": {
+            **BASE,
+            "model_type": "llama4_text", "num_hidden_layers": 4, "vocab_size": len(SPECIAL) + 256,
+            "attention_chunk_size": 48, "attention_bias": False, "use_qk_norm": True,
+            "interleave_moe_layer_step": 8, "intermediate_size_mlp": 96, "num_experts_per_tok": 1,
+            "num_local_experts": 2, "rope_theta": 1e4, "rope_scaling": None,
+        },
+    },
+    "recurrent": {
+        "model_type": "mamba",
+        "state_size": 8, "conv_kernel": 4, "time_step_rank": 4, "use_bias": False, "use_conv_bias": True,
+    },
 }
 
 
@@ -127,3 +147,10 @@ def puppet(folder, script, template=CHATML, markers=()):
     for axis, (token, following) in enumerate(itertools.pairwise([*ids, END]), start=1):
         embedding[token, 0], embedding[token, axis], head[following, axis] = 0, 1, 8
     return save(folder, config, weights, tokenizer, template)
+
+
+def custom_model(folder, code):
+    """A dense model whose own code, which needs `trust_remote_code`, derives from mlx-lm's Llama."""
+    random_model(folder, model_file="custom.py")
+    (folder / "custom.py").write_text(f"from mlx_lm.models import cache, llama\nModelArgs = llama.ModelArgs\n{code}")
+    return folder

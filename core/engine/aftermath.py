@@ -1,0 +1,120 @@
+"""What follows a request, off the engine thread: explaining its use of the cache, and readying the next turn."""
+
+import dataclasses
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from omlx.core.cache import reasons
+from omlx.core.cache.checkpoints import HEADER_TOKENS, ends_in_note
+from omlx.core.cache.keys import as_tokens, common_prefix
+from omlx.core.cache.reasons import Explanation
+from omlx.core.chat.conversation import Conversation, Message, ToolCall
+from omlx.core.chat.deltas import CallArguments, CallStart, Delta, Reasoning, Text
+from omlx.core.chat.prompt import Prompt
+from omlx.core.engine import misses
+from omlx.core.engine.engine import Engine
+from omlx.core.engine.library import Opened
+from omlx.core.engine.misses import Earlier
+from omlx.core.engine.request import Request, Sampling
+from omlx.core.errors import OmlxError
+
+log = logging.getLogger(__name__)
+
+NUM_EXPLAINED = 200
+NUM_SAVED = 20
+NUM_EARLIER = 64
+
+
+class Aftermath:
+    def __init__(self, engine: Engine, write_prompt: Callable[[Opened, Conversation], Prompt]) -> None:
+        self._engine = engine
+        self._write_prompt = write_prompt
+        self._folder = engine.loop.disk.store.folder if engine.loop.disk else None
+        self._explanations = deque(reasons.load(self._folder) if self._folder else (), maxlen=NUM_EXPLAINED)
+        self._earlier: deque[Earlier] = deque(maxlen=NUM_EARLIER)
+        self._worker = ThreadPoolExecutor(1, "omlx-aftermath")
+
+    def follow(self, opened: Opened, conversation: Conversation | None, request: Request) -> None:
+        """Called on the engine thread, once the request has ended."""
+        if request.num_prefilled:
+            self._worker.submit(self._follow, opened, conversation, request)
+
+    def why(self, request_id: str | None) -> Explanation:
+        """Raises NotFound."""
+        # A client hears of its request's end before the engine has finished with it.
+        self._engine.call(lambda loop: None).result()
+        return self._worker.submit(lambda: reasons.choose(self._explanations, request_id)).result()
+
+    def forget(self) -> None:
+        self._worker.submit(self._explanations.clear).result()
+
+    def close(self) -> None:
+        self._worker.shutdown()
+
+    def _follow(self, opened: Opened, conversation: Conversation | None, request: Request) -> None:
+        try:
+            shared, previous = misses.nearest(request, self._earlier)
+            explanation = misses.explain(request, conversation, shared, opened.chat.decode)
+            if not request.restored.has_cache:
+                summary = "The cache is switched off, or does not know this model's kind of KV."
+                explanation = dataclasses.replace(explanation, cause="uncached", summary=summary, fix="")
+            self._remember(request, explanation)
+            if conversation and request.restored.has_cache and request.outcome in ("stop", "tool_calls", "length"):
+                # An agent that dropped its closing note last time will do so again.
+                drops_note = previous is not None and 0 <= shared - previous.last_message <= HEADER_TOKENS
+                self._ready_next_turn(opened, _next_turn(conversation, request, drops_note), request)
+        except OmlxError as error:
+            log.debug("The next turn of %s is not readied: %s", request.id, error)
+        except Exception:
+            log.exception("Following up request %s failed", request.id)
+
+    def _remember(self, request: Request, explanation: Explanation) -> None:
+        tokens = request.tokens[: request.num_computed]
+        self._earlier.append(Earlier(request.model.weights, tokens, request.prompt.last_message, time.monotonic()))
+        self._explanations.append(explanation)
+        if self._folder:
+            latest, last_miss = list(self._explanations)[-NUM_SAVED:], reasons.choose(self._explanations, None)
+            reasons.save(self._folder, latest if last_miss in latest else [last_miss, *latest])
+
+    def _ready_next_turn(self, opened: Opened, conversation: Conversation, request: Request) -> None:
+        """Prefill the history as the next turn will write it, where that is not as the model did."""
+        prompt = self._write_prompt(opened, conversation)
+        ends = [span.start for span in prompt.spans if span.message == len(conversation.messages) - 1]
+        tokens = prompt.tokens[: min(prompt.last_message, *ends, len(prompt.tokens))]
+        ready = min(common_prefix(as_tokens(tokens), request.tokens), request.num_computed)
+        if ready + HEADER_TOKENS < len(tokens) < opened.model.window:
+            history = dataclasses.replace(prompt, tokens=tokens, last_message=0, step_end=len(tokens), text="")
+            reply = opened.chat.reply(None, history)
+            self._engine.submit(
+                Request(opened.model, history, reply, Sampling(), 0, topic=request.topic, background=True)
+            )
+
+
+def _next_turn(conversation: Conversation, request: Request, drops_note: bool) -> Conversation:
+    """The conversation with its reply, and a stand-in for what will answer that."""
+    messages, reply = conversation.messages, _as_message(request.deltas)
+    replies = [message for message in messages if message.role == "assistant"]
+    if replies and not any(message.reasoning for message in replies):
+        reply = dataclasses.replace(reply, reasoning="")
+    if drops_note and ends_in_note(request.prompt):
+        messages = messages[:-1]
+    answer = Message("tool", "?", tool_call_id=reply.tool_calls[0].id) if reply.tool_calls else Message("user", "?")
+    return dataclasses.replace(conversation, messages=(*messages, reply, answer))
+
+
+def _as_message(deltas: list[Delta]) -> Message:
+    calls: list[tuple[str, list[str]]] = []
+    for delta in deltas:
+        if isinstance(delta, CallStart):
+            calls.append((delta.name, []))
+        elif isinstance(delta, CallArguments):
+            calls[-1][1].append(delta.text)
+    return Message(
+        "assistant",
+        "".join(delta.text for delta in deltas if isinstance(delta, Text)),
+        "".join(delta.text for delta in deltas if isinstance(delta, Reasoning)),
+        tuple(ToolCall(f"call_{number}", name, "".join(parts)) for number, (name, parts) in enumerate(calls)),
+    )
