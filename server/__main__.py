@@ -1,4 +1,7 @@
-"""The background engine. `background.py` starts it with a listening socket's descriptor and the settings."""
+"""The background engine. `background.py` starts it with a listening socket's descriptor and the settings.
+
+Given an agent's process id as well, it also listens on a free loopback port, for as long as it has agents.
+"""
 
 import socket
 import sys
@@ -8,11 +11,17 @@ import orjson
 from omlx.core import settings
 from omlx.server import logs
 from omlx.server.lifecycle import Lifecycle
-from omlx.server.serve import Server
+from omlx.server.serve import Server, listen_on
 
 if __name__ == "__main__":
     chosen = settings.resolve(
         settings.choices({name: tuple(texts) for name, texts in orjson.loads(sys.argv[2]).items()})
     )
     logs.configure(chosen.log_level, to_file=True, to_terminal=False)
-    Server(chosen, Lifecycle("background", chosen)).run([socket.socket(fileno=int(sys.argv[1]))])
+    listeners, lifecycle = [socket.socket(fileno=int(sys.argv[1]))], Lifecycle("background", chosen)
+    if sys.argv[3:]:
+        listener, url = listen_on("127.0.0.1", 0)
+        listeners.append(listener)
+        lifecycle = Lifecycle("launch", chosen, url)
+        lifecycle.hold(int(sys.argv[3]))
+    Server(chosen, lifecycle).run(listeners)

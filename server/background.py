@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO
 
@@ -14,6 +15,10 @@ from omlx.core.settings import Choice
 from omlx.server import address
 from omlx.server.client import Client, Unreachable
 
+# A server whose last agent has just ended still answers for a moment.
+_CLOSING_SECONDS = 0.2
+_NUM_TRIES = 10
+
 
 def running() -> tuple[Client, dict[str, Any]] | None:
     """The engine and who it is. An engine that is still starting is waited for."""
@@ -24,21 +29,32 @@ def running() -> tuple[Client, dict[str, Any]] | None:
         return None
 
 
-def connect(chosen: Mapping[str, Choice], tell: Callable[[str], None]) -> Client:
+def connect(chosen: Mapping[str, Choice], tell: Callable[[str], None], for_agent: bool = False) -> Client:
     """An engine of this version with these settings. `tell` is given the reason for any wait."""
-    if (found := running()) and not _mismatch(found[1], chosen):
+    if (found := running()) and not _mismatch(found[1], chosen, for_agent):
         return found[0]
     with starting():
         if found := running():
-            if not (reason := _mismatch(found[1], chosen)):
+            if not (reason := _mismatch(found[1], chosen, for_agent)):
                 return found[0]
             tell(f"Restarting the background engine once it is idle, since {reason}.")
             request_stop(found[0], when_idle=True)
         with await_exit() as engine_lock:
-            _spawn(chosen, engine_lock)
+            _spawn(chosen, engine_lock, for_agent)
         if found := running():
             return found[0]
     raise OmlxError(f"The engine did not start: {_last_words()} Its log is {paths.log_file()}.")
+
+
+def hold(chosen: Mapping[str, Choice], tell: Callable[[str], None]) -> tuple[Client, str]:
+    """A server with a port, and its URL. One that is started for agents lasts at least as long as this process."""
+    for _ in range(_NUM_TRIES):
+        client = connect(chosen, tell, for_agent=True)
+        with contextlib.suppress(Unreachable):
+            if url := client.post("/omlx/hold", {"pid": os.getpid()})["url"]:
+                return client, url
+        time.sleep(_CLOSING_SECONDS)
+    raise OmlxError(f"The server keeps stopping before it answers. Its log is {paths.log_file()}.")
 
 
 def request_stop(client: Client, when_idle: bool) -> None:
@@ -60,25 +76,28 @@ def await_exit() -> BinaryIO:
     return held
 
 
-def _mismatch(identity: Mapping[str, Any], chosen: Mapping[str, Choice]) -> str | None:
+def _mismatch(identity: Mapping[str, Any], chosen: Mapping[str, Choice], for_agent: bool) -> str | None:
     """Why a background engine will not do. Raises if a server will not, since that is never replaced."""
     wanted = settings.of_engine(settings.resolve(chosen))
     differing = [name for name, value in wanted.items() if identity["settings"].get(name) != value]
     if identity["mode"] == "background":
+        if for_agent:
+            return "an agent needs a port"
         if identity["problem"] or identity["build"] != address.build():
             return "it has stopped working" if identity["problem"] else "it is another version"
         return f"it has another {settings.flag(differing[0])}" if differing else None
-    fix = "Restart it to match, or pass --local."
+    server = f"`omlx {identity['mode']}`"
+    fix = "Restart it to match." if for_agent else "Restart it to match, or pass --local."
     if identity["version"] != VERSION:
-        raise OmlxError(f"`omlx serve` {identity['version']} is running, and this is omlx {VERSION}. {fix}")
+        raise OmlxError(f"{server} {identity['version']} is running, and this is omlx {VERSION}. {fix}")
     # The server's own flags outrank the config file that it read too.
     for name in differing:
         if name in chosen and chosen[name].source in (settings.flag(name), settings.variable(name)):
-            raise OmlxError(f"`omlx serve` is running with another value for {chosen[name].source}. {fix}")
+            raise OmlxError(f"{server} is running with another value for {chosen[name].source}. {fix}")
     return None
 
 
-def _spawn(chosen: Mapping[str, Choice], engine_lock: BinaryIO) -> None:
+def _spawn(chosen: Mapping[str, Choice], engine_lock: BinaryIO, for_agent: bool) -> None:
     """The engine inherits its lock and its socket, so connecting waits for it and fails if it dies."""
     import subprocess
 
@@ -89,15 +108,18 @@ def _spawn(chosen: Mapping[str, Choice], engine_lock: BinaryIO) -> None:
     flags |= {name: (str(value),) for name in flags if isinstance(value := getattr(resolved, name), os.PathLike)}
     flags["model_dir"] = tuple(map(str, resolved.model_dir))
     home = {"OMLX_HOME": str(paths.state_dir().parent)} if os.environ.get("OMLX_HOME") else {}
+    agent = [str(os.getpid())] if for_agent else []
+    # Other users can read a process's arguments, but not its environment.
+    key = {settings.variable("api_key"): resolved.api_key} if for_agent and resolved.api_key else {}
     with address.listen(address.socket_path()) as listener, paths.log_file().open("ab") as log:
         inherited = (listener.fileno(), engine_lock.fileno())
         subprocess.Popen(
-            [sys.executable, "-P", "-m", "omlx.server", str(listener.fileno()), orjson.dumps(flags)],
+            [sys.executable, "-P", "-m", "omlx.server", str(listener.fileno()), orjson.dumps(flags), *agent],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             cwd="/",
-            env=os.environ | home,
+            env=os.environ | home | key,
             pass_fds=inherited,
             start_new_session=True,
         )

@@ -1,17 +1,19 @@
 """Who this server is, and when it should stop."""
 
+import contextlib
 import math
 import os
 import time
 from typing import Any, Literal
 
+import psutil
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from omlx.core import VERSION
 from omlx.core.settings import Settings
 from omlx.server import address
 
-Mode = Literal["serve", "background", "local"]
+Mode = Literal["serve", "background", "launch", "local"]
 
 # How long a stop waits for the requests that are running.
 DRAIN_SECONDS = 30.0
@@ -28,11 +30,17 @@ class Lifecycle:
         self.last_active = self._started = time.monotonic()
         self._build = address.build()
         self._deadline: float | None = None
+        self._agents: list[psutil.Process] = []
 
     def describe(self) -> dict[str, Any]:
         uptime = time.monotonic() - self._started
         about = {"version": VERSION, "build": self._build, "pid": os.getpid(), "mode": self.mode}
         return {**about, "url": self.url, "uptime": uptime}
+
+    def hold(self, pid: int) -> None:
+        """A server that `omlx launch` started lives until all such processes have ended, however they end."""
+        with contextlib.suppress(psutil.Error):
+            self._agents = [*filter(_is_alive, self._agents), psutil.Process(pid)]
 
     def stop(self, patient: bool = False) -> None:
         """Take no more requests. Those that are running get DRAIN_SECONDS, or for ever if `patient`."""
@@ -53,7 +61,15 @@ class Lifecycle:
     @property
     def has_expired(self) -> bool:
         idle = 0 if self.num_active else time.monotonic() - self.last_active
+        if self.mode == "launch":
+            return idle > 0 and not any(map(_is_alive, self._agents))
         return self.mode == "background" and idle > max(self.keepalive, _LEAST_KEEPALIVE)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 class Activity:

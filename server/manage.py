@@ -2,6 +2,7 @@
 
 import time
 
+from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
@@ -17,6 +18,10 @@ class Load(Body):
     model: str
     kind: Kind = "chat"
     keepalive: float | None = None
+
+
+class Hold(Body):
+    pid: int = Field(gt=0, lt=2**31)
 
 
 class Stop(Body):
@@ -49,6 +54,15 @@ async def load(http: Request) -> Json:
     opened = await run_in_threadpool(service.library.open, body.model, is_owner(http), body.kind)
     was_loaded = await run_in_threadpool(service.load, opened)
     return Json({"model": opened.info.name, "was_loaded": was_loaded, "seconds": time.monotonic() - started})
+
+
+async def hold(http: Request) -> Json:
+    """Gives the URL for an agent, or none if it is too late to keep this server."""
+    body, lifecycle = await read_body(http, Hold), _lifecycle(http)
+    if not is_owner(http):
+        raise InvalidRequest("Only the server's owner can keep it running, with `omlx launch` on its machine.")
+    lifecycle.hold(body.pid)
+    return Json({"url": None if lifecycle.is_stopping else lifecycle.url})
 
 
 async def stop(http: Request) -> Json:
