@@ -14,7 +14,7 @@ async def answer_failure(http: Request, error: Exception) -> Json:
     path, headers = http.scope["path"], None
     if isinstance(error, HTTPException):
         problem = f"{error.detail}: {http.method} {path}. docs/server.md lists the routes."
-        error, headers = Refusal(error.status_code, problem), error.headers
+        headers, error = error.headers, Refusal(error.status_code, problem)
     vendor = anthropic if path.startswith("/v1/messages") or "anthropic-version" in http.headers else openai
     status = status_of(error)
     return Json(vendor.error_body(error), status, headers or _HEADERS.get(status))

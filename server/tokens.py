@@ -34,7 +34,7 @@ class Detokenize(Body):
 
 async def tokenize(http: Request) -> Json:
     body = await read_body(http, Tokenize)
-    opened, tokens = await run_in_threadpool(tokens_of, http, body.model, body.source())
+    opened, tokens = await run_in_threadpool(lambda: tokens_of(http, body.model, body.source()))
     return Json({"tokens": tokens, "count": len(tokens), "max_model_len": opened.model.window})
 
 

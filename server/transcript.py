@@ -13,7 +13,7 @@ from omlx.core.errors import InvalidRequest
 
 _SEAL = "omlx1."
 # Chat Completions has no place for an image in a tool's result, so agents send it next, in a message that says so.
-_OF_A_RESULT = re.compile(r"attached .{0,20}from tool result", re.IGNORECASE)
+_OF_A_RESULT = re.compile(r".{0,30}from tool result", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

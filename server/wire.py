@@ -14,6 +14,7 @@ from omlx.core.engine.service import Caller, Service
 from omlx.core.errors import InvalidRequest, ModelTooLarge, ModelUnusable, NotFound, OmlxError, Unavailable
 
 MAX_NESTING = 100
+_TOO_DEEP = f"The body is nested more than {MAX_NESTING} levels deep. Flatten it."
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Stop = Annotated[str, Field(max_length=1024)]
@@ -115,7 +116,7 @@ def _check_nesting(data: dict[str, Any]) -> None:
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
         if not (level := [child for child in children if isinstance(child, dict | list)]):
             return
-    raise InvalidRequest(f"The body is nested more than {MAX_NESTING} levels deep. Flatten it.")
+    raise InvalidRequest(_TOO_DEEP)
 
 
 def _parse(raw: bytes) -> Any:
@@ -127,7 +128,9 @@ def _parse(raw: bytes) -> Any:
     try:
         text = json.dumps(json.loads(raw), ensure_ascii=False)
         return orjson.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
-    except (ValueError, RecursionError):
+    except RecursionError:
+        raise InvalidRequest(_TOO_DEEP) from None
+    except ValueError:
         raise problem from None
 
 

@@ -30,12 +30,13 @@ _DELTAS = {
 async def create(http: Request) -> Response:
     caller = caller_of(http)
     body = await read_body(http, MessagesRequest)
-    return await respond(http, caller, [body.query()], functools.partial(MessageWriter, body), bool(body.stream))
+    query = await run_in_threadpool(body.query)
+    return await respond(http, caller, [query], functools.partial(MessageWriter, body), bool(body.stream))
 
 
 async def count_tokens(http: Request) -> Json:
     body = await read_body(http, CountRequest)
-    _, tokens = await run_in_threadpool(tokens_of, http, body.model, body.conversation())
+    _, tokens = await run_in_threadpool(lambda: tokens_of(http, body.model, body.conversation()))
     return Json({"input_tokens": len(tokens)})
 
 

@@ -57,8 +57,13 @@ class Part(Tagged):
     tool: ToolChange = ToolChange()
     is_error: bool | None = None
     content: "str | list[Part] | Part | None" = None
-    source: "str | Part | None" = None
+    source: "str | Source | None" = None
+
+
+class Source(Body):
+    type: str
     data: str = ""
+    content: str | list[Part] | None = None
 
 
 class WireMessage(Body):
@@ -205,7 +210,7 @@ def _parts(content: Content) -> list[Part]:
 
 def _pieces(content: Content, field: str, tools: Tools) -> Iterator[Piece]:
     for number, part in enumerate(_parts(content)):
-        source = part.source if part.type == "document" and isinstance(part.source, Part) else None
+        source = part.source if part.type == "document" and isinstance(part.source, Source) else None
         if part.type == "text":
             yield part.text
         elif part.type in ("tool_reference", "tool_addition"):
@@ -216,6 +221,6 @@ def _pieces(content: Content, field: str, tools: Tools) -> Iterator[Piece]:
         elif source and source.type == "text":
             yield source.data
         elif part.type == "search_result" or (source and source.type == "content"):
-            yield from _pieces((source or part).content, f"{field}[{number}].content", tools)
+            yield from _pieces(source.content if source else part.content, f"{field}[{number}].content", tools)
         elif part.type != "tool_result":
             yield Attachment(part.type, f"{field}[{number}]")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -22,7 +23,8 @@ from omlx.server.wire import caller_of, read_body
 async def create(http: Request) -> Response:
     caller = caller_of(http)
     body = await read_body(http, ChatRequest)
-    return await respond(http, caller, [body.query()], functools.partial(ChatWriter, body), bool(body.stream))
+    query = await run_in_threadpool(body.query)
+    return await respond(http, caller, [query], functools.partial(ChatWriter, body), bool(body.stream))
 
 
 @dataclass

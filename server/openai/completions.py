@@ -84,9 +84,11 @@ class CompletionWriter:
     def token(self, choice: int, event: Token) -> Iterator[Frame]:
         state = self._choices[choice]
         state.text.append("".join(delta.text for delta in event.deltas if isinstance(delta, Text)))
-        logprobs = [logprob_body(self._chat, event.logprob) | {"offset": state.offset}] if event.logprob else []
-        # A byte of the form 10xxxxxx starts no character.
-        state.offset += sum(byte >> 6 != 0b10 for entry in logprobs for byte in entry["bytes"])
+        logprobs = []
+        if event.logprob:
+            logprobs.append(logprob_body(self._chat, event.logprob) | {"offset": state.offset})
+            # A byte of the form 10xxxxxx starts no character.
+            state.offset += sum(byte >> 6 != 0b10 for byte in self._chat.token_bytes(event.logprob.token))
         state.logprobs += logprobs
         yield self._chunk(choice, state.text[-1], logprobs)
 

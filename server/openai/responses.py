@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -30,7 +31,7 @@ async def create(http: Request) -> Response:
     body = await read_body(http, ResponsesRequest)
     earlier = store.history(body.previous_response_id) if body.previous_response_id else []
     items = [store.resolve(item) for item in body.items()]
-    query, tools = body.translate(earlier, items)
+    query, tools = await run_in_threadpool(body.translate, earlier, items)
 
     def keep(response: dict[str, Any]) -> None:
         if body.store is not False:

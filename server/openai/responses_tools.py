@@ -19,6 +19,7 @@ _RAW_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "re
 
 
 class Grammar(Body):
+    type: str = "text"
     syntax: str = ""
     definition: str = ""
 
@@ -73,7 +74,7 @@ def declare(
 
 def _declared(wire: WireTool, within: WireTool | None, deferred: bool) -> Declared:
     name, namespace = wire.name or wire.type, within.name if within else None
-    about = [within and within.description, wire.description]
+    about = [within.description if within else None, wire.description]
     if wire.format and wire.format.definition:
         about.append(f"The input must follow this {wire.format.syntax} grammar:\n{wire.format.definition}")
     parameters = _RAW_INPUT if wire.type == "custom" else wire.parameters or {}

@@ -1,6 +1,7 @@
 """The real server on a real port, and the `omlx` command as a user runs it."""
 
 import contextlib
+import functools
 import subprocess
 import sys
 import threading
@@ -8,6 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import anthropic
 import openai
 
 from omlx.core.models.info import describe
@@ -24,7 +26,11 @@ class Served:
     url: str
     server: Server
 
-    @property
+    @functools.cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, api_key="unused", max_retries=0)
+
+    @functools.cached_property
     def openai(self):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
 
