@@ -21,8 +21,8 @@ from omlx.core.units import format_size
 from omlx.server.client import Client, Unreachable
 from omlx.tui import words
 from omlx.tui.dialogs import Confirm, Detail, Help, keys
-from omlx.tui.draw import GREEN, RED, YELLOW, Ascii, lines, text
-from omlx.tui.panels import Batch, Cache, Memory, Panel, Speed, dim
+from omlx.tui.draw import GREEN, RED, YELLOW, Ascii, content, dim, text
+from omlx.tui.panels import Batch, Cache, Memory, Panel, Speed
 from omlx.tui.source import Row, Status, Trends, read_status
 from omlx.tui.tables import Models, Requests
 
@@ -73,7 +73,7 @@ class Top(App[None]):
 
     def compose(self) -> ComposeResult:
         hints = keys(enter="open", c="cancel", p="pin", u="unload", x="prune", tab="switch", **{"?": "help"}, q="quit")
-        yield from (self._headline, self._notice, self._board, Static(hints, id="keys"))
+        yield from (self._headline, self._notice, self._board, Static(content(hints), id="keys"))
 
     def get_line_filters(self) -> Sequence[LineFilter]:
         return [*super().get_line_filters(), *self._ascii]
@@ -108,8 +108,7 @@ class Top(App[None]):
         if not self._board.display:
             self._board.display, self._notice.display = True, False
             self._requests.focus()
-        self._board.set_class(False, "stale")
-        for panel in self._board.query(Panel):
+        for panel in self._board.query(Panel).remove_class("stale"):
             panel.show(self.trends)
         if isinstance(self.screen, Detail):
             self._follow(self.screen)
@@ -119,15 +118,17 @@ class Top(App[None]):
         is_absent = isinstance(error, Unreachable) and not isinstance(error.__cause__, TimeoutError)
         reason = "No engine is running." if is_absent and not self._engine_url else str(error)
         if self.trends:
-            self._board.set_class(True, "stale")
+            self._board.query(Panel).add_class("stale")
             self._announce(f"○ stale for {words.duration(time.monotonic() - self._heard)}", YELLOW, reason)
             return
         self._announce("○ waiting", YELLOW, self._engine_url or "")
         advice = "Start one with `omlx serve MODEL` or `omlx run MODEL`." if is_absent else ""
-        self._notice.update(lines([text((reason, "bold")), text(), dim(advice), dim("This screen connects by itself.")]))
+        self._notice.update(
+            content(text((reason, "bold")), text(), dim(advice), dim("This screen connects by itself."))
+        )
 
     def _announce(self, state: str, style: str, detail: str) -> None:
-        self._headline.update(text(("omlx", "bold"), "  ", (state, style), "  ", dim(detail)), layout=False)
+        self._headline.update(content(text(("omlx", "bold"), "  ", (state, style), "  ", dim(detail))), layout=False)
 
     def _follow(self, detail: Detail) -> None:
         before = detail.request
@@ -138,6 +139,8 @@ class Top(App[None]):
 
     @work(group="why", exclusive=True)
     async def _explain(self, detail: Detail) -> None:
+        if detail.request["phase"] in words.OPEN_PHASES:
+            return
         try:
             detail.why = await _in_thread(self._actor.get, f"/omlx/cache/why?id={quote(detail.request['id'])}")
         except OmlxError as error:

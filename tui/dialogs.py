@@ -1,23 +1,25 @@
 """What opens over the dashboard: a request, a question and the help."""
 
+import itertools
 from typing import ClassVar, TypeVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
-from textual.content import Content
 from textual.screen import ModalScreen
 from textual.widgets import Static
 
 from omlx.tui import words
-from omlx.tui.draw import BLUE, CYAN, GREEN, MAGENTA, RED, YELLOW, bar, lines, text
-from omlx.tui.panels import dim, title
+from omlx.tui.draw import BLUE, CYAN, GREEN, MAGENTA, RED, YELLOW, Line, bar, content, dim, fit, text, title
 from omlx.tui.source import Row
 from omlx.tui.tables import PHASE_STYLES, clock
 
 T = TypeVar("T")
 
-_BAR_WIDTH = 40
+_WIDTH = 73
+_BAR_WIDTH = 44
+# How much of an unchanged line leads up to the change.
+_CONTEXT = 28
 _HELP = {
     "↑ ↓ j k": "Select a request or a model; also PgUp, PgDn, Home and End",
     "tab": "Move between the requests and the models",
@@ -36,18 +38,18 @@ _NOTES = (
 )
 
 
-def keys(**labels: str) -> Content:
-    return text("  ").join(text((key, f"bold {BLUE}"), " ", dim(label)) for key, label in labels.items())
+def keys(**labels: str) -> Line:
+    return text(*(text("  ", (key, f"bold {BLUE}"), " ", dim(label)) for key, label in labels.items()))[1:]
 
 
 class Dialog(ModalScreen[T]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q", "dismiss")]
 
-    def __init__(self, heading: Content, body: Content, hints: Content) -> None:
+    def __init__(self, heading: Line, body: list[Line], hints: Line) -> None:
         super().__init__()
-        self.body = Static(body)
+        self.body = Static(content(*body))
         self._box = VerticalScroll(self.body)
-        self._box.border_title, self._box.border_subtitle = heading, hints
+        self._box.border_title, self._box.border_subtitle = content(heading), content(hints)
 
     def compose(self) -> ComposeResult:
         yield self._box
@@ -57,7 +59,7 @@ class Confirm(Dialog[bool]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("y", "dismiss(True)"), Binding("n", "dismiss(False)")]
 
     def __init__(self, question: str, consequence: str) -> None:
-        super().__init__(title(question, ""), text(consequence), keys(y="yes", n="no"))
+        super().__init__(title(question), [text(consequence)], keys(y="yes", n="no"))
 
 
 class Help(Dialog[None]):
@@ -65,7 +67,7 @@ class Help(Dialog[None]):
 
     def __init__(self) -> None:
         rows = [text((f"{key:<9}", f"bold {BLUE}"), meaning) for key, meaning in _HELP.items()]
-        super().__init__(title("Help", ""), lines([*rows, text(), *map(dim, _NOTES)]), keys(esc="close"))
+        super().__init__(title("Help"), [*rows, text(), *map(dim, _NOTES)], keys(esc="close"))
 
 
 class Detail(Dialog[None]):
@@ -75,49 +77,58 @@ class Detail(Dialog[None]):
 
     def __init__(self, request: Row) -> None:
         self.request = request
-        self.why: Row | str = "Asking the cache…"
+        self.why: Row | str = "The cache explains a request once it has ended."
         super().__init__(title("Request", request["id"]), self._describe(), keys(esc="close"))
 
     def redraw(self) -> None:
-        self.body.update(self._describe())
+        self.body.update(content(*self._describe()))
 
-    def _describe(self) -> Content:
+    def _describe(self) -> list[Line]:
         request = self.request
         state = (words.phase(request), PHASE_STYLES.get(request["phase"], ""))
         speed = words.speed(request["decode_tokens_per_second"])
         output = f", {words.counted(request['output_tokens'], 'token')} at {speed} tok/s" if speed != "-" else ""
         sender = text(request["client"] or "A client", dim(" to "), request["model"], dim(f" at {clock(request)}"))
-        return lines([sender, text(state, output), *_wait(request), *_prompt(request), *_explanation(self.why)])
+        return [sender, text(state, output), *_wait(request), *_prompt(request), *_explanation(self.why)]
 
 
-def _wait(request: Row) -> list[Content]:
+def _wait(request: Row) -> list[Line]:
     seconds, first = request["seconds"], request["time_to_first_token"]
     total = sum(seconds.values())
     rows = [
-        _share(name, words.duration(seconds[name]), seconds[name], total, PHASE_STYLES[name] or MAGENTA)
+        _share(name, words.duration(seconds[name]), seconds[name], total, PHASE_STYLES[name])
         for name in ("queue", "load", "restore", "prefill")
     ]
     summary = f"none after {words.duration(total)}" if first is None else words.duration(first)
     return [text(), title("Time to first token", summary), *rows]
 
 
-def _prompt(request: Row) -> list[Content]:
+def _prompt(request: Row) -> list[Line]:
     total, computed = request["prompt_tokens"], max(0, request["ready_tokens"] - request["cached_tokens"])
-    parts = (("RAM", request["ram_tokens"], CYAN), ("SSD", request["ssd_tokens"], BLUE), ("computed", computed, YELLOW))
+    parts = (
+        ("RAM", request["ram_tokens"], CYAN),
+        ("SSD", request["ssd_tokens"], MAGENTA),
+        ("computed", computed, YELLOW),
+    )
     rows = [_share(name, f"{count:,}", count, total, colour) for name, count, colour in parts]
     return [text(), title("Prompt", words.counted(total, "token")), *rows]
 
 
-def _share(name: str, figure: str, part: float, whole: float, colour: str) -> Content:
+def _share(name: str, figure: str, part: float, whole: float, colour: str) -> Line:
     share = part / whole if whole else 0
     return text(dim(f"  {name:<9}"), f"{figure:>9}  ", bar(round(share, 2), _BAR_WIDTH, colour), dim(f"{share:>6.0%}"))
 
 
-def _explanation(why: Row | str) -> list[Content]:
+def _explanation(why: Row | str) -> list[Line]:
     if isinstance(why, str):
-        return [text(), text(title("Why", ""), "  ", dim(why))]
+        return [text(), text(title("Why"), "  ", dim(why))]
     rows = [text(), title("Why", why["summary"])]
-    for name, colour in (("before", RED), ("after", GREEN)):
-        if why[name] is not None:
-            rows.append(text(dim(f"  {name:<9}"), (why[name], colour)))
-    return [*rows, title("Fix", why["fix"])] if why["fix"] else rows
+    if why["before"] is not None and why["after"] is not None:
+        same = sum(1 for _ in itertools.takewhile(bool, map(str.__eq__, why["before"], why["after"])))
+        lead = "…" * (same > _CONTEXT) + why["after"][max(0, same - _CONTEXT) : same]
+        for name, colour in (("before", RED), ("after", GREEN)):
+            rows.append(fit(text(dim(f"  {name:<9}"), lead, (why[name][same:], f"bold {colour}")), _WIDTH))
+    if why["fix"]:
+        rows.append(title("Cost", f"{words.counted(why['tokens'], 'token')}, {words.duration(why['seconds'])}"))
+        rows.append(title("Fix", why["fix"]))
+    return rows

@@ -1,13 +1,32 @@
 """The summary panels: memory, cache, the two speeds and the batch."""
 
+import itertools
 from collections.abc import Sequence
 
-from textual.content import Content
+from textual.geometry import Region
+from textual.strip import Strip
 from textual.widget import Widget
 
 from omlx.core.units import format_duration, format_size
 from omlx.tui import words
-from omlx.tui.draw import BLUE, CYAN, GREEN, MAGENTA, YELLOW, Stack, bar, fit, lines, pressure, text
+from omlx.tui.draw import (
+    BLUE,
+    CYAN,
+    FAINT,
+    GREEN,
+    MAGENTA,
+    YELLOW,
+    Line,
+    Stack,
+    bar,
+    content,
+    dim,
+    fit,
+    pressure,
+    strip,
+    text,
+    title,
+)
 from omlx.tui.source import Rate, Trends
 
 _LEGEND_WIDTH = 19
@@ -20,24 +39,38 @@ class Panel(Widget):
 
     ALLOW_SELECT = False
     trends: Trends | None = None
+    _lines: Sequence[Line] = ()
+    _captions: tuple[Line, Line] | None = None
 
     def show(self, trends: Trends) -> None:
         self.trends = trends
-        self.border_title, self.border_subtitle = self.captions(trends)
-        self.refresh()
+        self.redraw()
+
+    def redraw(self) -> None:
+        """Only what has changed is painted again, since the engine may want the same processor."""
+        if not self.trends:
+            return
+        if (captions := self.captions(self.trends)) != self._captions:
+            self._captions = captions
+            self.border_title, self.border_subtitle = map(content, captions)
+        before, self._lines = self._lines, self.draw(self.trends, *self.size)
+        for y, (old, new) in enumerate(itertools.zip_longest(before, self._lines)):
+            if old != new:
+                self.refresh(Region(0, y, self.size.width, 1))
 
     def on_resize(self) -> None:
-        if self.trends:
-            self.show(self.trends)
+        self.redraw()
 
-    def render(self) -> Content:
-        return lines(self.draw(self.trends, *self.size) if self.trends else [])
+    def render_line(self, y: int) -> Strip:
+        base = "dim" if self.has_class("stale") else ""
+        line = [*(self._lines[y] if y < len(self._lines) else ()), (" " * self.size.width, "")]
+        return strip(line, base).crop(0, self.size.width)
 
-    def captions(self, trends: Trends) -> tuple[Content, Content]:
+    def captions(self, trends: Trends) -> tuple[Line, Line]:
         """For the top edge and the bottom one."""
         raise NotImplementedError
 
-    def draw(self, trends: Trends, width: int, height: int) -> list[Content]:
+    def draw(self, trends: Trends, width: int, height: int) -> list[Line]:
         raise NotImplementedError
 
     def stack(self, *colours: str) -> Stack:
@@ -45,27 +78,28 @@ class Panel(Widget):
 
 
 class Memory(Panel):
-    def captions(self, trends: Trends) -> tuple[Content, Content]:
+    def captions(self, trends: Trends) -> tuple[Line, Line]:
         memory = trends.status["memory"]
         lowered = memory["capacity"] - memory["ceiling"]
         note = f"other programs take {format_size(lowered)}" if lowered > 0.01 * memory["capacity"] else ""
         return title("Memory", f"{sum(trends.memory[-1]) / max(1, memory['ceiling']):.0%} of the ceiling"), dim(note)
 
-    def draw(self, trends: Trends, width: int, height: int) -> list[Content]:
+    def draw(self, trends: Trends, width: int, height: int) -> list[Line]:
         shares, ceiling = trends.memory[-1], trends.status["memory"]["ceiling"]
         legend = dict(zip(("weights", "live KV", "cache"), map(format_size, shares), strict=True))
-        chart = _keyed(self.stack(BLUE, MAGENTA, CYAN), list(trends.memory), ceiling, legend, width, height - 1)
+        stack, scale = self.stack(BLUE, MAGENTA, CYAN), f"{format_size(ceiling)} ceiling"
+        chart = _keyed(stack, list(trends.memory), (ceiling, scale), legend, width, height - 1)
         return [*chart, _gauge("used", sum(shares), ceiling, width, pressure(sum(shares) / max(1, ceiling)))]
 
 
 class Cache(Panel):
-    def captions(self, trends: Trends) -> tuple[Content, Content]:
+    def captions(self, trends: Trends) -> tuple[Line, Line]:
         cache = trends.status["cache"]
         hits = cache["ram_hit_rate"] + cache["ssd_hit_rate"]
         summary = f"{hits:.0%} hits, {format_duration(cache['seconds_saved'])} saved" if cache["requests"] else ""
         return title("Cache", summary if cache["ram_cap"] or cache["disk_cap"] else "off"), dim("a column per request")
 
-    def draw(self, trends: Trends, width: int, height: int) -> list[Content]:
+    def draw(self, trends: Trends, width: int, height: int) -> list[Line]:
         cache = trends.status["cache"]
         totals = [cache["ram_tokens"], cache["ssd_tokens"], cache["computed_tokens"]]
         rates = [f"{total / sum(totals):.0%}" if sum(totals) else "-" for total in totals]
@@ -76,21 +110,22 @@ class Cache(Panel):
         ]
         # A full cache is a healthy one, so these never turn red.
         gauges = [_gauge("RAM", cache["ram_bytes"], cache["ram_cap"], width, CYAN)] if height > 4 else []
-        gauges.append(_gauge("disk", cache["disk_bytes"], cache["disk_cap"], width, BLUE))
+        gauges.append(_gauge("disk", cache["disk_bytes"], cache["disk_cap"], width, MAGENTA))
         top = max(map(sum, prompts), default=0)
-        return [*_keyed(self.stack(CYAN, BLUE, YELLOW), prompts, top, legend, width, height - len(gauges)), *gauges]
+        stack, scale = self.stack(CYAN, MAGENTA, YELLOW), words.counted(top, "token")
+        return [*_keyed(stack, prompts, (top, scale), legend, width, height - len(gauges)), *gauges]
 
 
 class Speed(Panel):
     """`id` is prefill or decode."""
 
-    def captions(self, trends: Trends) -> tuple[Content, Content]:
+    def captions(self, trends: Trends) -> tuple[Line, Line]:
         samples = self._samples(trends)
-        now = f"{words.speed(samples[-1])} tok/s" if samples and samples[-1] else "idle"
+        now = f"{words.speed(samples[-1]):>4} tok/s" if samples and samples[-1] else "idle"
         peak = f"peak {words.speed(max(samples))}" if any(samples) else ""
         return title(str(self.id).title(), now), dim(peak)
 
-    def draw(self, trends: Trends, width: int, height: int) -> list[Content]:
+    def draw(self, trends: Trends, width: int, height: int) -> list[Line]:
         samples, stack = self._samples(trends), self.stack(YELLOW if self.id == "prefill" else GREEN)
         return stack.chart([(sample,) for sample in samples], max(samples, default=0), width, height)
 
@@ -100,39 +135,37 @@ class Speed(Panel):
 
 
 class Batch(Panel):
-    def captions(self, trends: Trends) -> tuple[Content, Content]:
+    def captions(self, trends: Trends) -> tuple[Line, Line]:
         batch, stack = trends.status["batch"], self.stack(MAGENTA, YELLOW)
         running = f"{batch['running']} of {batch['limit']}{' running' if self.size.width > _ROOMY else ''}"
         return title("Batch", running), text(stack.swatch(1), " ", dim(f"{batch['waiting']} queued"))
 
-    def draw(self, trends: Trends, width: int, height: int) -> list[Content]:
+    def draw(self, trends: Trends, width: int, height: int) -> list[Line]:
         samples = list(trends.batch)[-max(1, width) :]
         top = max(trends.status["batch"]["limit"], *map(sum, samples))
         return self.stack(MAGENTA, YELLOW).chart(samples, top, width, height)
 
 
-def title(name: str, summary: str) -> Content:
-    return text((name, "bold"), f"  {summary}" if summary else "")
-
-
-def dim(words: str) -> Content:
-    return text((words, "dim"))
-
-
-def _gauge(name: str, used: float, whole: float, width: int, colour: str) -> Content:
+def _gauge(name: str, used: float, whole: float, width: int, colour: str) -> Line:
     figures = fit(text(words.out_of(used, whole)), 21, right=True)
     return text((f"{name:<5}", "dim"), bar(used / whole if whole else 0, width - 26, colour), figures)
 
 
 def _keyed(
-    stack: Stack, samples: Sequence[Sequence[float]], top: float, legend: dict[str, str], width: int, height: int
-) -> list[Content]:
-    """A chart with its legend on the right, in the order in which the series are stacked."""
+    stack: Stack,
+    samples: Sequence[Sequence[float]],
+    top: tuple[float, str],
+    legend: dict[str, str],
+    width: int,
+    height: int,
+) -> list[Line]:
+    """A chart with its legend on the right, in the order of the stack. A tall one has its top ruled and named."""
     keys = [
         text(" ", stack.swatch(series), (f" {name}", "dim"), f"{value:>{_LEGEND_WIDTH - 3 - len(name)}}")
         for series, (name, value) in enumerate(legend.items())
     ]
-    rows = stack.chart(samples, top, width - _LEGEND_WIDTH, height)
-    for row, key in zip(reversed(range(height)), keys, strict=False):
+    rule = [text(("╌" * (width - _LEGEND_WIDTH), FAINT), dim(f" {top[1]}"))] if height > len(keys) + 1 else []
+    rows = stack.chart(samples, top[0], width - _LEGEND_WIDTH, height - len(rule))
+    for row, key in zip(reversed(range(len(rows))), keys, strict=False):
         rows[row] += key
-    return rows
+    return rule + rows

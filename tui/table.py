@@ -6,10 +6,9 @@ from typing import ClassVar
 
 from textual import events
 from textual.binding import Binding, BindingType
-from textual.content import Content
 
-from omlx.tui.draw import BLUE, fit, text
-from omlx.tui.panels import Panel, dim
+from omlx.tui.draw import BLUE, Line, dim, fit, text
+from omlx.tui.panels import Panel
 from omlx.tui.source import Row, Trends
 
 
@@ -19,7 +18,7 @@ class Column:
 
     name: str
     width: int
-    cell: Callable[[Row, int], Content]
+    cell: Callable[[Row, int], Line]
     right: bool = False
     grow: int = 0
     needs: int = 0
@@ -52,10 +51,10 @@ class Table(Panel, can_focus=True):
     def selected(self) -> Row | None:
         return self.rows[self.cursor] if self.rows else None
 
-    def draw(self, trends: Trends, width: int, height: int) -> list[Content]:
+    def draw(self, trends: Trends, width: int, height: int) -> list[Line]:
         columns, cursor, room = self._fitted(width), self.cursor, max(1, height - self.HEADER_HEIGHT)
         self._first = max(0, cursor - room + 1, min(self._first, cursor, len(self.rows) - room))
-        header = text(*(fit(dim(column.name), size, column.right).pad_left(2) for column, size in columns))
+        header = text(*(text("  ", fit(dim(column.name), size, column.right)) for column, size in columns))
         in_view = enumerate(self.rows[self._first : self._first + room], self._first)
         body = [self._line(row, columns, index == cursor) for index, row in in_view] or [dim(f"  {self.EMPTY}")]
         return [header] * self.HEADER_HEIGHT + body
@@ -70,6 +69,10 @@ class Table(Panel, can_focus=True):
         if (offset := event.get_content_offset(self)) and offset.y >= self.HEADER_HEIGHT:
             self._choose(self._first + offset.y - self.HEADER_HEIGHT)
 
+    def watch_has_focus(self, _has_focus: bool) -> None:
+        super().watch_has_focus(_has_focus)
+        self.redraw()
+
     def on_mouse_scroll_down(self) -> None:
         self.action_move(1)
 
@@ -79,15 +82,21 @@ class Table(Panel, can_focus=True):
     def _choose(self, index: int) -> None:
         if self.rows:
             self._chosen = None if index < 0 else self.rows[min(index, len(self.rows) - 1)][self.KEY]
-            self.refresh()
+            self.redraw()
 
     def _fitted(self, width: int) -> list[tuple[Column, int]]:
         shown = [column for column in self.COLUMNS if column.needs <= width]
         spare, shares = max(0, width - sum(c.width + 2 for c in shown)), sum(c.grow for c in shown)
-        return [(column, column.width + spare * column.grow // shares) for column in shown]
+        fitted = []
+        for column in shown:
+            extra = spare * column.grow // max(1, shares)
+            spare, shares = spare - extra, shares - column.grow
+            fitted.append((column, column.width + extra))
+        return fitted
 
-    def _line(self, row: Row, columns: list[tuple[Column, int]], is_cursor: bool) -> Content:
-        cells = text("  ").join(fit(column.cell(row, size), size, column.right) for column, size in columns)
+    def _line(self, row: Row, columns: list[tuple[Column, int]], is_cursor: bool) -> Line:
+        cells = [text("  ", fit(column.cell(row, size), size, column.right)) for column, size in columns]
+        _, *runs = text(*cells)
         if is_cursor and self.has_focus:
-            return text(("▶ ", BLUE), cells.stylize("bold not dim"))
-        return text(dim("▶ " if is_cursor else "  "), cells)
+            return [("▶ ", BLUE), *((run, f"bold {style.removeprefix('dim')}") for run, style in runs)]
+        return [("▶ " if is_cursor else "  ", "dim"), *runs]

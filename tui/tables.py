@@ -1,30 +1,34 @@
 """The loaded models, and the running and recent requests."""
 
+import re
 import time
 from collections.abc import Callable
 
-from textual.content import Content
-
 from omlx.core.units import format_size
 from omlx.tui import words
-from omlx.tui.draw import BLUE, CYAN, GREEN, RED, YELLOW, bar, text
-from omlx.tui.panels import dim, title
+from omlx.tui.draw import BLUE, CYAN, GREEN, RED, YELLOW, Line, bar, dim, text, title
 from omlx.tui.source import Row, Trends, requests_of
 from omlx.tui.table import Column, Table
 
 PHASE_STYLES = {"queue": "", "load": BLUE, "restore": CYAN, "prefill": YELLOW, "decode": GREEN, "failed": RED}
 
 
-def _plain(describe: Callable[[Row], str], style: str = "") -> Callable[[Row, int], Content]:
+def _plain(describe: Callable[[Row], str], style: str = "") -> Callable[[Row, int], Line]:
     return lambda row, width: text((describe(row), style))
 
 
-def _name(name: str, width: int) -> Content:
+def _name(name: str, width: int) -> Line:
     """A model's publisher is the first thing to go."""
     return text(name if len(name) <= width else name.rpartition("/")[2])
 
 
-def _phase(request: Row, width: int) -> Content:
+def _client(request: Row, width: int) -> Line:
+    """A client's version is the first thing to go."""
+    name = request["client"] or "-"
+    return text(name if len(name) <= width else re.sub(r"/v?\d.*", "", name))
+
+
+def _phase(request: Row, width: int) -> Line:
     name, style = words.phase(request), PHASE_STYLES.get(request["phase"], "dim")
     if name != "prefill":
         return text((name, style))
@@ -33,11 +37,11 @@ def _phase(request: Row, width: int) -> Content:
     return text(("prefill ", style), bar(done, width - 8 - len(percent), style), percent)
 
 
-def _cached(request: Row, width: int) -> Content:
+def _cached(request: Row, width: int) -> Line:
     return text((f"{request['cached_tokens']:,}", CYAN if request["cached_tokens"] else "dim"))
 
 
-def _first_token(request: Row, width: int) -> Content:
+def _first_token(request: Row, width: int) -> Line:
     """While the token is awaited, the wait so far."""
     if request["time_to_first_token"] is None and request["phase"] in words.OPEN_PHASES:
         return dim(f"{sum(request['seconds'].values()):.0f} s…")
@@ -53,8 +57,8 @@ class Requests(Table):
     COLUMNS = (
         Column("ID", 12, _plain(lambda r: r["id"], "dim"), needs=150),
         Column("ARRIVED", 8, _plain(clock, "dim"), needs=110),
-        Column("CLIENT", 10, _plain(lambda r: r["client"] or "-"), grow=2),
-        Column("MODEL", 9, lambda r, width: _name(r["model"], width), grow=4, needs=72),
+        Column("CLIENT", 12, _client, grow=2),
+        Column("MODEL", 9, lambda r, width: _name(r["model"], width), grow=4, needs=76),
         Column("PHASE", 14, _phase, grow=3),
         Column("PROMPT", 7, _plain(lambda r: f"{r['prompt_tokens']:,}"), right=True),
         Column("CACHED", 7, _cached, right=True, needs=60),
@@ -68,7 +72,7 @@ class Requests(Table):
         self.rows = requests_of(trends.status)
         super().show(trends)
 
-    def captions(self, trends: Trends) -> tuple[Content, Content]:
+    def captions(self, trends: Trends) -> tuple[Line, Line]:
         status, outcomes = trends.status, trends.status["totals"]["outcomes"]
         counts = [f"{len(status['requests'])} open", f"{sum(outcomes.values()):,} ended"]
         counts += [f"{outcomes[name]:,} {name}" for name in ("failed", "cancelled") if name in outcomes]
@@ -92,5 +96,5 @@ class Models(Table):
         self.styles.height = 2 + max(1, min(len(self.rows), self.app.size.height // 10))
         super().show(trends)
 
-    def captions(self, trends: Trends) -> tuple[Content, Content]:
+    def captions(self, trends: Trends) -> tuple[Line, Line]:
         return title("Models", f"{len(self.rows)} loaded"), text()

@@ -5,7 +5,7 @@ from omlx.tui.source import Row, Status
 
 OPEN_PHASES = ("queue", "load", "restore", "prefill", "decode")
 
-_ENDINGS = {"stop": "done", "tool_calls": "tool call", "length": "length"}
+_ENDINGS = {"stop": "done", "tool_calls": "tool call", "length": "max tokens"}
 
 
 def literal(text: str) -> str:

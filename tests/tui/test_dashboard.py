@@ -1,0 +1,189 @@
+"""The dashboard, driven by keys against a real engine and judged by what is on the screen."""
+
+import asyncio
+import collections
+import contextlib
+import html
+import re
+import shutil
+import threading
+import time
+
+import pytest
+from click.testing import CliRunner
+
+from omlx.cli.main import main
+from omlx.cli.ps import client_of
+from omlx.core.settings import Settings
+from omlx.core.units import format_size
+from omlx.server import address
+from omlx.server.lifecycle import Lifecycle
+from omlx.server.serve import Server, listen_on
+from omlx.tui import app as dashboard
+from omlx.tui.app import Top
+from support.server import serving
+
+pytestmark = pytest.mark.anyio
+
+# In an exported screenshot.
+CELL_WIDTH = 12.2
+
+
+def watch(url, size=(80, 24), **options):
+    app = Top(lambda timeout: client_of(url, None, timeout), url, interval=0.05, **options)
+    return app.run_test(size=size, notifications=True)
+
+
+def screen(pilot):
+    rows = collections.defaultdict(str)
+    runs = re.findall(r'<text class="\S*-r\d+" x="(\S+)" y="(\S+)"[^>]*>([^<\n]*)<', pilot.app.export_screenshot())
+    for x, y, text in runs:
+        rows[y] = rows[y].ljust(round(float(x) / CELL_WIDTH)) + html.unescape(text).replace("\xa0", " ")
+    return "\n".join(rows.values())
+
+
+async def sees(pilot, *patterns):
+    deadline = time.monotonic() + 60
+    while True:
+        shown = screen(pilot)
+        if all(re.search(pattern, shown) for pattern in patterns):
+            return shown
+        assert time.monotonic() < deadline, f"{patterns} never appeared on\n{shown}"
+        await asyncio.sleep(0.05)
+
+
+async def test_one_screen_holds_it_all_at_every_size(served, ask):
+    ask(served, "A long system text. " * 9)
+    hit, status = ask(served, "A long system text. " * 9), served.status()
+    facts = (
+        r"● live",
+        rf"weights +{format_size(status['memory']['weights'])}",
+        r"live KV +0 B",
+        rf"RAM +{status['cache']['ram_hit_rate']:.0%}",
+        r"disk .* of \d",
+        r"saved",
+        r"Prefill.*Decode.*Batch +0 of 2",
+        r"0 queued",
+        r"alpha .* idle",
+        r"median \d.*p95 \d",
+        rf"▶ .*probe/1.0 +alpha +max tokens +{hit['prompt_tokens']} +{hit['cached_tokens']} ",
+        r"q quit",
+    )
+    async with watch(served.url) as pilot:
+        await sees(pilot, *facts)
+        await pilot.resize_terminal(200, 50)
+        await sees(pilot, *facts, hit["id"], "ceiling")
+        await pilot.resize_terminal(20, 6)
+        await pilot.resize_terminal(60, 20)
+        await sees(pilot, "probe/1.0 +max tokens")
+
+
+async def test_the_selection_stays_and_enter_explains_it(served, ask):
+    ask(served, "You keep the time. " * 5 + "\nIt is noon.")
+    changed = ask(served, "You keep the time. " * 5 + "\nIt is [b]night\x1b[2J.", client="chosen")
+    ask(served)
+    async with watch(served.url) as pilot:
+        await sees(pilot, "3 ended")
+        await pilot.press("down")
+        ask(served)
+        await sees(pilot, "4 ended", "▶ chosen")
+        await pilot.press("enter")
+        waits = (rf"{part} +\d.*%" for part in ("queue", "load", "restore", "prefill"))
+        await sees(pilot, changed["id"], *waits, "line 2", "It is noon", re.escape(r"It is [b]night\x1b[2J"), "Fix")
+        await pilot.press("escape", "question_mark")
+        await sees(pilot, "Help")
+
+
+async def test_keys_cancel_pin_and_unload_and_ask_before_they_destroy(served, endless):
+    async with watch(served.url) as pilot:
+        # The pilot's own presses wait for this process to be idle, and it is decoding.
+        press = pilot.app.simulate_key
+        with endless(served) as (running, _):
+            await sees(pilot, "▶.*decode", r"Decode +[\d.,]+ tok/s")
+            press("c")
+            await sees(pilot, f"Cancel request {running}")
+            press("n")
+            await sees(pilot, r"(?s)\A(?!.*Cancel request)")
+            press("p")
+            await sees(pilot, "alpha +pinned")
+            assert [request["id"] for request in served.status()["requests"]] == [running]
+            press("u")
+            await sees(pilot, "Unload this model")
+            press("y")
+            await sees(pilot, "alpha .* unloading")
+            press("c")
+            await sees(pilot, "Cancel request")
+            press("y")
+            await sees(pilot, "▶.*cancelled", "No model is loaded")
+
+
+async def test_prune_says_what_would_go_and_then_asks(two_models, tmp_path, ask):
+    folder = shutil.copytree(two_models[0], tmp_path / "doomed")
+    with serving(folder) as served:
+        ask(served, "A long system text. " * 30)
+        served.server.service.engine.call(lambda loop: loop.flush()).result()
+        async with watch(served.url) as pilot:
+            await pilot.press("x")
+            await sees(pilot, "Nothing to prune")
+            shutil.rmtree(folder)
+            for answer in "ny":
+                await pilot.press("x")
+                await sees(pilot, r"This deletes [\d.]+ KB", "gone")
+                assert list(tmp_path.glob("home/**/*.safetensors"))
+                await pilot.press(answer)
+            await sees(pilot, r"Freed [\d.]+ KB")
+            assert not list(tmp_path.glob("home/**/*.safetensors"))
+
+
+async def test_names_are_text(two_models, tmp_path, ask):
+    folder = shutil.copytree(two_models[0], tmp_path / "a\x1b[2J[$x")
+    name, client = re.escape(r"a\x1b[2J[$x"), re.escape("[/][@click=app.quit]x")
+    with serving(folder) as served:
+        ask(served, client="[/][@click=app.quit]x")
+        assert re.search(f"{client} +{name}", CliRunner().invoke(main, ["ps", "--url", served.url]).stdout)
+        async with watch(served.url, (190, 24)) as pilot:
+            await sees(pilot, f"{client} +{name}")
+            for keys, expected in (
+                ("enter", f"{client} to {name}"),
+                ("escape p", f"Pinned {name}"),
+                ("u", f"ing {name}"),
+            ):
+                await pilot.press(*keys.split())
+                assert "\x1b" not in await sees(pilot, expected)
+
+
+async def test_it_waits_for_an_engine_and_outlives_it():
+    async with watch(None, ascii=True) as pilot:
+        await sees(pilot, "No engine is running", "omlx serve")
+        await pilot.press("enter", "c", "p", "u")
+        for _ in range(2):
+            with on_the_socket() as lifecycle:
+                last_active = lifecycle.last_active
+                assert (await sees(pilot, r"\* live", "Requests")).isascii()
+                assert lifecycle.last_active == last_active
+            await sees(pilot, "stale for .* No engine is running", "Requests")
+
+
+async def test_a_silent_engine_blocks_no_key(monkeypatch):
+    monkeypatch.setattr(dashboard, "POLL_TIMEOUT", 60)
+    listener, url = listen_on("127.0.0.1", 0)
+    with listener:
+        async with watch(url) as pilot:
+            await pilot.press("question_mark")
+            await sees(pilot, "connecting", "Help")
+        monkeypatch.setattr(dashboard, "POLL_TIMEOUT", 0.05)
+        async with watch(url) as pilot:
+            await sees(pilot, "timed out")
+
+
+@contextlib.contextmanager
+def on_the_socket():
+    settings = Settings()
+    server = Server(settings, Lifecycle("background", settings))
+    thread = threading.Thread(target=server.run, args=([address.listen(address.socket_path())],))
+    thread.start()
+    try:
+        yield server.lifecycle
+    finally:
+        server.lifecycle.stop_now()
+        thread.join()

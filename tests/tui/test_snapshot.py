@@ -1,0 +1,79 @@
+"""`omlx ps`, `omlx top --once` and /metrics."""
+
+import json
+import math
+import subprocess
+import sys
+import urllib.request
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from prometheus_client.parser import text_string_to_metric_families
+
+from omlx.cli.main import main
+from omlx.core.units import format_duration
+from omlx.server import background
+from omlx.server.serve import listen_on
+from support.server import serving
+
+
+def run(*args):
+    return CliRunner().invoke(main, args)
+
+
+def scrape(served):
+    with urllib.request.urlopen(f"{served.url}/metrics") as reply:
+        families = text_string_to_metric_families(reply.read().decode())
+    return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
+
+
+def test_every_view_tells_the_same(served, ask):
+    assert math.isnan(scrape(served)["omlx_time_to_first_token_seconds", "0.5"])
+    requests = [ask(served, "A long system text. " * 9) for _ in range(22)]
+    waits = [request["time_to_first_token"] for request in requests]
+    median, p95 = np.median(waits), np.percentile(waits, 95, method="inverted_cdf")
+    assert p95 < max(waits)
+
+    status = json.loads(run("ps", "--url", served.url, "--json").stdout)
+    expected = {"median": median, "p95": p95, "count": 22, "sum": sum(waits)}
+    assert status["running"] and status["time_to_first_token"] == pytest.approx(expected)
+
+    metrics = scrape(served)
+    assert metrics["omlx_time_to_first_token_seconds", "0.5"] == pytest.approx(median)
+    assert metrics["omlx_time_to_first_token_seconds", "0.95"] == p95
+    assert metrics["omlx_requests_total", "length"] == 22
+    assert metrics["omlx_prompt_tokens_total", "ram"] == sum(request["ram_tokens"] for request in requests) > 0
+    assert metrics["omlx_memory_bytes", "weights"] == metrics["omlx_model_weight_bytes", "alpha"] > 0
+
+    for command in (["ps"], ["top", "--once"], ["top"]):
+        shown = run(*command, "--url", served.url).stdout
+        assert f"median {format_duration(median)}, p95 {format_duration(p95)}" in shown
+        row = next(line for line in shown.splitlines() if line.startswith(requests[-1]["id"]))
+        assert row.split()[1:3] == ["probe/1.0", "alpha"]
+
+
+def test_no_engine_here_is_an_answer_and_none_at_a_url_is_an_error():
+    result = run("ps")
+    assert (result.exit_code, result.stdout) == (0, "") and "No engine is running" in result.stderr
+    assert json.loads(run("top", "--json").stdout) == {"running": False}
+    assert not background.running()
+    listener, url = listen_on("127.0.0.1", 0)
+    listener.close()
+    result = run("ps", "--url", url)
+    assert result.exit_code == 1 and f"No engine answers at {url}" in result.stderr
+
+
+def test_the_key_comes_from_the_flag_or_the_environment(monkeypatch):
+    with serving(api_key="sesame") as served:
+        assert run("ps", "--url", served.url).exit_code == 1
+        assert run("ps", "--url", served.url, "--api-key", "sesame").exit_code == 0
+        monkeypatch.setenv("OMLX_API_KEY", "sesame")
+        assert run("top", "--url", served.url).exit_code == 0
+
+
+@pytest.mark.parametrize("args", [["--help"], ["ps"]])
+def test_light_commands_import_nothing_heavy(args):
+    code = f"import sys, omlx.cli.main as m; m.main({args}, standalone_mode=False); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "omlx.cli.ps" in modules and not {"textual", "mlx"} & set(modules)
