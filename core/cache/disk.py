@@ -46,9 +46,8 @@ class DiskTier:
         self._readers = ThreadPoolExecutor(READ_AHEAD, "omlx-reader")
         self._behind(self._tidy)
 
-    @property
-    def has_room(self) -> bool:
-        return self.queued_bytes < QUEUE_BYTES
+    def takes(self, num_bytes: int, room: int) -> bool:
+        return not self.queued_bytes or num_bytes <= min(room, QUEUE_BYTES - self.queued_bytes)
 
     def match(self, origin: Origin, tokens: Tokens) -> Match:
         bad = set(self._bad)

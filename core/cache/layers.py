@@ -147,13 +147,13 @@ class KV:
 
     def snapshot(self) -> State:
         """A compact, evaluated copy of a lone sequence's state."""
-        state, leaves = {}, list(_leaves(self.layers))
-        for number in self.layout.stateful:
-            for slot, array in enumerate(_state_arrays(leaves[number])):
-                if array is not None:
-                    state[f"state.{number}.{slot}"] = mx.contiguous(array)
+        state = self._state()
         mx.eval(state)
         return state
+
+    def compact(self) -> None:
+        """After a chunk, a window's buffers and a convolution's tail would keep the whole chunk alive."""
+        self.resume(self._state())
 
     def resume(self, state: State) -> None:
         """Adopt the state that was saved at this sequence's length."""
@@ -206,6 +206,11 @@ class KV:
             _in_pieces(map(separated, range(len(self.layers))))
         self.lengths = [self.lengths[row] for row in staying]
         return parts
+
+    def _state(self) -> State:
+        leaves = list(_leaves(self.layers))
+        slots = ((n, slot, array) for n in self.layout.stateful for slot, array in enumerate(_state_arrays(leaves[n])))
+        return {f"state.{number}.{slot}": mx.contiguous(array) for number, slot, array in slots if array is not None}
 
     def _plain(self) -> list[Any]:
         leaves = list(_leaves(self.layers))

@@ -11,15 +11,11 @@ from omlx.core.cache.counts import Counts, Restored
 from omlx.core.cache.disk import DiskTier, Unreadable
 from omlx.core.cache.files import Entry, Topic
 from omlx.core.cache.index import Match
-from omlx.core.cache.keys import BLOCK, EXCERPT_TOKENS, Origin, Tokens, as_tokens
+from omlx.core.cache.keys import BLOCK, COPY_BYTES, EXCERPT_TOKENS, Origin, Tokens, as_tokens
 from omlx.core.cache.layers import Layout, import_state
 from omlx.core.cache.ram import RamTier
 from omlx.core.cache.sequence import Checkpoint, Sequence
 from omlx.core.chat.prompt import Prompt
-from omlx.core.units import MB
-
-# Other requests get a turn after each piece of a restore.
-RESTORE_BYTES = 128 * MB
 
 
 @dataclass(frozen=True)
@@ -170,7 +166,7 @@ class PrefixCache:
         spans = _spans(plan.disk, plan.num_in_ram, plan.length)
         loaded = zip(spans, self._disk.read([entry for entry, _, _ in spans]), strict=True)
         width = self._layout.token_bytes
-        while piece := list(itertools.islice(loaded, max(1, RESTORE_BYTES // max(1, BLOCK * width)))):
+        while piece := list(itertools.islice(loaded, max(1, COPY_BYTES // max(1, BLOCK * width)))):
             rows = [tensors["kv"].data[first * width : last * width] for (_, first, last), tensors in piece]
             sequence.kv.import_rows(rows, sum(last - first for (_, first, last), _ in piece))
             del piece, rows

@@ -81,17 +81,26 @@ class RamTier:
     def is_spilling(self) -> bool:
         return any(sequence.leaving for sequence in self.sequences)
 
-    def pump(self) -> bool:
-        """Hand the writer as much as its queue takes, and drop what has left. True when nothing is left to hand."""
-        unsaved = [sequence for sequence in self.sequences if not self.is_saved(sequence)]
-        for sequence in unsaved:
-            while self._disk and self._disk.has_room and not sequence.is_saved():
+    @property
+    def has_work(self) -> bool:
+        return self.unsaved_bytes > 0 or any(
+            sequence.leaving or not self.is_saved(sequence) for sequence in self.sequences
+        )
+
+    def pump(self, room: int = 0) -> int:
+        """Hand the writer what fits its queue and `room`, or else one file, and drop the sequences that have left.
+
+        The result bounds the bytes that were copied.
+        """
+        copied = 0
+        for sequence in self.sequences:
+            size = max(BLOCK * sequence.kv.layout.token_bytes, sequence.kv.layout.state_bytes)
+            while self._disk and not sequence.is_saved() and self._disk.takes(size, room - copied):
                 _write_next(sequence, self._disk)
-        gone = [sequence for sequence in self.sequences if sequence.leaving and self.is_saved(sequence)]
-        if gone or unsaved or self.unsaved_bytes:
-            self.sequences = [sequence for sequence in self.sequences if sequence not in gone]
-            self.recount()
-        return all(map(self.is_saved, unsaved))
+                copied += size
+        self.sequences = [each for each in self.sequences if not (each.leaving and self.is_saved(each))]
+        self.recount()
+        return copied
 
     def recount(self) -> None:
         self.nbytes = _nbytes(self.sequences)

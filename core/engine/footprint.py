@@ -1,7 +1,9 @@
 """What a model takes in memory, by arithmetic. No MLX."""
 
 import bisect
-from dataclasses import dataclass
+import math
+from collections import deque
+from dataclasses import dataclass, field
 
 from omlx.core.cache.keys import BLOCK, COPY_BYTES
 
@@ -10,16 +12,18 @@ MIN_CHUNK = 16
 MAX_CHUNK_BY_CONTEXT = 2048 * 32768
 # The checkpoints that a prompt always gets: after the system text, the last two messages and the reply.
 NUM_CHECKPOINTS = 4
-# Measured scratch varies a little from run to run.
-_MARGIN = 1.15
+
+# Sampling holds a few float32 copies of each row's logits.
+_LOGIT_BYTES = 24
+# Scratch varies with how far the host gets ahead of the device, and a short chunk's says little of a long one's.
+_MARGIN = 1.12
+_NUM_NEAREST = 3
+_TELLING_CHUNK = 64
 
 
 @dataclass
 class Footprint:
-    """Bytes. Scratch is per token of a chunk, and per pair of such a token and one of its context.
-
-    `correction` scales the scratch, once a step has been seen to take more than was predicted.
-    """
+    """Bytes. Scratch is estimated per token of a chunk, and per pair of such a token and one of its context."""
 
     weights: int
     token_bytes: int = 0
@@ -31,7 +35,9 @@ class Footprint:
     vocab_size: int = 0
     num_layers: int = 1
     batchable: bool = False
-    correction: float = 1.0
+    # The context of each recent chunk, with its measured scratch as a share of the estimate.
+    _seen: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=128), repr=False)
+    _worst: float = 1.0
 
     def state(self, length: int) -> int:
         return self.recurrent_bytes + min(self.window, _capacity(length)) * self.window_token_bytes
@@ -41,22 +47,42 @@ class Footprint:
         return num_rows * (_capacity(length) * self.token_bytes + self.state(length))
 
     def scratch(self, chunk: int, context: int) -> int:
-        """What a step holds for a moment, beside the KV. `context` includes the chunk."""
-        per_token = self.token_scratch + self.window_token_bytes + context * self.pair_scratch
-        # A step builds the new state while the old one is still there.
-        return int(self.correction * (chunk * per_token + self.state(context) + MIN_CHUNK * self.vocab_size * 8))
+        """What a chunk of prefill holds for a moment, beside the KV. `context` includes the chunk.
+
+        It is the estimate, corrected by the chunks that were measured at about that context.
+        """
+        distances = ((abs(math.log2(seen / context)), share) for seen, share in reversed(self._seen))
+        near = sorted((pair for pair in distances if pair[0] <= 1), key=lambda pair: pair[0])[:_NUM_NEAREST]
+        is_known = len(near) > 1 and chunk >= _TELLING_CHUNK
+        return int(self._estimate(chunk, context) * (_MARGIN * max(s for _, s in near) if is_known else self._worst))
+
+    def observe(self, chunk: int, context: int, measured: int) -> None:
+        share = measured / self._estimate(chunk, context)
+        if chunk >= _TELLING_CHUNK:
+            self._seen.append((context, share))
+            self._worst = max(self._worst, _MARGIN * share)
+
+    def stepping(self, num_rows: int, length: int) -> int:
+        """What decoding holds beside the KV, with one step in flight and the next being built."""
+        return (
+            2
+            * num_rows
+            * (self.token_scratch + length * self.pair_scratch + self.vocab_size * _LOGIT_BYTES + self.state(length))
+        )
 
     def copying(self, num_rows: int, length: int) -> int:
-        """The extra while rows are merged, split or grown, which happens a few layers at a time."""
+        """The extra while rows are restored, merged, split or grown, which happens a piece at a time."""
         resident = self.resident(num_rows, length)
-        return min(2 * resident, 4 * resident // self.num_layers + 3 * COPY_BYTES)
+        piece = max(COPY_BYTES, resident // self.num_layers, BLOCK * self.token_bytes)
+        return 3 * min(resident, piece)
 
     def passing(self, length: int) -> int:
-        """The most that a lone request of this length must hold for a moment."""
-        return max(self.scratch(MIN_CHUNK, length), BLOCK * self.token_bytes + self.copying(1, length + 1))
+        """The most that a lone request of this length must hold for a moment, with a file on its way to the disk."""
+        growing = BLOCK * self.token_bytes + self.copying(1, length + 1) + self.stepping(1, length)
+        return max(self._estimate(MIN_CHUNK, length), growing) + max(BLOCK * self.token_bytes, self.state(length))
 
     def alone(self, length: int) -> int:
-        """The least that a request of this length needs, beside the weights."""
+        """The least that a request of this length needs, beside the weights. Measurements never change it."""
         return self.resident(1, length) + NUM_CHECKPOINTS * self.state(length) + self.passing(length)
 
     def longest(self, capacity: int, limit: int) -> int:
@@ -67,13 +93,16 @@ class Footprint:
         """The largest chunk, halving from `wanted`, that fits the room. It never goes under MIN_CHUNK."""
         chunk = wanted
         while chunk > MIN_CHUNK and (
-            self.scratch(chunk, position + chunk) > room or chunk * (position + chunk) > MAX_CHUNK_BY_CONTEXT
+            chunk * (position + chunk) > MAX_CHUNK_BY_CONTEXT or self.scratch(chunk, position + chunk) > room
         ):
             chunk = max(MIN_CHUNK, 1 << (chunk - 1).bit_length() - 1)
         return chunk
 
-    def observe(self, chunk: int, context: int, measured: int) -> None:
-        self.correction *= max(1, _MARGIN * measured / max(1, self.scratch(chunk, context)))
+    def _estimate(self, chunk: int, context: int) -> int:
+        per_token = self.token_scratch + self.window_token_bytes + context * self.pair_scratch
+        logits = (4 * min(chunk, MIN_CHUNK) + _LOGIT_BYTES) * self.vocab_size
+        # A step builds the new state while the old one is still there, and may then copy it to a checkpoint.
+        return chunk * per_token + logits + 2 * self.state(context)
 
 
 def _capacity(length: int) -> int:

@@ -52,8 +52,9 @@ class Ledger:
 
     def promised(self) -> int:
         """What the running requests need to go on, beyond what they hold."""
-        requests = self._scheduler.running
+        requests, batches = self._scheduler.running, self._scheduler.batches
         passing = max((r.model.footprint.passing(len(r.tokens)) for r in requests), default=0)
+        passing += sum(b.model.footprint.stepping(len(b.requests), b.longest) for b in batches)
         return passing + sum(
             NUM_CHECKPOINTS * r.model.footprint.state(len(r.tokens)) for r in self._scheduler.prefilling
         )
@@ -76,6 +77,12 @@ class Ledger:
     def is_draining(self) -> bool:
         """Whether memory is about to come free by itself, as the disk takes it."""
         return bool(self._ram and self._ram.is_spilling) or bool(self._disk and self._disk.queued_bytes)
+
+    def feed_writer(self) -> None:
+        """Copy unsaved KV to the writer's queue, as far as there is room that no request was promised."""
+        if self._ram and self._ram.has_work:
+            held = sum(self.shares().values())
+            self.peak = max(self.peak, held + self._ram.pump(self.ceiling - held - self.promised()))
 
     def spend(self, need: int) -> None:
         """Note that this much is about to be used, beside what is held."""

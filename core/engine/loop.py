@@ -63,8 +63,7 @@ class Loop:
         if step:
             self.scheduler.record(step, time.monotonic() - started, num_tokens)
         self._retire()
-        if self.ram:
-            self.ram.pump()
+        self.ledger.feed_writer()
         return step is not None
 
     def cancel_all(self, error: Exception) -> None:
@@ -77,7 +76,8 @@ class Loop:
     def flush(self) -> None:
         """Wait until the disk has all that is due to it."""
         if self.ram and self.disk:
-            while not self.ram.pump():
+            while self.ram.has_work:
+                self.ledger.feed_writer()
                 self.disk.drain()
             self.disk.drain()
 
@@ -108,7 +108,8 @@ class Loop:
                 self.scheduler.start(request)
                 request.phase = "restore"
                 self.pool.runner(request.model).begin(request, plan)
-                self.ledger.spend(request.model.footprint.copying(1, len(request.tokens)) - plan.reused_bytes)
+                copying = request.model.footprint.copying(1, len(request.tokens)) if plan.length else 0
+                self.ledger.spend(copying - plan.reused_bytes)
                 self._restore(request)
 
     def _restore(self, request: Request) -> None:
@@ -158,11 +159,13 @@ class Loop:
             num_rows, longest = len(batch.requests), max(batch.longest, request.num_computed)
             held = footprint.resident(num_rows, batch.longest) + footprint.resident(1, len(request.tokens))
             need = footprint.resident(num_rows + 1, longest + BLOCK) - held + footprint.copying(num_rows + 1, longest)
+            need += footprint.stepping(num_rows + 1, longest)
             if self.ledger.make_room(need + self.ledger.promised()):
                 self.ledger.spend(need)
             else:
                 batch = None
         batch = batch or Batch(request.model)
+        self.ledger.spend(footprint.stepping(1, request.num_computed))
         with self._isolated(*batch.requests, request, batch=batch):
             runner = self.pool.runner(request.model)
             runner.settle(batch)
@@ -173,6 +176,7 @@ class Loop:
         runner, footprint, num_rows = self.pool.runner(batch.model), batch.model.footprint, len(batch.requests)
         if runner.must_grow(batch):
             need = num_rows * BLOCK * footprint.token_bytes + footprint.copying(num_rows, batch.longest + 1)
+            need += footprint.stepping(num_rows, batch.longest)
             if not self.ledger.make_room(need):
                 self._relieve()
                 return

@@ -9,6 +9,9 @@ from omlx.core.engine.devices.device import Device
 from omlx.core.engine.footprint import Footprint
 from omlx.core.models.info import ModelInfo
 
+# Unfused attention holds the scores and their softmax, and the host can be two layers ahead of the device.
+_SCORE_COPIES = 5
+
 
 def weight_bytes(model: nn.Module) -> int:
     return sum(array.nbytes for array in dict(tree_flatten(model.parameters())).values())
@@ -34,7 +37,7 @@ def measure(model: nn.Module, info: ModelInfo, device: Device) -> Footprint:
         window=layout.window,
         window_token_bytes=layout.window_token_bytes,
         token_scratch=size * (8 * inner + 16 * hidden),
-        pair_scratch=0 if device.fuses_attention(head_size) else 3 * num_heads * size,
+        pair_scratch=0 if device.fuses_attention(head_size) else _SCORE_COPIES * num_heads * size,
         vocab_size=logits.shape[-1],
         num_layers=max(1, len(layout.plain)),
         batchable=layout.batchable,

@@ -73,6 +73,7 @@ class Runner:
         tokens = mx.array(request.tokens[request.num_computed : end].tolist(), mx.uint32)
         logits = self._model(tokens[None], cache=sequence.kv.layers)
         sequence.kv.advance(num_tokens)
+        sequence.kv.compact()
         if request.max_tokens and end == len(request.tokens):
             sampler = self._samplers[request] = Sampler(request, logits.shape[-1])
             Draw(logits[:, -1], [sampler], [end]).deliver()

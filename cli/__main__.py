@@ -1,0 +1,3 @@
+from omlx.cli.main import main
+
+main(prog_name="omlx")

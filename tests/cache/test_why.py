@@ -1,0 +1,94 @@
+import json
+import re
+import shlex
+
+import pytest
+from click.testing import CliRunner
+
+from omlx.cli.main import main
+from omlx.core.errors import OmlxError
+from omlx.core.units import Size
+from omlx.server.client import Client
+from support.engine import words
+from support.models import CHATML, puppet, random_model
+from support.server import eventually, serving
+from support.templates import QWEN_MARKERS, QWEN_XML
+
+
+def send(served, *texts, system=None, max_tokens=3, **options):
+    turns = [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
+    messages = [*([{"role": "system", "content": system}] if system else []), *turns]
+    return served.openai.chat.completions.create(model="default", messages=messages, max_tokens=max_tokens, **options)
+
+
+def why(served, reply):
+    return Client(served.url).get(f"/omlx/cache/why?id={reply.id}")
+
+
+def clocked(time):
+    return f"You are an agent.\n{words(100)}\nCurrent time (UTC): {time}\n{words(400, 1)}"
+
+
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+def test_a_clock_is_found_across_a_restart_and_its_pattern_offered(tiny, family):
+    with serving(tiny(family)) as served:
+        assert why(served, send(served, "hi", system=clocked("10:01")))["cause"] == "new"
+    with serving(tiny(family)) as served:
+        reply = send(served, "hi", system=clocked("10:02"))
+        assert why(served, send(served, "another question", system=clocked("10:02")))["cause"] == "hit"
+    found = json.loads(CliRunner().invoke(main, ["cache", "why", "--json"]).stdout)
+    assert reply.id.endswith(found["id"])
+    assert (found["cause"], found["message"], found["line"]) == ("changed", 1, 3)
+    assert (found["before"], found["after"]) == ("Current time (UTC): 10:01", "Current time (UTC): 10:02")
+    assert found["tokens"] == reply.usage.prompt_tokens - reply.usage.prompt_tokens_details.cached_tokens
+    pattern = shlex.split(found["fix"])[-1]
+    assert [line for line in clocked("23:59").split("\n") if re.search(pattern, line)] == ["Current time (UTC): 23:59"]
+
+
+def test_an_edit_a_changed_tool_and_a_missing_checkpoint_are_told_apart(tiny):
+    def tool(description):
+        return [{"type": "function", "function": {"name": "f", "description": description}}]
+
+    with serving(tiny("hybrid")) as served:
+        send(served, "one", "two", "a\nb\nc" + words(200), "four", "five")
+        edited = why(served, send(served, "one", "two", "a\nB\nc" + words(200), "four", "five"))
+        assert (edited["cause"], edited["message"], edited["line"], edited["after"]) == ("changed", 3, 2, "B")
+        send(served, words(400, 3) + "x")
+        assert why(served, send(served, words(400, 3) + "y"))["cause"] == "checkpoint"
+        send(served, words(900), tools=tool("old"))
+        assert "tool definitions" in why(served, send(served, words(900), tools=tool("new")))["summary"]
+        with pytest.raises(OmlxError, match="No recent request"):
+            Client(served.url).get("/omlx/cache/why?id=nonesuch")
+
+
+def test_an_eviction_is_told_from_a_changed_prompt(tiny):
+    with serving(tiny(), paged_ssd_cache_max_size=Size(0), hot_cache_max_size=Size(600_000)) as served:
+        replies = [send(served, words(400, salt)) for salt in (0, 1, 0)]
+        assert why(served, replies[-1])["cause"] == "evicted"
+
+
+def test_a_templates_new_date_is_told_from_a_changed_prompt(tmp_path):
+    with serving(random_model(tmp_path / "dated", template="Today is {{ today }}.\n" + CHATML)) as served:
+        for day in ("2026-01-09", "2026-01-10"):
+            reply = send(served, words(200), extra_body={"chat_template_kwargs": {"today": day}})
+        assert why(served, reply)["cause"] == "date"
+
+
+def test_the_next_turn_is_prefilled_while_idle(tmp_path):
+    answer = words(200, 5)
+    with serving(puppet(tmp_path / "model", f"Hmm.\n</think>\n\n{answer}", QWEN_XML, QWEN_MARKERS)) as served:
+        first = send(served, "Question?", max_tokens=500)
+        assert first.choices[0].message.content == answer
+        eventually(lambda: served.status()["totals"]["prefilled_tokens"] > first.usage.prompt_tokens + 200)
+        second = send(served, "Question?", answer, "More?")
+        assert second.usage.prompt_tokens - second.usage.prompt_tokens_details.cached_tokens < 40
+        assert len(served.status()["recent"]) == 2
+
+
+def test_idle_prefill_gives_way_to_a_real_request(tiny, rigs):
+    rig = rigs(tiny())
+    idle = rig.submit(words(3000), max_tokens=0)
+    idle.request.background = True
+    rig.turn_until(lambda: idle.computed)
+    done, real = idle.computed, rig.ask("hello")
+    assert (idle.final.reason, idle.computed, len(real.tokens)) == ("cancelled", done, 6)
