@@ -2,6 +2,7 @@
 
 import os
 
+from omlx.core import model_settings
 from omlx.core.errors import ModelNotFound
 from omlx.core.models import catalogue, places
 from omlx.core.models.architectures import Kind
@@ -12,8 +13,14 @@ from omlx.core.settings import Settings
 # What a download needs is imported only for one: a model on disk is found in a few milliseconds.
 
 
+def find_model(name: str, settings: Settings, kind: Kind = "chat") -> ModelInfo:
+    """The model that an alias, a folder, a hub id or a short name means. `kind` is preferred among matches."""
+    return find(_behind_alias(name), settings.model_dir, allow_path=True, kind=kind, memory=total_memory)
+
+
 def ensure_model(name: str, settings: Settings, kind: Kind = "chat") -> ModelInfo:
-    """The model that a folder, a hub id or a short name means. `kind` is preferred among a short name's matches."""
+    """As `find_model`, but one of the hub or the catalogue is downloaded if it is missing."""
+    name = _behind_alias(name)
     try:
         return find(name, settings.model_dir, allow_path=True, kind=kind, memory=total_memory)
     except BrokenModel as error:
@@ -34,6 +41,10 @@ def hub_id_for(name: str) -> str | None:
     if entries := catalogue.CATALOGUE.get(name.lower()):
         return catalogue.choose(entries, total_memory()).hub_id
     return name if "/" in name and not looks_like_path(name) else None
+
+
+def _behind_alias(name: str) -> str:
+    return model_settings.read().target(name) or name
 
 
 def total_memory() -> int:

@@ -12,7 +12,24 @@ from omlx.core import VERSION
 from omlx.core.errors import OmlxError
 
 # In the order of the help. Each is defined, under its own name, in the file of that name.
-COMMANDS = ("run", "serve", "launch", "top", "ps", "pull", "ls", "rm", "stop", "cache")
+COMMANDS = (
+    "run",
+    "serve",
+    "launch",
+    "top",
+    "ps",
+    "pull",
+    "ls",
+    "show",
+    "rm",
+    "load",
+    "unload",
+    "alias",
+    "embed",
+    "rerank",
+    "stop",
+    "cache",
+)
 
 INTERRUPTED = 130
 

@@ -33,5 +33,6 @@ def serve(model: str | None, settings: Settings) -> None:
             server = Server(settings, Lifecycle("serve", settings, url))
             if model and info:
                 server.service.serve(info, model)
+            server.service.load_pinned()
             note(f"Serving {f'{info.name} ' if info else ''}at {url}")
             server.run([listener, *owners])

@@ -104,6 +104,12 @@ def duration_or_forever(text: str) -> float:
     return math.inf if text.lower() in ("forever", "-1") else parse_duration(text)
 
 
+def timeout(text: str) -> float:
+    if not (seconds := duration_or_forever(text)):
+        raise OmlxError(f"{text!r} would unload a model as soon as it is loaded. Give a time, like 10m, or 'forever'.")
+    return seconds
+
+
 @dataclass(frozen=True)
 class Settings:
     host: str = setting("127.0.0.1", str, "HOST", "Address to listen on.")
@@ -131,6 +137,7 @@ class Settings:
     memory_guard_gb: float | None = setting(
         None, positive, "N", "A fixed memory ceiling in GB, in place of the tier's."
     )
+    idle_timeout: float = setting(math.inf, timeout, "TIME", "Unload a model that has had no request for this long.")
     no_cache: bool = setting(False, switch, "", "Compute every prompt from scratch, and store nothing.")
     hot_cache_max_size: Size | None = setting(
         None, size_or_auto, "SIZE", "Cap on the cache in RAM. Default: a quarter of the memory ceiling."
@@ -223,8 +230,10 @@ def _from_config() -> dict[str, Choice]:
     file, chosen = paths.config_file(), {}
     for key, value in read_config().items():
         name = key.replace("-", "_")
+        if name == "models":  # model_settings reads these tables.
+            continue
         if name not in DECLARATIONS:
-            nearest = difflib.get_close_matches(name, DECLARATIONS, n=1, cutoff=0)[0]
+            nearest = difflib.get_close_matches(name, [*DECLARATIONS, "models"], n=1, cutoff=0)[0]
             raise OmlxError(f"{file} has an unknown setting {key!r}. Did you mean {nearest!r}?")
         values = value if isinstance(value, list) and DECLARATIONS[name].repeated else [value]
         chosen[name] = Choice(tuple(map(str, values)), f"{key} in {file}")

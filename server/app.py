@@ -8,7 +8,7 @@ from starlette.routing import Route
 
 from omlx.core.engine.service import Service
 from omlx.core.errors import OmlxError
-from omlx.server import cache, control, guard, manage, metrics, tokens
+from omlx.server import cache, control, embeddings, guard, manage, metrics, rerank, tokens
 from omlx.server.anthropic import messages
 from omlx.server.failures import answer_failure
 from omlx.server.lifecycle import Activity, Lifecycle
@@ -23,6 +23,8 @@ ROUTES = [
     Route("/v1/responses/{id}", responses.delete, methods=["DELETE"]),
     Route("/v1/messages", messages.create, methods=["POST"]),
     Route("/v1/messages/count_tokens", messages.count_tokens, methods=["POST"]),
+    Route("/v1/embeddings", embeddings.create, methods=["POST"]),
+    *(Route(f"{version}/rerank", rerank.create, methods=["POST"]) for version in ("/v1", "/v2", "")),
     Route("/tokenize", tokens.tokenize, methods=["POST"]),
     Route("/detokenize", tokens.detokenize, methods=["POST"]),
     Route("/v1/models", models.list_models),

@@ -12,9 +12,9 @@ from starlette.requests import Request
 from omlx.core.cache import housekeeping, origins
 from omlx.core.engine.engine import Engine
 from omlx.core.engine.request import Model
-from omlx.core.errors import InvalidRequest, ModelNotFound, Unavailable
+from omlx.core.errors import InvalidRequest, Unavailable
 from omlx.core.settings import Settings
-from omlx.server.wire import Body, Json, read_body, service_of
+from omlx.server.wire import Body, Json, is_owner, read_body, service_of
 
 if TYPE_CHECKING:
     from omlx.core.engine.loop import Loop
@@ -53,21 +53,22 @@ async def cancel(http: Request) -> Json:
 async def pin(http: Request) -> Json:
     """A pinned model stays loaded when it is idle and when memory is short. Pinning calls off a pending unload."""
     body = await read_body(http, Pin)
+    model = await _loaded(http, body.model)
 
     def apply(loop: "Loop") -> None:
-        _loaded(loop, body.model).pinned = body.pinned
+        model.pinned = body.pinned
 
     await _call(service_of(http).engine, apply)
-    return Json({"model": body.model, "pinned": body.pinned})
+    return Json({"model": model.info.name, "pinned": body.pinned})
 
 
 async def unload(http: Request) -> Json:
     """Unload now, or else once the model's requests have ended. The reply's `status` says which."""
     body, engine = await read_body(http, Unload), service_of(http).engine
+    model = await _loaded(http, body.model)
 
     def begin(loop: "Loop") -> tuple[int, BackgroundTask | None]:
-        model, later = _loaded(loop, body.model), None
-        model.pinned = False
+        model.pinned, later = False, None
         if not (num_users := _num_users(loop, model)):
             loop.pool.unload(model)
         elif model.idle_timeout:
@@ -76,7 +77,7 @@ async def unload(http: Request) -> Json:
         return num_users, later
 
     num_users, later = await _call(engine, begin)
-    reply = {"model": body.model, "status": "unloading" if num_users else "unloaded", "num_requests": num_users}
+    reply = {"model": model.info.name, "status": "unloading" if num_users else "unloaded", "num_requests": num_users}
     return Json(reply, background=later)
 
 
@@ -93,12 +94,8 @@ async def _call(engine: Engine, function: Callable[["Loop"], T]) -> T:
     return await asyncio.wrap_future(engine.call(function))
 
 
-def _loaded(loop: "Loop", name: str) -> Model:
-    """Of two with one name, the later: the other's files have changed, and it is on its way out."""
-    models = {model.info.name: model for model in loop.pool.loaded}
-    if name not in models:
-        raise ModelNotFound(f"No model named {name!r} is loaded. Loaded: {', '.join(models) or 'none'}.")
-    return models[name]
+async def _loaded(http: Request, name: str) -> Model:
+    return await run_in_threadpool(service_of(http).library.find_loaded, name, is_owner(http))
 
 
 def _num_users(loop: "Loop", model: Model) -> int:

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import itertools
+import logging
+import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,16 +16,21 @@ from omlx.core.cache.files import Topic
 from omlx.core.chat.conversation import Conversation
 from omlx.core.chat.prompt import Prompt
 from omlx.core.chat.rewrite import Rewriter
+from omlx.core.chat.writer import wants_thinking
 from omlx.core.engine.aftermath import Aftermath
 from omlx.core.engine.engine import Engine
 from omlx.core.engine.library import Library, Opened
 from omlx.core.engine.request import Job, Request, Sampling
-from omlx.core.errors import ContextOverflow, InvalidRequest
+from omlx.core.errors import ContextOverflow, InvalidRequest, OmlxError
+from omlx.core.model_settings import Watched, heading
 from omlx.core.models.info import ModelInfo
 from omlx.core.settings import Settings
 from omlx.core.units import format_size
 
+log = logging.getLogger(__name__)
+
 _TITLE_LENGTH = 80
+_REREAD_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -55,12 +62,16 @@ class Service:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        config = Watched()
         self.engine = Engine(settings)
-        self.library = Library(settings, self.engine)
+        self.library = Library(settings, self.engine, config)
         self._rewriter = Rewriter(settings.volatile, settings.max_tool_result_tokens)
         self.aftermath = Aftermath(self.engine, self.prompt)
+        self._stopped = threading.Event()
+        threading.Thread(target=self._follow_config, name="omlx-config", daemon=True).start()
 
     def stop(self) -> None:
+        self._stopped.set()
         self.engine.stop()
         self.aftermath.close()
 
@@ -68,6 +79,16 @@ class Service:
         """Load the default model."""
         self.library.serve(info, typed)
         self.load(self.library.open(typed, allow_path=False, kind=info.kind))
+
+    def load_pinned(self) -> None:
+        """One that cannot be loaded is reported, and the others are served."""
+        for name in self.library.tables().by_name:
+            try:
+                info = self.library.find_configured(name)
+                if self.library.describe(info).settings.pin:
+                    self._load_beside_pinned(self.library.open(str(info.path), allow_path=True, kind=info.kind))
+            except OmlxError as error:
+                log.warning("%s in config.toml is not applied: %s", heading(name), error)
 
     def load(self, opened: Opened) -> bool:
         """Have the model and its tokenizer in memory. True if they already were."""
@@ -82,7 +103,7 @@ class Service:
 
     def prompt(self, opened: Opened, source: Conversation | str | list[int]) -> Prompt:
         if isinstance(source, Conversation):
-            return self._rewriter.prompt(opened.chat, source)
+            return self._rewriter.prompt(opened.chat, _with_options(source, opened))
         if isinstance(source, str):
             return Prompt(opened.chat.encode(source), text=source)
         _check_tokens(source, opened, "prompt")
@@ -94,10 +115,10 @@ class Service:
         prompt = self.prompt(opened, query.source)
         self._check_length(opened, len(prompt.tokens))
         given = {name: value for name, value in query.sampling.items() if value is not None}
-        sampling = Sampling(**{**opened.info.generation_defaults, **given})
+        sampling = Sampling(**{**opened.info.generation_defaults, **opened.settings.sampling, **given})
         _check_tokens(list(sampling.logit_bias), opened, "logit_bias")
         room = opened.model.window - len(prompt.tokens)
-        conversation = query.source if isinstance(query.source, Conversation) else None
+        conversation = _with_options(query.source, opened) if isinstance(query.source, Conversation) else None
         return opened, [
             Request(
                 opened.model,
@@ -127,12 +148,30 @@ class Service:
             afterwards=None,
         )
 
+    def _follow_config(self) -> None:
+        """Requests reread it too, but a pin or a timeout matters most when there are none."""
+        while not self._stopped.wait(_REREAD_SECONDS):
+            self.library.tables()
+
+    def _load_beside_pinned(self, opened: Opened) -> None:
+        loop = self.engine.loop
+        pinned = {opened.model, *(model for model in list(loop.pool.loaded) if model.pinned)}
+        if (need := sum(model.footprint.weights for model in pinned)) > loop.device.capacity:
+            opened.model.pinned = False
+            raise OmlxError(
+                f"With it the pinned models take {format_size(need)}, and the memory ceiling is "
+                f"{format_size(loop.device.capacity)}. Pin fewer, or {loop.device.how_to_raise}."
+            )
+        self.load(opened)
+
     def _check_length(self, opened: Opened, num_tokens: int) -> None:
         model, device = opened.model, self.engine.loop.device
         if num_tokens == 0:
             raise InvalidRequest("The prompt is empty. Send at least one token.", "prompt")
         if num_tokens < model.window:
             return
+        if model.window == opened.settings.context_limit:
+            raise ContextOverflow(num_tokens, model.window, "Shorten it, or raise the model's context_limit.")
         need = model.footprint.weights + model.footprint.alone(num_tokens + 1)
         if num_tokens >= opened.info.context_length or need <= device.capacity:
             raise ContextOverflow(num_tokens, model.window)
@@ -142,6 +181,18 @@ class Service:
             f"Prefill context too large for available memory: it needs {format_size(need)} with the weights, and the "
             f"ceiling is {format_size(device.capacity)}. Shorten it, use a smaller model, or {device.how_to_raise}.",
         )
+
+
+def _with_options(conversation: Conversation, opened: Opened) -> Conversation:
+    """The model's template options, under the request's own and under what the request asks of reasoning."""
+    options, thinking = dict(opened.settings.template_options or {}), conversation.thinking
+    enabled = options.pop("enable_thinking", None)
+    if wants_thinking(thinking) is None:
+        thinking = dataclasses.replace(thinking, enabled=enabled)
+    if thinking.effort or wants_thinking(thinking) is False:
+        options.pop("reasoning_effort", None)
+    options |= conversation.template_options
+    return dataclasses.replace(conversation, thinking=thinking, template_options=options)
 
 
 def _check_tokens(tokens: list[int], opened: Opened, name: str) -> None:

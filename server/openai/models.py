@@ -7,7 +7,7 @@ from typing import Any
 from starlette.requests import Request
 
 from omlx.core.engine.library import Library
-from omlx.core.errors import ModelUnusable
+from omlx.core.errors import ModelUnusable, OmlxError
 from omlx.core.models.info import ModelInfo
 from omlx.server.wire import Json, service_of
 
@@ -17,6 +17,10 @@ def list_models(http: Request) -> Json:
     for info in library.usable():
         with contextlib.suppress(ModelUnusable):
             cards.append(_card(library, info))
+    for alias in library.tables().aliases:
+        with contextlib.suppress(OmlxError):
+            card = _card(library, library.find(alias, allow_path=False))
+            cards.append({**card, "id": alias, "display_name": alias, "alias_of": card["id"]})
     first, last = (cards[0]["id"], cards[-1]["id"]) if cards else (None, None)
     return Json({"object": "list", "data": cards, "has_more": False, "first_id": first, "last_id": last})
 

@@ -1,0 +1,115 @@
+"""POST /v1/embeddings, as OpenAI defines it, with `truncate`."""
+
+import base64
+import contextlib
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
+
+from omlx.core.engine.encoding import Encoding
+from omlx.core.engine.library import Opened
+from omlx.core.errors import InvalidRequest
+from omlx.core.models.encoder_text import Tokens
+from omlx.server.exchange import unless_disconnected
+from omlx.server.wire import Body, Json, is_owner, read_body, service_of
+
+MAX_INPUTS = 2048
+_CLIENT_CLOSED = 499
+_SEND_TEXT = "Send text instead: in LangChain, set check_embedding_ctx_length=False."
+
+
+class Encoded(Body):
+    """What the requests to embed and to rerank share."""
+
+    model: str | None = None
+    truncate: bool | None = None
+    truncate_prompt_tokens: int | None = None
+
+    def open(self, http: Request, kind: Literal["embedding", "reranker"]) -> Opened:
+        self.refuse("truncate_prompt_tokens", "Set `truncate` to cut inputs at the model's limit.")
+        return service_of(http).library.open(self.model or "", is_owner(http), kind)
+
+
+class Embed(Encoded):
+    input: str | list[str] | list[int] | list[list[int]]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: Annotated[int, Field(ge=1)] | None = None
+
+    def items(self) -> list[Any]:
+        """Either all texts or all lists of token ids."""
+        if not self.input and self.input != "":
+            raise InvalidRequest("input: The list is empty. Send at least one text.", "input")
+        items = [self.input] if isinstance(self.input, str) or isinstance(self.input[0], int) else self.input
+        if len(items) > MAX_INPUTS:
+            raise InvalidRequest(f"input: {len(items)} inputs are too many. Send {MAX_INPUTS} at a time.", "input")
+        return list(items)
+
+    def vector(self, row: Any) -> list[float] | str:
+        if self.dimensions:
+            if self.dimensions > len(row):
+                raise InvalidRequest(f"dimensions: This model has only {len(row)}. Ask for no more.", "dimensions")
+            row = row[: self.dimensions]
+            row = row / max(np.linalg.norm(row), 1e-12)
+        if self.encoding_format == "base64":
+            return base64.b64encode(row.astype("<f4").tobytes()).decode()
+        return list(row.tolist())
+
+
+async def create(http: Request) -> Response:
+    body = await read_body(http, Embed)
+    encoding = await run_in_threadpool(_prepare, http, body)
+
+    def reply(vectors: list[Any]) -> dict[str, Any]:
+        data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
+        return {"object": "list", "data": data}
+
+    return await respond(http, encoding, body.vector, reply)
+
+
+async def respond(
+    http: Request, encoding: Encoding, convert: Callable[[Any], Any], reply: Callable[[list[Any]], dict[str, Any]]
+) -> Response:
+    """Run the batches unless the client goes. `reply` is given each input's converted row, in their order."""
+    values: list[Any] = [None] * encoding.num_inputs
+
+    async def collect() -> None:
+        async with contextlib.aclosing(encoding.rows()) as rows:
+            async for index, row in rows:
+                values[index] = convert(row)
+
+    if not await unless_disconnected(http, collect()):
+        return Response(None, _CLIENT_CLOSED)
+    usage = {"prompt_tokens": encoding.num_tokens, "total_tokens": encoding.num_tokens}
+    return await run_in_threadpool(Json, {**reply(values), "model": encoding.name, "usage": usage})
+
+
+def _prepare(http: Request, body: Embed) -> Encoding:
+    items, opened = body.items(), body.open(http, "embedding")
+    if isinstance(items[0], str):
+        inputs = opened.text.inputs(items, truncate=bool(body.truncate))
+    elif (body.model or "").lower().startswith("text-embedding-"):
+        problem = f"input: Token ids for {body.model!r} are OpenAI's, and mean other words to {opened.info.name!r}."
+        raise InvalidRequest(f"{problem} {_SEND_TEXT}", "input")
+    else:
+        inputs = _from_ids(items, opened, bool(body.truncate))
+    return Encoding(service_of(http).engine, opened.model, inputs, "input")
+
+
+def _from_ids(items: list[list[int]], opened: Opened, truncate: bool) -> list[Tokens]:
+    """The ids are the whole input: no special token is added."""
+    size, limit = opened.info.config.get("vocab_size", 0), opened.text.max_length
+    for index, ids in enumerate(items):
+        if not ids:
+            raise InvalidRequest(f"Input {index} is empty.", "input")
+        if min(ids) < 0 or max(ids) >= size:
+            problem = f"Input {index} has an id that is not a token of this model, whose ids are 0 to {size - 1}."
+            raise InvalidRequest(f"{problem} {_SEND_TEXT}", "input")
+        if len(ids) > limit and not truncate:
+            problem = f"Input {index} has {len(ids)} tokens, and {opened.info.name} reads at most {limit}."
+            raise InvalidRequest(f"{problem} Split it, or set `truncate` to drop its end.", "input")
+    return [Tokens(tuple(ids[:limit]), (0,) * min(len(ids), limit)) for ids in items]
