@@ -60,6 +60,23 @@ def current_choices() -> dict[str, Choice]:
     return chosen
 
 
+def absolute_texts(name: str, choice: Choice) -> tuple[str, ...]:
+    """A setting's texts as they must be for a process that runs in another folder."""
+    parse = DECLARATIONS[name].parse
+    return tuple(str(parse(text.strip())) for text in choice.texts) if parse is settings.path else choice.texts
+
+
+def given_flags() -> list[str]:
+    """The running command's flags for settings, to pass on. A secret is left out: anyone can read a command line."""
+    flags = []
+    for name, choice in current_choices().items():
+        parse = DECLARATIONS[name].parse
+        if choice.source == settings.flag(name) and parse is not settings.secret:
+            texts = absolute_texts(name, choice)
+            flags += [choice.source] if parse is settings.switch else [f"{choice.source}={text}" for text in texts]
+    return flags
+
+
 def _flag(name: str) -> Callable[[F], F]:
     declaration = DECLARATIONS[name]
     if declaration.parse is settings.switch:

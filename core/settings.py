@@ -39,13 +39,18 @@ def switch(text: str) -> bool:
     return one_of("true", "false", "1", "0", "yes", "no", "on", "off")(text) in ("true", "1", "yes", "on")
 
 
-def one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text.lower() not in choices:
-            raise OmlxError(f"{text!r} is not one of {', '.join(choices)}.")
+@dataclass(frozen=True)
+class OneOf:
+    choices: tuple[str, ...]
+
+    def __call__(self, text: str) -> str:
+        if text.lower() not in self.choices:
+            raise OmlxError(f"{text!r} is not one of {', '.join(self.choices)}.")
         return text.lower()
 
-    return parse
+
+def one_of(*choices: str) -> OneOf:
+    return OneOf(choices)
 
 
 def integer(low: int, high: int) -> Callable[[str], int]:
@@ -189,9 +194,9 @@ def variable(name: str) -> str:
     return f"OMLX_{name.upper()}"
 
 
-def choices(flags: Mapping[str, tuple[str, ...]]) -> dict[str, Choice]:
-    """Every setting that the user gave a value, from the source that wins."""
-    chosen = _from_config()
+def choices(flags: Mapping[str, tuple[str, ...]], config: Mapping[str, Any] | None = None) -> dict[str, Choice]:
+    """Every setting that the user gave a value, from the source that wins. `config` stands in for the file."""
+    chosen = from_config(read_config() if config is None else config)
     for name, declaration in DECLARATIONS.items():
         if flags.get(name):
             chosen[name] = Choice(flags[name], flag(name))
@@ -226,9 +231,9 @@ def read_config() -> dict[str, Any]:
     return config
 
 
-def _from_config() -> dict[str, Choice]:
+def from_config(config: Mapping[str, Any]) -> dict[str, Choice]:
     file, chosen = paths.config_file(), {}
-    for key, value in read_config().items():
+    for key, value in config.items():
         name = key.replace("-", "_")
         if name == "models":  # model_settings reads these tables.
             continue
