@@ -1,19 +1,32 @@
 """One streamed answer: shown as it comes, and collected."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from omlx.cli.engine import Connection
-from omlx.cli.output import note, write
+from omlx.cli.output import note
 from omlx.core.units import format_duration
+
+Write = Callable[[str], None]
 
 
 @dataclass
 class Answer:
     text: str = ""
     reasoning: str = ""
+    calls: list[dict[str, Any]] = field(default_factory=list)
     finish_reason: str | None = None
     usage: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, delta: dict[str, Any]) -> None:
+        self.text += delta.get("content", "")
+        self.reasoning += delta.get("reasoning_content", "")
+        for call in delta.get("tool_calls", ()):
+            if call.pop("index") == len(self.calls):
+                self.calls.append(call)
+            else:
+                self.calls[-1]["function"]["arguments"] += call["function"]["arguments"]
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -23,28 +36,30 @@ class Answer:
             "usage": self.usage,
         }
 
+    def as_message(self) -> dict[str, Any]:
+        extras = {"reasoning_content": self.reasoning, "tool_calls": self.finish_reason == "tool_calls" and self.calls}
+        return {"role": "assistant", "content": self.text, **{key: value for key, value in extras.items() if value}}
 
-def ask(engine: Connection, body: dict[str, Any], show: bool) -> Answer:
-    """With `show`, the text goes to stdout and the reasoning, dimmed, to stderr."""
-    answer = Answer()
-    for chunk in engine.stream("/v1/chat/completions", {**body, "stream_options": {"include_usage": True}}):
+
+def ask(engine: Connection, body: dict[str, Any], answer: Answer, write: Write | None) -> None:
+    """Fills in `answer`, so that it outlasts an interrupt. With `write`, the reasoning goes, dimmed, to stderr."""
+    chunks = engine.stream("/v1/chat/completions", {**body, "stream_options": {"include_usage": True}})
+    for chunk in chunks:
         answer.usage = chunk.get("usage") or answer.usage
         for choice in chunk["choices"]:
             answer.finish_reason = choice["finish_reason"] or answer.finish_reason
-            reasoning, text = choice["delta"].get("reasoning_content", ""), choice["delta"].get("content", "")
-            if show and reasoning:
+            was_thinking = answer.reasoning and not answer.text
+            answer.add(choice["delta"])
+            if write and (reasoning := choice["delta"].get("reasoning_content")):
                 note(reasoning, end="")
-            if show and text:
-                if answer.reasoning and not answer.text:
+            if write and (text := choice["delta"].get("content")):
+                if was_thinking:
                     note("\n")
                 write(text)
-            answer.reasoning += reasoning
-            answer.text += text
-    if show and not answer.text.endswith("\n"):
+    if write and answer.finish_reason == "tool_calls" and not answer.text:
+        note("", end="\n" * bool(answer.reasoning))
+    elif write and not answer.text.endswith("\n"):
         write("\n")
-    if show and answer.finish_reason == "length" and not body.get("max_tokens"):
-        note("The answer was cut short, since it filled the context window.")
-    return answer
 
 
 def report(answer: Answer, load_seconds: float = 0) -> None:

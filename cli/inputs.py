@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -39,15 +40,19 @@ def from_argument(text: str) -> str:
 def decode(raw: bytes, name: str) -> str:
     if not (encoding := _encoding(raw)):
         raise OmlxError(f"{name} is not text, and omlx reads only text. Convert it first, as pdftotext does a PDF.")
-    return raw.decode(encoding, "replace").replace("\r\n", "\n")
+    if encoding == "cp1252" and _is_another_script(raw):
+        fix = "Convert it first, as `iconv -f SHIFT_JIS -t UTF-8` does Shift JIS."
+        raise OmlxError(f"{name} is not UTF-8, UTF-16 or Latin-1, and does not say what it is. {fix}")
+    # Fixed-width exports pad with zero bytes.
+    return raw.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n").replace("\0", " ")
 
 
 def _encoding(raw: bytes) -> str | None:
     for mark, encoding in _MARKS.items():
         if raw.startswith(mark):
             return encoding
-    if b"\0" in raw:
-        return _unmarked_utf16(raw)
+    if b"\0" in raw and (utf16 := _unmarked_utf16(raw)):
+        return utf16
     if raw.startswith(b"%PDF-") or len(raw.translate(None, _BINARY_BYTES)) < 0.97 * len(raw):
         return None
     text = raw.decode("utf-8", "replace")
@@ -55,6 +60,12 @@ def _encoding(raw: bytes) -> str | None:
     num_broken = text.count("\ufffd") - raw.count("\ufffd".encode())
     num_beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
     return "utf-8" if 2 * num_broken <= num_beyond_ascii else "cp1252"
+
+
+def _is_another_script(raw: bytes) -> bool:
+    """Latin text has its accents here and there. Legacy Cyrillic or CJK text has whole words beyond ASCII."""
+    runs = re.findall(rb"[\x80-\xff]+", raw)
+    return 2 * sum(len(run) for run in runs if len(run) >= 4) > sum(map(len, runs))
 
 
 def _unmarked_utf16(raw: bytes) -> str | None:

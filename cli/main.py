@@ -28,7 +28,7 @@ COMMANDS = (
     "embed",
     "rerank",
     "stop",
-    "cache",
+    "cache", "chats",
 )
 
 INTERRUPTED = 130

@@ -14,7 +14,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 CACHE_SETTINGS = ("paged_ssd_cache_dir", "paged_ssd_cache_max_size")
 # All that a command which may start an engine takes.
-ENGINE_SETTINGS = tuple(name for name in DECLARATIONS if name not in settings.OF_THE_LISTENER)
+ENGINE_SETTINGS = tuple(
+    name for name in DECLARATIONS if name not in (*settings.OF_THE_LISTENER, *settings.OF_THE_CONVERSATION)
+)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

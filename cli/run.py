@@ -1,73 +1,134 @@
 """omlx run"""
 
+import contextlib
+import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import orjson
 
-from omlx.cli import inputs
-from omlx.cli.answer import ask, report
+from omlx.cli import conversations, inputs
+from omlx.cli.answer import report
+from omlx.cli.conversations import Conversation
+from omlx.cli.dialogue import OPTIONS, Dialogue
 from omlx.cli.engine import connection, local_option
-from omlx.cli.fetch import ensure_model
+from omlx.cli.fetch import ensure_model, hub_id_for
 from omlx.cli.options import ENGINE_SETTINGS, with_settings
-from omlx.cli.output import print_json
+from omlx.cli.output import print_json, write
 from omlx.core.errors import OmlxError
-from omlx.core.settings import Settings
+from omlx.core.models.find import BrokenModel, find, looks_like_path
+from omlx.core.models.info import ModelInfo
+from omlx.core.settings import OF_THE_CONVERSATION, Settings
+
+if TYPE_CHECKING:
+    from omlx.cli.tools import Tools
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-@click.command(short_help="Answer a prompt.")
-@click.argument("model")
-@click.argument("prompt", nargs=-1)
+@click.command(short_help="Answer a prompt, or chat.")
+@click.argument("words", metavar="MODEL [PROMPT]...", nargs=-1)
+@click.option("-c", "--continue", "resume", is_flag=True, help="Continue the last conversation. MODEL is optional.")
 @click.option("-s", "--system", metavar="TEXT", help="System text.")
 @click.option("-f", "--file", "files", type=FILE, multiple=True, help="A text file to put before the prompt.")
-@click.option("--max-tokens", type=click.IntRange(min=1), metavar="N", help="Stop after this many tokens.")
-@click.option("--temperature", type=click.FloatRange(0, 2), metavar="T", help="0 is greedy. Default: the model's.")
-@click.option("--seed", type=click.IntRange(-(2**63), 2**64 - 1), metavar="N", help="Makes sampling repeatable.")
+@click.option("--max-tokens", type=OPTIONS["max_tokens"], metavar="N", help="Stop after this many tokens.")
+@click.option("--temperature", type=OPTIONS["temperature"], metavar="T", help="0 is greedy. Default: the model's.")
+@click.option("--seed", type=OPTIONS["seed"], metavar="N", help="Makes sampling repeatable.")
 @click.option("--think/--no-think", default=None, help="Switch reasoning on or off. It is shown dimmed on stderr.")
 @click.option("--schema", type=FILE, help="Make the answer fit this JSON Schema.")
 @click.option("-v", "--verbose", is_flag=True, help="Report tokens, cache use and speeds on stderr.")
 @click.option("--json", "as_json", is_flag=True, help="Print one object with the text and the usage.")
+@click.option("-y", "--yes", is_flag=True, help="Run the model's MCP tool calls without asking.")
 @local_option
-@with_settings(*ENGINE_SETTINGS)
+@with_settings(*OF_THE_CONVERSATION, *ENGINE_SETTINGS)
 def run(
-    model: str,
-    prompt: tuple[str, ...],
+    words: tuple[str, ...],
+    resume: bool,
     system: str | None,
     files: tuple[Path, ...],
-    think: bool | None,
     schema: Path | None,
     verbose: bool,
     as_json: bool,
+    yes: bool,
     local: bool,
     settings: Settings,
-    **sampling: Any,
+    **options: Any,
 ) -> None:
     """\b
     omlx run qwen "Why is the sky blue?"
+    omlx run -c "And at sunset?"
     git diff | omlx run qwen -s "You review code." "Any bugs?"
+    omlx run qwen
 
     Answer a prompt with MODEL: a folder, a hub id, or a short name such as qwen, llama, gemma, gpt-oss or smollm.
-    Piped input and files go before the prompt.
+    Piped input and files go before the prompt. With no prompt, in a terminal, this is a chat.
     """
-    parts = [inputs.read_stdin(), *map(inputs.read_file, files), inputs.from_argument(" ".join(prompt))]
-    question = "\n\n".join(part.rstrip("\n") for part in parts if part.strip())
-    if not question:
+    if not (words or resume):
+        raise click.UsageError("Missing argument 'MODEL'.")
+    conversation = conversations.last() if resume else Conversation()
+    model, prompt = (words[0], words[1:]) if not resume or _names_model(words, settings) else (None, words)
+    question = _question(files, prompt)
+    if not question and (files or as_json or not (os.isatty(0) and os.isatty(1))):
         raise click.UsageError("There is nothing to answer. Give a prompt, pipe one in, or name a file with -f.")
-    messages = [{"role": "system", "content": inputs.from_argument(system)}] if system else []
-    body = {**sampling, "enable_thinking": think, "messages": [*messages, {"role": "user", "content": question}]}
+    if system is not None:
+        conversation.system = inputs.from_argument(system)
     if schema:
-        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": _read_schema(schema)}}
-    info = ensure_model(model, settings)
-    with connection(settings, local) as engine:
-        loaded = engine.load(info)
-        answer = ask(engine, {**body, "model": str(info.path)}, show=not as_json)
-        if as_json:
-            print_json({"model": info.name, **answer.as_json()})
-        if verbose:
-            report(answer, 0 if loaded["was_loaded"] else loaded["seconds"])
+        options["response_format"] = {"type": "json_schema", "json_schema": {"schema": _read_schema(schema)}}
+    info = _model_of(conversation, settings) if model is None else ensure_model(model, settings)
+    is_stored = not settings.no_store and (resume or not local)
+    with _tools(settings, must_ask=not yes) as tools, connection(settings, local) as engine:
+        dialogue = Dialogue(engine, info, conversation, options, tools, is_stored)
+        if question:
+            _answer_once(dialogue, question, as_json, verbose)
+        else:
+            from omlx.cli.chat import Chat
+
+            Chat(dialogue, settings, verbose).run()
+
+
+def _answer_once(dialogue: Dialogue, question: str, as_json: bool, verbose: bool) -> None:
+    answer = dialogue.say(question, lambda: contextlib.nullcontext(None if as_json else write))
+    if as_json:
+        print_json({"model": dialogue.model.name, **answer.as_json()})
+    if verbose:
+        report(answer, dialogue.load_seconds)
+
+
+def _question(files: tuple[Path, ...], prompt: tuple[str, ...]) -> str:
+    parts = [inputs.read_stdin(), *map(inputs.read_file, files), inputs.from_argument(" ".join(prompt))]
+    return "\n\n".join(part.rstrip("\n") for part in parts if part.strip())
+
+
+def _names_model(words: tuple[str, ...], settings: Settings) -> bool:
+    """After -c, whether the first word is a model. A mere part of a name, like "instruct", may begin a prompt."""
+    if not words or (" " in words[0] and not looks_like_path(words[0])):
+        return False
+    if hub_id_for(words[0]) or (len(words) == 2 and " " in words[1]):
+        return True
+    try:
+        name = find(words[0], settings.model_dir, allow_path=True).name.lower()
+    except OmlxError as error:
+        return isinstance(error, BrokenModel)
+    return words[0].lower() not in name or name.rpartition("/")[2] == words[0].lower()
+
+
+def _model_of(conversation: Conversation, settings: Settings) -> ModelInfo:
+    """The same folder, under its name if that still leads there. Once the folder is gone, whatever has the name."""
+    for name in (conversation.model, conversation.model_path):
+        with contextlib.suppress(OmlxError):
+            info = find(name, settings.model_dir, allow_path=True)
+            if str(info.path) == conversation.model_path or not Path(conversation.model_path).exists():
+                return info
+    raise OmlxError(f"The conversation's model, {conversation.model}, is gone. Name another: `omlx run -c MODEL`.")
+
+
+def _tools(settings: Settings, must_ask: bool) -> contextlib.AbstractContextManager["Tools | None"]:
+    if not settings.mcp_config:
+        return contextlib.nullcontext()
+    from omlx.cli import tools
+
+    return tools.started(settings.mcp_config, must_ask)
 
 
 def _read_schema(path: Path) -> Any:

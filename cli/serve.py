@@ -11,7 +11,7 @@ from omlx.core.settings import DECLARATIONS, Settings
 
 @click.command(short_help="Serve the HTTP APIs in the foreground.")
 @click.argument("model", required=False)
-@with_settings(*(name for name in DECLARATIONS if name != "keepalive"))
+@with_settings(*(name for name in DECLARATIONS if name not in ("keepalive", "no_store")))
 def serve(model: str | None, settings: Settings) -> None:
     """\b
     omlx serve qwen

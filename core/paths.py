@@ -23,6 +23,10 @@ def state_dir() -> Path:
     return (_home() or _PLATFORM.user_state_path) / "state"
 
 
+def chats_dir() -> Path:
+    return (_home() or _PLATFORM.user_data_path) / "chats"
+
+
 def log_file() -> Path:
     home = _home()
     return (home / "logs" if home else _PLATFORM.user_log_path) / "omlx.log"

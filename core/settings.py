@@ -155,6 +155,8 @@ class Settings:
     keepalive: float = setting(
         300.0, duration_or_forever, "TIME", "How long the background engine outlives its last request, or 'forever'."
     )
+    mcp_config: Path | None = setting(None, path, "FILE", "Offer the tools of the MCP servers in this file.")
+    no_store: bool = setting(False, switch, "", "Store neither the conversation nor what is typed in a chat.")
     log_level: str = setting(
         "info", one_of("trace", "debug", "info", "warning", "error"), "LEVEL", "Detail of the log."
     )
@@ -169,7 +171,8 @@ DECLARATIONS: dict[str, Declaration] = {f.name: f.metadata["declaration"] for f 
 
 # Those that only `omlx serve` has a use for, and those that a command applies by itself.
 OF_THE_LISTENER = ("host", "port", "api_key", "allow_host", "allow_origin")
-_OF_THE_COMMAND = ("model_dir", "hf_endpoint", "keepalive")
+OF_THE_CONVERSATION = ("mcp_config", "no_store")
+_OF_THE_COMMAND = ("model_dir", "hf_endpoint", "keepalive", *OF_THE_CONVERSATION)
 
 
 def of_engine(settings: Settings) -> dict[str, str]:

@@ -12,6 +12,7 @@ from omlx.server import cache, control, embeddings, guard, manage, metrics, rera
 from omlx.server.anthropic import messages
 from omlx.server.failures import answer_failure
 from omlx.server.lifecycle import Activity, Lifecycle
+from omlx.server.mcp import routes as mcp
 from omlx.server.openai import chat, completions, models, responses
 from omlx.server.openai.responses_store import Store
 
@@ -30,6 +31,9 @@ ROUTES = [
     Route("/v1/models", models.list_models),
     Route("/v1/models/{name:path}", models.retrieve),
     Route("/v1/cache/clear", cache.clear, methods=["POST"]),
+    Route("/v1/mcp/servers", mcp.servers),
+    Route("/v1/mcp/tools", mcp.tools),
+    Route("/v1/mcp/execute", mcp.execute, methods=["POST"]),
     Route("/health", manage.health),
     Route("/metrics", metrics.metrics),
     Route("/omlx/status", manage.status),
@@ -54,4 +58,5 @@ def create_app(service: Service, lifecycle: Lifecycle) -> Starlette:
     )
     app.state.service, app.state.lifecycle = service, lifecycle
     app.state.responses = Store()
+    app.state.toolbox = mcp.toolbox_for(service.settings, lifecycle)
     return app

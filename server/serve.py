@@ -22,6 +22,7 @@ from omlx.server import address, background
 from omlx.server.app import create_app
 from omlx.server.client import Client
 from omlx.server.lifecycle import Lifecycle
+from omlx.server.mcp import routes as mcp
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Server:
         self.lifecycle = lifecycle
         self.service = Service(settings)
         app = create_app(self.service, lifecycle)
+        self._toolbox = app.state.toolbox
         config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none", proxy_headers=False)
         self._uvicorn = _Uvicorn(config)
         # Or sse-starlette would cut every stream at the first sign of a shutdown.
@@ -46,9 +48,13 @@ class Server:
                 if signal.getsignal(number) != signal.SIG_IGN:
                     signal.signal(number, self._on_signal)
         try:
-            asyncio.run(self._serve(listeners))
+            asyncio.run(self._serve_with_tools(listeners))
         finally:
             self.service.stop()
+
+    async def _serve_with_tools(self, listeners: list[socket.socket]) -> None:
+        async with mcp.running(self._toolbox):
+            await self._serve(listeners)
 
     async def _serve(self, listeners: list[socket.socket]) -> None:
         lifecycle, engine = self.lifecycle, self.service.engine

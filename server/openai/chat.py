@@ -23,6 +23,11 @@ from omlx.server.wire import caller_of, read_body
 async def create(http: Request) -> Response:
     caller = caller_of(http)
     body = await read_body(http, ChatRequest)
+    if body.mcp:
+        # The loop is built on this module, and brings in the SDK.
+        from omlx.server.mcp import loop
+
+        return await loop.respond(http, body)
     query = await run_in_threadpool(body.query)
     return await respond(http, caller, [query], functools.partial(ChatWriter, body), bool(body.stream))
 

@@ -66,6 +66,7 @@ class ChatRequest(Generation):
     enable_thinking: bool | None = None
     thinking_budget: Annotated[int, Field(ge=0)] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mcp: bool | None = None
     functions: list[Any] | None = None
     continue_final_message: bool | None = None
     modalities: list[Literal["text"]] | None = None

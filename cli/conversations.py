@@ -1,0 +1,111 @@
+"""Stored conversations, one JSON file each. docs/chat.md gives the format."""
+
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from omlx.core import paths
+from omlx.core.errors import NotFound, OmlxError
+
+FORMAT_VERSION = 1
+
+Message = dict[str, Any]
+
+
+@dataclass
+class Conversation:
+    """`model` is a name, and `model_path` its folder. Messages are those of Chat Completions, without the system's."""
+
+    model: str = ""
+    model_path: str = ""
+    system: str = ""
+    messages: list[Message] = field(default_factory=list)
+    # The file, and what it held when this process last read or wrote it.
+    _stored: tuple[Path, bytes] | None = None
+
+    def save(self) -> None:
+        """If another run has changed or removed the file meanwhile, this goes into a new one."""
+        fields = {name: getattr(self, name) for name in ("model", "model_path", "system", "messages")}
+        data = orjson.dumps({"version": FORMAT_VERSION, **fields}, option=orjson.OPT_APPEND_NEWLINE)
+        with _locked() as folder:
+            file, known = self._stored or (None, b"")
+            if not (file and file.exists() and file.read_bytes() == known):
+                file = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.json"
+            with open(folder / ".partial", "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as partial:
+                partial.write(data)
+                partial.flush()
+                os.fsync(partial.fileno())
+            (folder / ".partial").replace(file)
+        self._stored = file, data
+
+
+def files() -> list[Path]:
+    """The last one used comes first."""
+    dated = []
+    for file in paths.chats_dir().glob("*.json"):
+        with contextlib.suppress(FileNotFoundError):
+            dated.append((file.stat().st_mtime_ns, file))
+    return [file for _, file in sorted(dated, reverse=True)]
+
+
+def history_file() -> Path:
+    """What was typed at the chat's prompt."""
+    return paths.chats_dir() / "history"
+
+
+def last() -> Conversation:
+    if not (stored := files()):
+        raise NotFound("There is no conversation to continue. Start one with `omlx run MODEL`.")
+    try:
+        return load(stored[0])
+    except OmlxError as error:
+        fix = f"It was left alone. `omlx chats rm {stored[0].stem}` removes it, and a run without -c starts another."
+        raise OmlxError(f"The last conversation, {stored[0]}, {error}. {fix}") from None
+
+
+def load(file: Path) -> Conversation:
+    """An error's text says what is wrong with the file, as in "is damaged"."""
+    try:
+        document = orjson.loads(data := file.read_bytes())
+    except OSError as error:
+        raise OmlxError(f"cannot be read ({error.strerror})") from None
+    except orjson.JSONDecodeError:
+        raise OmlxError("is damaged") from None
+    match document:
+        case {"version": int(version)} if version > FORMAT_VERSION:
+            raise OmlxError(f"has format version {version}, which needs a newer omlx")
+        case {"version": 1, "model": str(model), "model_path": str(path), "system": str(system), "messages": [*said]}:
+            if all(map(_is_message, said)):
+                return Conversation(model, path, system, said, (file, data))
+    raise OmlxError("is damaged")
+
+
+def remove(doomed: list[Path]) -> None:
+    with _locked() as folder:
+        for file in (*doomed, folder / ".partial"):
+            file.unlink(missing_ok=True)
+
+
+def _is_message(message: object) -> bool:
+    match message:
+        case {"role": "user" | "assistant" | "tool", "content": str()}:
+            return True
+    return False
+
+
+@contextlib.contextmanager
+def _locked() -> Iterator[Path]:
+    folder = paths.make_private(paths.chats_dir())
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield folder
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,71 @@
+"""The routes under /v1/mcp/."""
+
+import contextlib
+import dataclasses
+import logging
+from typing import TYPE_CHECKING, Any
+
+from starlette.requests import Request
+
+from omlx.core.errors import InvalidRequest, NotFound
+from omlx.core.settings import Settings
+from omlx.server.lifecycle import Lifecycle
+from omlx.server.mcp.config import read_config
+from omlx.server.wire import Body, Json, read_body
+
+if TYPE_CHECKING:
+    from omlx.server.mcp.toolbox import Toolbox
+
+log = logging.getLogger(__name__)
+
+
+class Execute(Body):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+def toolbox_for(settings: Settings, lifecycle: Lifecycle) -> "Toolbox | None":
+    """Only `omlx serve` has one. The other engines read the same settings, but `omlx run` starts its own servers."""
+    if not (settings.mcp_config and lifecycle.mode == "serve"):
+        return None
+    from omlx.server.mcp.toolbox import Toolbox
+
+    return Toolbox(read_config(settings.mcp_config), log.warning)
+
+
+def running(toolbox: "Toolbox | None") -> contextlib.AbstractAsyncContextManager[object]:
+    return toolbox.running() if toolbox else contextlib.nullcontext()
+
+
+def toolbox_of(http: Request) -> "Toolbox":
+    toolbox: Toolbox | None = http.app.state.toolbox
+    if not toolbox:
+        raise InvalidRequest("This server has no MCP servers. Start it with `omlx serve --mcp-config FILE`.")
+    return toolbox
+
+
+async def servers(http: Request) -> Json:
+    rows = [
+        {
+            "name": link.name,
+            "transport": link.config.transport,
+            "state": link.state,
+            "num_tools": len(link.tools),
+            "error": link.problem,
+        }
+        for link in toolbox_of(http).links
+    ]
+    return Json({"servers": rows})
+
+
+async def tools(http: Request) -> Json:
+    toolbox = toolbox_of(http)
+    known = await toolbox.tools()
+    return Json({"tools": [{**each, "server": known[each["name"]][0].name} for each in await toolbox.functions()]})
+
+
+async def execute(http: Request) -> Json:
+    body, toolbox = await read_body(http, Execute), toolbox_of(http)
+    if body.name not in await toolbox.tools():
+        raise NotFound(f"There is no tool {body.name[:200]!r}. GET /v1/mcp/tools lists them.")
+    return Json({"name": body.name, **dataclasses.asdict(await toolbox.call(body.name, body.arguments))})
