@@ -16,8 +16,8 @@ from omlx.core.errors import OmlxError
 _MAX_SOCKET_PATH = 103
 
 
-def socket_path() -> Path:
-    path = paths.state_dir() / "engine.sock"
+def socket_path(state_dir: Path | None = None) -> Path:
+    path = (state_dir or paths.state_dir()) / "engine.sock"
     if len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
         return path
     return _private(Path(f"/tmp/omlx-{os.getuid()}")) / f"{zlib.crc32(os.fsencode(path)):08x}.sock"

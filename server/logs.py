@@ -1,22 +1,113 @@
 """The log: a line for each request and each event of note, with no text of any prompt."""
 
+import contextlib
+import io
 import logging
 import os
 import sys
+import time
+import traceback
+from collections.abc import Iterator
 from logging.handlers import RotatingFileHandler
+from typing import Any, BinaryIO
 
 from omlx.core import paths
 from omlx.core.units import MB
 
+MAX_BYTES = 5 * MB
+NUM_BACKUPS = 2
+
+_POLL_SECONDS = 0.2
+# These come from the device or the system. Any other's message may quote the data that it failed on.
+_QUOTABLE = (RuntimeError, MemoryError, OSError)
+
 
 def configure(level: str, to_file: bool, to_terminal: bool) -> None:
-    handlers: list[logging.Handler] = [logging.StreamHandler(sys.stderr)] if to_terminal else []
-    if to_file:
-        paths.make_private(paths.log_file().parent)
-        handlers.append(RotatingFileHandler(paths.log_file(), maxBytes=5 * MB, backupCount=2, encoding="utf-8"))
+    handlers: list[logging.Handler] = [_File()] if to_file else []
+    if to_terminal and not (to_file and _is_log(2)):
+        handlers.append(logging.StreamHandler(sys.stderr))
     line = "%(asctime)s %(levelname)s %(message)s" if to_file else "%(message)s"
+    for handler in handlers:
+        handler.setFormatter(_Discreet(line, "%Y-%m-%d %H:%M:%S"))
     # Libraries stay at warnings, since their debugging lines hold whole requests and replies.
-    logging.basicConfig(level=logging.WARNING, format=line, datefmt="%Y-%m-%d %H:%M:%S", handlers=handlers, force=True)
+    logging.basicConfig(level=logging.WARNING, handlers=handlers, force=True)
     logging.getLogger("omlx").setLevel("DEBUG" if level == "trace" else level.upper())
     # Otherwise transformers says at each start that PyTorch is missing.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+class _File(RotatingFileHandler):
+    """Owner-only. Output that was sent to the log, as a background engine's is, stays with it when it rotates."""
+
+    def __init__(self) -> None:
+        paths.make_private(paths.log_file().parent)
+        self._redirected = [descriptor for descriptor in (1, 2) if _is_log(descriptor)]
+        super().__init__(
+            paths.log_file(), maxBytes=MAX_BYTES, backupCount=NUM_BACKUPS, encoding="utf-8", errors="backslashreplace"
+        )
+
+    def _open(self) -> io.TextIOWrapper:
+        stream = super()._open()
+        os.fchmod(stream.fileno(), 0o600)
+        for descriptor in self._redirected:
+            os.dup2(stream.fileno(), descriptor)
+        return stream
+
+
+class _Discreet(logging.Formatter):
+    def formatException(self, ei: Any) -> str:
+        kind, error, frames = ei
+        ending = f"{kind.__name__}: {error}" if isinstance(error, _QUOTABLE) else kind.__name__
+        return "".join([*traceback.format_tb(frames), ending])
+
+
+def _is_log(descriptor: int) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.samestat(os.fstat(descriptor), paths.log_file().stat())
+    return False
+
+
+def read(num_lines: int, follow: bool = False) -> Iterator[str]:
+    """The last lines, from the rotated files too. With `follow`, then every new line, for ever."""
+    with contextlib.closing(_Reader()) as reader:
+        yield from reader.new_lines()[-num_lines or sys.maxsize :]
+        while follow:
+            time.sleep(_POLL_SECONDS)
+            yield from reader.new_lines()
+
+
+class _Reader:
+    """Holds the newest file open, which tells it apart under whatever name it has next."""
+
+    def __init__(self) -> None:
+        self._file: BinaryIO | None = None
+        self._unfinished = b""
+
+    def new_lines(self) -> list[str]:
+        newer = self._newer_files()
+        if self._file and os.fstat(self._file.fileno()).st_size < self._file.tell():
+            self._file.seek(0)
+        data = self._unfinished + (self._file.read() if self._file else b"")
+        for file in newer:
+            self.close()
+            self._file = file
+            data += file.read()
+        *lines, self._unfinished = data.split(b"\n")
+        return [line.decode(errors="replace") for line in lines]
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _newer_files(self) -> list[BinaryIO]:
+        """Oldest first. They are opened newest first, so a rotation meanwhile shows one twice and hides none."""
+        log, found = paths.log_file(), {}
+        for name in (log.name, *(f"{log.name}.{number + 1}" for number in range(NUM_BACKUPS))):
+            with contextlib.suppress(FileNotFoundError):
+                file = log.with_name(name).open("rb")
+                if self._file and os.path.sameopenfile(file.fileno(), self._file.fileno()):
+                    file.close()
+                    break
+                if found.setdefault(os.fstat(file.fileno()).st_ino, file) is not file:
+                    file.close()
+        return list(reversed(found.values()))

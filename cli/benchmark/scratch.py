@@ -1,0 +1,68 @@
+"""An `omlx serve` with the user's settings, but with a home, a cache and a port of its own."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from omlx.core import paths
+from omlx.core.errors import OmlxError
+from omlx.core.settings import Settings
+from omlx.server import address
+from omlx.server.client import Client, Unreachable
+
+_STOP_SECONDS = 120
+
+
+class Scratch:
+    def __init__(self, home: Path, model: str, flags: list[str]) -> None:
+        self.key = secrets.token_hex(16)
+        self._home = home
+        own = ["--host=127.0.0.1", "--port=0", f"--paged-ssd-cache-dir={home / 'cache'}"]
+        self._command = [sys.executable, "-P", "-m", "omlx.cli", "serve", *flags, *own, "--", model]
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def restart(self, keep_cache: bool) -> str:
+        """Gives the new URL, once the server answers."""
+        self.stop()
+        if not keep_cache:
+            shutil.rmtree(self._home / "cache", ignore_errors=True)
+        output, environment = self._home / "output", {"OMLX_HOME": str(self._home), "OMLX_API_KEY": self.key}
+        with output.open("wb") as file:
+            self._process = subprocess.Popen(
+                self._command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=os.environ | environment
+            )
+        while self._process.poll() is None:
+            with contextlib.suppress(Unreachable):
+                return str(Client(address.socket_path(self._home / "state")).get("/omlx/identity")["url"])
+            time.sleep(0.05)
+        last_words = output.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("Error: ")
+        raise OmlxError(f"The server to be measured did not start: {last_words or 'it gave no reason.'}")
+
+    def stop(self, seconds: float = _STOP_SECONDS) -> None:
+        if self._process:
+            self._process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(seconds)
+            self._process.kill()
+            self._process.wait()
+
+
+@contextlib.contextmanager
+def scratch_server(model: str, flags: list[str], settings: Settings) -> Iterator[Scratch]:
+    # Beside the user's cache, so that the same disk is measured. /tmp is often RAM.
+    beside = next(folder for folder in settings.cache_dir.parents if folder.is_dir())
+    with tempfile.TemporaryDirectory(prefix="omlx-bench-", dir=beside if os.access(beside, os.W_OK) else None) as home:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copy(paths.config_file(), Path(home, "config.toml"))
+        server = Scratch(Path(home), model, flags)
+        try:
+            yield server
+        finally:
+            server.stop(seconds=0)
