@@ -8,7 +8,8 @@ import click
 from click.shell_completion import BashComplete, CompletionItem, FishComplete, ZshComplete
 
 from omlx.cli.output import write
-from omlx.core import settings
+from omlx.cli.survey import survey
+from omlx.core import model_settings, settings
 from omlx.core.errors import OmlxError
 from omlx.core.models import catalogue, places
 from omlx.core.settings import DECLARATIONS
@@ -106,9 +107,10 @@ def _values(name: str, ctx: click.Context, typed: str) -> list[CompletionItem]:
 
 
 def _models(ctx: click.Context, typed: str) -> list[CompletionItem]:
-    folders, aliases = tuple(map(places.expand, ctx.params.get("model_dir") or ())), []
+    folders = tuple(map(places.expand, ctx.params.get("model_dir") or ())) or survey().settings.model_dir
+    aliases: list[str] = []
     with contextlib.suppress(OmlxError):
-        folders = folders or settings.resolve(settings.choices({})).model_dir
+        aliases += model_settings.read().aliases
     names = sorted({place.name for place in places.scan(folders)})
     # A model answers to its name without the publisher too.
     found = _starting(typed, [*aliases, *catalogue.CATALOGUE, *names])

@@ -28,7 +28,14 @@ COMMANDS = (
     "embed",
     "rerank",
     "stop",
-    "cache", "chats",
+    "cache",
+    "chats",
+    "bench",
+    "doctor",
+    "config",
+    "logs",
+    "service",
+    "completion",
 )
 
 INTERRUPTED = 130
@@ -42,6 +49,8 @@ class Omlx(click.Group):
         if cmd_name not in COMMANDS:
             return None
         command: click.Command = getattr(importlib.import_module(f"omlx.cli.{cmd_name}"), cmd_name)
+        if ctx.resilient_parsing:
+            importlib.import_module("omlx.cli.completion").attach(command)
         return command
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:

@@ -101,7 +101,8 @@ class _Reader:
 
     def _newer_files(self) -> list[BinaryIO]:
         """Oldest first. They are opened newest first, so a rotation meanwhile shows one twice and hides none."""
-        log, found = paths.log_file(), {}
+        log = paths.log_file()
+        found: dict[int, BinaryIO] = {}
         for name in (log.name, *(f"{log.name}.{number + 1}" for number in range(NUM_BACKUPS))):
             with contextlib.suppress(FileNotFoundError):
                 file = log.with_name(name).open("rb")

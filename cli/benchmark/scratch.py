@@ -11,9 +11,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from omlx.core import paths
+import tomlkit
+
 from omlx.core.errors import OmlxError
-from omlx.core.settings import Settings
+from omlx.core.settings import Settings, read_config
 from omlx.server import address
 from omlx.server.client import Client, Unreachable
 
@@ -59,8 +60,11 @@ def scratch_server(model: str, flags: list[str], settings: Settings) -> Iterator
     # Beside the user's cache, so that the same disk is measured. /tmp is often RAM.
     beside = next(folder for folder in settings.cache_dir.parents if folder.is_dir())
     with tempfile.TemporaryDirectory(prefix="omlx-bench-", dir=beside if os.access(beside, os.W_OK) else None) as home:
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copy(paths.config_file(), Path(home, "config.toml"))
+        config = read_config()
+        # A pinned model would be loaded too, and counted in the peak.
+        for table in config.get("models", {}).values():
+            table.pop("pin", None)
+        Path(home, "config.toml").write_text(tomlkit.dumps(config), encoding="utf-8")
         server = Scratch(Path(home), model, flags)
         try:
             yield server

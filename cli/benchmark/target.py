@@ -14,7 +14,7 @@ SAMPLING = {"temperature": 0}
 _WORDS = (
     "time year work life hand part case week home room area book word side kind head game line city name team idea "
     "body face door girl food land road tree fire rain wind ship star gold wall fish bird song lake hill moon snow"
-).split()
+)
 _TASK = "\nNow write a very long story in ten chapters, with much detail."
 _NUM_UNIQUE_WORDS = 8
 _NUM_PROBE_WORDS = 100
@@ -65,7 +65,7 @@ class Target:
         about = {"name": self.name, "model": self.timer.model, "sampling": self.timer.options}
         with contextlib.suppress(Refused, LookupError, TypeError):
             status = self.timer.get("/omlx/status")
-            return about | {"omlx": status["version"], "device": f"{status['device']['name']}"}
+            return about | {"omlx": status["version"], "device": status["device"]["name"]}
         return about | {"omlx": None, "device": None}
 
     def _read_card(self) -> None:
@@ -84,6 +84,6 @@ class Target:
 
 def _prompt(num_words: int) -> Messages:
     unique, filler = (
-        "".join(f" {word}" for word in random.choices(_WORDS, k=k)) for k in (_NUM_UNIQUE_WORDS, num_words)
+        "".join(f" {word}" for word in random.choices(_WORDS.split(), k=k)) for k in (_NUM_UNIQUE_WORDS, num_words)
     )
     return [{"role": "user", "content": f"Key:{unique}\nWords:{filler}{_TASK}"}]

@@ -83,7 +83,8 @@ class Timer:
     def time(self, messages: Messages, max_tokens: int, **options: Any) -> Timing:
         body = {"model": self.model, "messages": messages, "max_tokens": max_tokens, **self.options, **options}
         content = orjson.dumps({**body, "stream": True, "stream_options": {"include_usage": True}})
-        arrivals, pieces, usage, sent = [], [], {}, time.perf_counter()
+        usage: dict[str, Any] = {}
+        arrivals, pieces, sent = [], [], time.perf_counter()
         with self._request("POST", "/v1/chat/completions", content) as response:
             for chunk in self._chunks(response):
                 delta = (chunk.get("choices") or [{}])[0].get("delta") or {}
