@@ -116,7 +116,9 @@ class Top(App[None]):
     def _show_absence(self, error: OmlxError) -> None:
         """The last figures stay, dimmed. With none to show, say how to start an engine."""
         is_absent = isinstance(error, Unreachable) and not isinstance(error.__cause__, TimeoutError)
-        reason = "No engine is running." if is_absent and not self._engine_url else str(error)
+        reason = str(error)
+        if isinstance(error, Unreachable) and not self._engine_url:
+            reason = "No engine is running." if is_absent else "The engine is not answering."
         if self.trends:
             self._board.query(Panel).add_class("stale")
             self._announce(f"○ stale for {words.duration(time.monotonic() - self._heard)}", YELLOW, reason)

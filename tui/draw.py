@@ -51,6 +51,8 @@ def fit(line: Line, width: int, right: bool = False) -> Line:
     """Exactly `width` cells."""
     if (gap := width - sum(cell_len(run) for run, _ in line)) >= 0:
         return [(" " * gap, ""), *line] if right else [*line, (" " * gap, "")]
+    if width <= 0:
+        return []
     cut: Line = []
     room = width - 1
     for run, style in line:
@@ -66,14 +68,14 @@ def content(*lines: Line) -> Content:
     return Content("\n").join(Content.assemble(*(run for run in line if run[0])) for line in lines)
 
 
-def strip(line: Line, base: str) -> Strip:
+def strip(line: Line, width: int, base: str) -> Strip:
     """For what is drawn every second: it costs a fraction of what Content does."""
-    return Strip([Segment(run, _style(f"{base} {style}")) for run, style in line])
+    return Strip([Segment(run, _style(f"{base} {style}")) for run, style in fit(_merged(line), width)], width)
 
 
 @functools.cache
 def _style(description: str) -> RichStyle:
-    return Style.parse(f"ansi_default on ansi_default {description}").rich_style
+    return (Style.parse("ansi_default on ansi_default") + Style.parse(description.strip())).rich_style
 
 
 def bar(fraction: float, width: int, colour: str) -> Line:

@@ -40,6 +40,7 @@ class Panel(Widget):
     ALLOW_SELECT = False
     trends: Trends | None = None
     _lines: Sequence[Line] = ()
+    _width = 0
     _captions: tuple[Line, Line] | None = None
 
     def show(self, trends: Trends) -> None:
@@ -53,18 +54,18 @@ class Panel(Widget):
         if (captions := self.captions(self.trends)) != self._captions:
             self._captions = captions
             self.border_title, self.border_subtitle = map(content, captions)
-        before, self._lines = self._lines, self.draw(self.trends, *self.size)
+        self._width, height = self.size
+        before, self._lines = self._lines, self.draw(self.trends, self._width, height)
         for y, (old, new) in enumerate(itertools.zip_longest(before, self._lines)):
             if old != new:
-                self.refresh(Region(0, y, self.size.width, 1))
+                self.refresh(Region(0, y, self._width, 1))
 
     def on_resize(self) -> None:
         self.redraw()
 
     def render_line(self, y: int) -> Strip:
-        base = "dim" if self.has_class("stale") else ""
-        line = [*(self._lines[y] if y < len(self._lines) else ()), (" " * self.size.width, "")]
-        return strip(line, base).crop(0, self.size.width)
+        line = self._lines[y] if y < len(self._lines) else []
+        return strip(line, self._width, "dim" if self.has_class("stale") else "")
 
     def captions(self, trends: Trends) -> tuple[Line, Line]:
         """For the top edge and the bottom one."""

@@ -1,4 +1,4 @@
-from omlx.tui.draw import Stack, bar, fit, text
+from omlx.tui.draw import CYAN, MAGENTA, Stack, bar, fit, strip, text
 from omlx.tui.source import Rate
 
 
@@ -31,3 +31,9 @@ def test_a_bar_is_empty_only_at_nothing_and_full_only_at_all():
 
 def test_text_is_fitted_by_cells_and_not_by_characters():
     assert [plain(fit(text("模", "型ab"), width)) for width in (7, 6, 5, 4)] == ["模型ab ", "模型ab", "模型…", "模 …"]
+
+
+def test_colours_are_the_terminals_own_and_leave_its_background_alone():
+    line = text("plain", ("coloured", CYAN), ("stacked", f"{CYAN} on {MAGENTA}"))
+    colours = [(segment.style.color.number, segment.style.bgcolor.number) for segment in strip(line, 21, "dim")]
+    assert colours == [(None, None), (6, None), (6, 5), (None, None)]
