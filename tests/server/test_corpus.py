@@ -6,11 +6,12 @@ The corpus is no part of the project, so this may skip. It runs one record of ea
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
-from support.models import SPECIAL, puppet
+from support.models import SPECIAL, cut, puppet
 from support.protocols import CHAT, PROTOCOLS
 from support.server import serving
 
@@ -35,6 +36,8 @@ def stage(tmp_path_factory):
 def recite(folder, record):
     source = (DATA / "templates" / record["template"]).read_text()
     markers = sorted({*re.findall(r"<[|｜][^<>\s]+[|｜]>|</?think>|\[/?[A-Z_]{4,}\]", source)})
+    # A marker that is also one of the puppet's own tokens would start it in the middle of its script.
+    markers = [marker for marker in markers if marker.encode() not in cut(record["output"])]
     about = puppet(folder, record["output"], source, markers) / "tokenizer_config.json"
     about.write_text(json.dumps(json.loads(about.read_text()) | {"bos_token": SPECIAL[0]}))
 
@@ -52,8 +55,8 @@ def test_a_record_is_read(stage, number, record):
     body = protocol.body(name, tools=[tool["function"] for tool in record["tools"]], max_tokens=2000)
     body["extra_body"] = {"temperature": 0, "chat_template_kwargs": options}
     said = protocol.ask(served, body, stream=bool(number % 2))
-    served.server.service.engine.call(lambda loop: [loop.pool.unload(model) for model in [*loop.pool.loaded]]).result()
-    (folder / name).rename(folder / f".{name}")
+    # Every request looks through the folder.
+    shutil.rmtree(folder / name)
     assert (said.reasoning.strip(), said.text.strip()) == (wanted["reasoning"], wanted["content"])
     assert said.calls == [(call["name"], call["arguments"]) for call in wanted["tool_calls"]]
     assert said.end == ("tool_calls" if said.calls else "stop")

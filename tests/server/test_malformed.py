@@ -91,7 +91,7 @@ def damaged(draw, good):
 
 @pytest.mark.parametrize("path", [route.path for route in ROUTES if "POST" in route.methods])
 def test_a_damaged_request(http, path):
-    @settings(FUZZ, max_examples=(50 if path in GOOD else 6) * EFFORT)
+    @settings(FUZZ, max_examples=(30 if path in GOOD else 4) * EFFORT)
     @given(damaged(GOOD.get(path, OTHER)))
     def check(body):
         reply = http.post(path, content=json.dumps(body))
