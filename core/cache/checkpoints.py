@@ -35,6 +35,7 @@ def plan(prompt: Prompt, resumed: int, matched: int, stride: int) -> dict[int, M
     turn_end = prompt.step_end or prompt.history_end or len(prompt.tokens) - 1
     marks = dict.fromkeys((prompt.last_message, prompt.history_end, turn_end), Mark("turn", eager=False))
     marks[prompt.last_message if ends_in_note(prompt) else turn_end] = Mark("turn")
+    marks |= _expected_branches(prompt)
     marks[prompt.system_end] = Mark("system")
     near = [position for position in (resumed, *marks) if 0 <= matched - position <= HEADER_TOKENS]
     if not near and matched < turn_end:
@@ -51,6 +52,19 @@ def plan(prompt: Prompt, resumed: int, matched: int, stride: int) -> dict[int, M
         for position, mark in marks.items()
         if position > resumed + (0 if mark.eager and resumed else HEADER_TOKENS)
     }
+
+
+def _expected_branches(prompt: Prompt) -> dict[int, Mark]:
+    """Where an agent's later prompts will leave this one, other than at its end."""
+    roles = [span.role for span in prompt.spans]
+    if "assistant" not in roles and roles[-2:] == ["user", "user"]:
+        # Codex opens each session with the project's rules, in a message ahead of the question.
+        return {prompt.last_message: Mark("branch")}
+    if roles[-4:] == ["assistant", "user", "assistant", "user"]:
+        # Aider keeps its open files in an exchange between the history and the question. For a client that only
+        # appends, this place is already behind it.
+        return {prompt.spans[-3].start: Mark("branch", eager=False)}
+    return {}
 
 
 def ends_in_note(prompt: Prompt) -> bool:
