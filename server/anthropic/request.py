@@ -110,7 +110,7 @@ class CountRequest(Body):
     def conversation(self) -> Conversation:
         tools, transcript = self._tools(), Transcript()
         _add_system(transcript, self.system, "system", tools)
-        for number, message in enumerate(self.messages):
+        for number, message in _in_order(self.messages):
             add = {"system": _add_system, "user": _add_user, "assistant": _add_assistant}[message.role]
             add(transcript, message.content, f"messages[{number}].content", tools)
         choice, config = self.tool_choice or ToolChoice(type="auto"), self.output_config or OutputConfig()
@@ -161,6 +161,21 @@ class MessagesRequest(CountRequest):
 
 Content = str | list[Part] | Part | None
 Tools = Mapping[str, Tool]
+
+
+def _in_order(messages: list[WireMessage]) -> list[tuple[int, WireMessage]]:
+    """System text that directly follows the first question goes ahead of it.
+
+    Claude Code describes its environment there, in thousands of tokens that every session in a folder would share.
+    """
+    numbered = list(enumerate(messages))
+    if [message.role for message in messages[:2]] == ["user", "system"] and _is_text(messages[1].content):
+        numbered[:2] = numbered[1], numbered[0]
+    return numbered
+
+
+def _is_text(content: Content) -> bool:
+    return all(part.type == "text" for part in _parts(content))
 
 
 def _tool(tool: WireTool, field: str, deferred: bool) -> Tool | None:

@@ -79,12 +79,22 @@ def test_billing_lines_budget_tags_and_cache_marks_change_no_token(prompt_of):
 
 
 def test_a_system_message_stays_in_its_place(prompt_of):
-    body = MESSAGES.body("thinker", "Question") | {"system": "Be brief."}
+    body = MESSAGES.body("thinker") | {"system": "Be brief.", "messages": turns("One", "Two", "Question")}
     before = prompt_of(MESSAGES, body)
     body["messages"].append({"role": "system", "content": "The date has changed."})
     after = prompt_of(MESSAGES, body)
     assert after.text.index("Question") < after.text.index("The date has changed.")
     assert after.tokens[: after.spans[-1].start] == before.tokens[: after.spans[-1].start]
+
+
+def test_sessions_share_the_system_text_that_follows_their_first_question(prompt_of):
+    def opening(question, *later):
+        messages = [*turns(question), {"role": "system", "content": "The folder is /src."}, *later]
+        return prompt_of(MESSAGES, MESSAGES.body("thinker") | {"system": "Be brief.", "messages": messages})
+
+    first, second = opening("One"), opening("Other", *turns("", "Two", "Three")[1:])
+    assert "Be brief.\n\nThe folder is /src." in first.text
+    assert first.tokens[: first.system_end] == second.tokens[: second.system_end]
 
 
 def test_loading_a_deferred_tool_changes_no_earlier_token(served, submitted, prompt_of):
