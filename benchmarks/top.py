@@ -91,14 +91,17 @@ def decode(client, num_tokens):
 
 def compare(client, top, num_rounds, num_tokens):
     """Speeds with and without the dashboard, and its share of a core while it runs."""
-    speeds, attached_seconds, cpu_before = {True: [], False: []}, 0.0, sum(top.cpu_times()[:2])
+    speeds, shares = {True: [], False: []}, []
     for number in range(num_rounds):
         for attached in (True, False) if number % 2 else (False, True):
             top.resume() if attached else top.suspend()
-            started = time.perf_counter()
+            # Waking makes it repaint the whole screen, which is no part of watching.
+            time.sleep(1)
+            started, cpu_before = time.perf_counter(), sum(top.cpu_times()[:2])
             speeds[attached].append(decode(client, num_tokens))
-            attached_seconds += attached * (time.perf_counter() - started)
-    return speeds[True], speeds[False], (sum(top.cpu_times()[:2]) - cpu_before) / attached_seconds
+            if attached:
+                shares.append((sum(top.cpu_times()[:2]) - cpu_before) / (time.perf_counter() - started))
+    return speeds[True], speeds[False], statistics.mean(shares)
 
 
 def main():

@@ -15,7 +15,13 @@ _SECTIONS = {"pid", "device", "memory", "models", "batch", "cache", "totals", "t
 
 
 def read_status(client: Client) -> Status:
-    status = client.get("/omlx/status")
+    try:
+        status = client.get("/omlx/status")
+    except OmlxError as error:
+        # The server's own advice is about headers.
+        if "API key" in str(error):
+            raise OmlxError("The server's API key is missing or wrong. Pass --api-key, or set OMLX_API_KEY.") from error
+        raise
     if not (isinstance(status, dict) and status.keys() >= _SECTIONS):
         raise OmlxError("That server's status is not one that this omlx reads. Check --url, and upgrade both ends.")
     return status

@@ -66,7 +66,7 @@ def test_no_engine_here_is_an_answer_and_none_at_a_url_is_an_error():
 
 def test_the_key_comes_from_the_flag_or_the_environment(monkeypatch):
     with serving(api_key="sesame") as served:
-        assert run("ps", "--url", served.url).exit_code == 1
+        assert "Pass --api-key" in run("ps", "--url", served.url).stderr
         assert run("ps", "--url", served.url, "--api-key", "sesame").exit_code == 0
         monkeypatch.setenv("OMLX_API_KEY", "sesame")
         assert run("top", "--url", served.url).exit_code == 0
