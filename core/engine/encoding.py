@@ -1,4 +1,4 @@
-"""Embedding and reranking as engine jobs, one for each batch, so that other work goes on between them."""
+"""Embedding and reranking as engine jobs. Chat goes on between their steps, and other jobs between them."""
 
 import asyncio
 import bisect
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 # A batch of several takes at most this much of what the weights leave, so that it seldom has to wait for chat.
 _SHARE = 0.25
+# A job holds its model, so short ones would swap models at every batch; and it holds up other jobs, so none is long.
+TOKENS_PER_JOB = 4096
 
 
 def declared_length(info: ModelInfo) -> int:
@@ -58,28 +60,40 @@ class Encoding:
 
     async def rows(self) -> AsyncGenerator[tuple[int, Any], None]:
         """Each input's index with its vector or score, shortest first. Closing this cancels the rest."""
-        jobs = map(self._submit, self._batches)
+        jobs = map(self._submit, self._turns())
         try:
             following = next(jobs, None)
-            for batch in self._batches:
+            while job := following:
                 # With the next job always queued, the model is never idle in the middle of a request.
-                job, following = following, next(jobs, None)
-                assert job
-                for row in zip(batch, await asyncio.wrap_future(job.result), strict=True):
+                following = next(jobs, None)
+                for row in await asyncio.wrap_future(job.result):
                     yield row
         finally:
             self._abandoned.set()
 
-    def _submit(self, batch: list[int]) -> Job:
-        job = Job(self._model, functools.partial(self._steps, batch), self._scratch(batch))
+    def _turns(self) -> Iterator[list[list[int]]]:
+        turn, num_tokens = [], 0
+        for batch in self._batches:
+            turn.append(batch)
+            num_tokens += sum(len(self._inputs[index]) for index in batch)
+            if num_tokens >= TOKENS_PER_JOB or batch is self._batches[-1]:
+                yield turn
+                turn, num_tokens = [], 0
+
+    def _submit(self, turn: list[list[int]]) -> Job:
+        job = Job(self._model, functools.partial(self._steps, turn), max(map(self._scratch, turn)))
         self._engine.submit(job)
         return job
 
-    def _steps(self, batch: list[int], encoder: "Encoder") -> Iterator[Any]:
-        for step in encoder.steps([self._inputs[index] for index in batch]):
-            if self._abandoned.is_set():
-                return
-            yield step
+    def _steps(self, turn: list[list[int]], encoder: "Encoder") -> Iterator[list[tuple[int, Any]]]:
+        rows: list[tuple[int, Any]] = []
+        for batch in turn:
+            for result in encoder.steps([self._inputs[index] for index in batch]):
+                if self._abandoned.is_set():
+                    return
+                if result is not None:
+                    rows += zip(batch, result, strict=True)
+                yield rows
 
     def _scratch(self, batch: list[int]) -> int:
         return scratch_bytes(self._model.info, len(batch), max(len(self._inputs[index]) for index in batch))
