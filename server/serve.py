@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import logging
+import os
 import signal
 import socket
 import tempfile
@@ -71,7 +72,7 @@ class Server:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self.lifecycle.is_overdue:
-            raise SystemExit(128 + number)
+            os._exit(128 + number)
         if self.lifecycle.is_stopping:
             self.lifecycle.stop_now()
             return

@@ -1,5 +1,6 @@
 """The engine thread, which owns all MLX work, and the door to it for every other thread."""
 
+import atexit
 import logging
 import queue
 import threading
@@ -38,6 +39,8 @@ class Engine:
         self._thread = threading.Thread(target=self._run, args=(settings, started), name="omlx-engine", daemon=True)
         self._thread.start()
         self.loop = started.result()
+        # A thread that is still inside MLX when the interpreter exits aborts the process.
+        atexit.register(self.stop)
 
     @property
     def problem(self) -> str | None:
@@ -64,6 +67,7 @@ class Engine:
         """Fail what is still running, save the cache, and wait for the thread."""
         self._refuse("The server is shutting down.")
         self._thread.join()
+        atexit.unregister(self.stop)
 
     def _post(self, message: Request | Job | tuple[Callable[["Loop"], Any], Future[Any]]) -> None:
         with self._lock:

@@ -1,7 +1,6 @@
 """What a model takes in memory, by arithmetic. No MLX."""
 
 import bisect
-import math
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -21,6 +20,15 @@ _NUM_NEAREST = 3
 _TELLING_CHUNK = 64
 
 
+@dataclass(frozen=True)
+class _Seen:
+    """A chunk's measured scratch, as a share of the estimate."""
+
+    chunk: int
+    context: int
+    share: float
+
+
 @dataclass
 class Footprint:
     """Bytes. Scratch is estimated per token of a chunk, and per pair of such a token and one of its context."""
@@ -35,8 +43,7 @@ class Footprint:
     vocab_size: int = 0
     num_layers: int = 1
     batchable: bool = False
-    # The context of each recent chunk, with its measured scratch as a share of the estimate.
-    _seen: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=128), repr=False)
+    _seen: deque[_Seen] = field(default_factory=lambda: deque(maxlen=128), repr=False)
     _worst: float = 1.0
 
     def state(self, length: int) -> int:
@@ -49,18 +56,18 @@ class Footprint:
     def scratch(self, chunk: int, context: int) -> int:
         """What a chunk of prefill holds for a moment, beside the KV. `context` includes the chunk.
 
-        It is the estimate, corrected by the chunks that were measured at about that context.
+        It is the estimate, corrected by the chunks, no shorter, that were measured at about that context.
         """
-        distances = ((abs(math.log2(seen / context)), share) for seen, share in reversed(self._seen))
-        near = sorted((pair for pair in distances if pair[0] <= 1), key=lambda pair: pair[0])[:_NUM_NEAREST]
-        is_known = len(near) > 1 and chunk >= _TELLING_CHUNK
-        return int(self._estimate(chunk, context) * (_MARGIN * max(s for _, s in near) if is_known else self._worst))
+        alike = (seen for seen in reversed(self._seen) if seen.chunk >= chunk and 0.5 <= seen.context / context <= 2)
+        near = sorted(alike, key=lambda seen: abs(seen.context - context))[:_NUM_NEAREST]
+        if len(near) < 2 or chunk < _TELLING_CHUNK:
+            return int(self._worst * self._estimate(chunk, context))
+        return int(_MARGIN * max(seen.share * self._estimate(chunk, max(context, seen.context)) for seen in near))
 
     def observe(self, chunk: int, context: int, measured: int) -> None:
-        share = measured / self._estimate(chunk, context)
         if chunk >= _TELLING_CHUNK:
-            self._seen.append((context, share))
-            self._worst = max(self._worst, _MARGIN * share)
+            self._seen.append(_Seen(chunk, context, measured / self._estimate(chunk, context)))
+            self._worst = max(self._worst, _MARGIN * self._seen[-1].share)
 
     def stepping(self, num_rows: int, length: int) -> int:
         """What decoding holds beside the KV, with one step in flight and the next being built."""

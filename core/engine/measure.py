@@ -37,7 +37,7 @@ def measure(model: nn.Module, info: ModelInfo, device: Device) -> Footprint:
         window=layout.window,
         window_token_bytes=layout.window_token_bytes,
         token_scratch=size * (8 * inner + 16 * hidden),
-        pair_scratch=0 if device.fuses_attention(head_size) else _SCORE_COPIES * num_heads * size,
+        pair_scratch=0 if device.fuses_attention(head_size, logits.dtype) else _SCORE_COPIES * num_heads * size,
         vocab_size=logits.shape[-1],
         num_layers=max(1, len(layout.plain)),
         batchable=layout.batchable,

@@ -21,7 +21,7 @@ from omlx.core.engine.request import Model
 from omlx.core.engine.runner import Runner
 from omlx.core.models.encoder import Encoder, load_encoder
 from omlx.core.models.info import ModelInfo
-from omlx.core.models.load import load_lazily
+from omlx.core.models.load import blaming, load_lazily
 from omlx.core.units import format_size
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,8 @@ class Pool:
     def measure(self, info: ModelInfo) -> Footprint:
         if info.kind != "chat":
             return Footprint(info.weight_bytes)
-        return measure(self._build(info)[0], info, self._device)
+        with blaming(info):
+            return measure(self._build(info)[0], info, self._device)
 
     def runner(self, model: Model) -> Runner:
         runner: Runner = self.worker(model)

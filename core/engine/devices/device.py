@@ -49,8 +49,8 @@ class Device:
         """Fit a lazily loaded model to the device, and name the numerics that it will then have."""
         return f"cpu {cpu.tune(model, self.capacity)}" if self.kind == "cpu" else self.kind
 
-    def fuses_attention(self, head_size: int) -> bool:
-        return head_size in _FUSED_HEAD_SIZES[self.kind]
+    def fuses_attention(self, head_size: int, dtype: mx.Dtype) -> bool:
+        return head_size in _FUSED_HEAD_SIZES[self.kind] and (self.kind == "metal" or dtype != mx.float32)
 
     def limit_pool(self, room: int) -> None:
         """Keep the freed buffers that MLX holds for reuse within `room`."""

@@ -1,0 +1,117 @@
+"""omlx against other servers on an agent's workload, in alternating rounds of one run.
+
+    python benchmarks/peers.py MODEL --tokens 30000
+    python benchmarks/peers.py smollm --tokens 1419 --peer 'NAME=COMMAND with {model}'
+
+`mlx_lm.server` is always a peer. Each peer's command is given `--port` and a scratch HOME.
+"""
+
+import argparse
+import contextlib
+import shlex
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from harness import Server, ask, folder_of, omlx_server, prose, text_of
+
+Results = dict[str, float]
+# A prompt that a real model answers at length.
+STORY = "Write a very long story about a lighthouse keeper."
+
+
+def turns(server: Server, prompt: str, args: argparse.Namespace) -> Results:
+    cold = ask(server, [prompt], 16)
+    time.sleep(2)
+    following = ask(server, [prompt, cold.text, "And what comes next?"], 16)
+    time.sleep(2)
+    return {"cold first token, s": cold.first_token, "next turn, s": following.first_token}
+
+
+def decoding(server: Server, prompt: str, args: argparse.Namespace) -> Results:
+    def story(_: int) -> list[str]:
+        return [f"{prose(20)}\n{STORY}"]
+
+    alone = ask(server, story(0), args.output)
+    with ThreadPoolExecutor(8) as pool:
+        started = time.perf_counter()
+        together = list(pool.map(lambda number: ask(server, story(number), args.output), range(8)))
+        seconds = time.perf_counter() - started
+    num_tokens = sum(each.usage["completion_tokens"] for each in together)
+    return {"decode, one request, tokens/s": alone.decode_rate, "decode, eight, tokens/s": num_tokens / seconds}
+
+
+def pausing(server: Server, prompt: str, args: argparse.Namespace) -> Results:
+    with ThreadPoolExecutor(1) as pool:
+        story = pool.submit(ask, server, [STORY], 3 * args.output)
+        time.sleep(0.5)
+        ask(server, [prompt], 1)
+        return {"longest pause beside a prefill, s": story.result().longest_pause}
+
+
+def restarting(server: Server, prompt: str, args: argparse.Namespace) -> Results:
+    ask(server, [prompt], 4)
+    time.sleep(args.settle)
+    server.stop(kill=True)
+    server.start()
+    ask(server, [prose(100)], 4)
+    return {"same prompt after kill -9, s": ask(server, [prompt], 4).first_token}
+
+
+WORKLOADS: dict[str, Callable[[Server, str, argparse.Namespace], Results]] = {
+    each.__name__: each for each in (turns, decoding, pausing, restarting)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--tokens", type=int, default=1419)
+    parser.add_argument("--output", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--settle", type=float, default=2, help="seconds between an answer and the kill")
+    parser.add_argument("--peer", action="append", default=[])
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--no-warm-up", action="store_true", help="for the CPU, which compiles no kernels")
+    args = parser.parse_args()
+    folder = folder_of(args.model)
+    peers = [f"mlx_lm.server={sys.executable} -m mlx_lm server --model {{model}}", *args.peer]
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(omlx_server(args.model))]
+        for name, command in (peer.split("=", 1) for peer in peers):
+            env = {
+                "HOME": stack.enter_context(tempfile.TemporaryDirectory()),
+                "HF_HUB_OFFLINE": "1",
+                "DO_NOT_TRACK": "1",
+            }
+            words = [word.format(model=folder) for word in shlex.split(command)]
+            servers.append(stack.enter_context(Server(name, words, folder, env)))
+            ask(servers[-1], ["Hello."], 2)
+        for name in args.only:
+            figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+            num_warm_ups = int(not args.no_warm_up and name != "restarting")
+            for _ in range(num_warm_ups + args.rounds):
+                prompt = text_of(servers[0], args.tokens)
+                for server in servers:
+                    for label, figure in WORKLOADS[name](server, prompt, args).items():
+                        figures[label][server.name].append(figure)
+            for label, each in figures.items():
+                report(label, {server: values[num_warm_ups:] for server, values in each.items()})
+
+
+def report(label: str, figures: dict[str, list[float]]) -> None:
+    print(label)
+    ours = statistics.median(figures["omlx"])
+    for name, values in figures.items():
+        median = statistics.median(values)
+        lead = ours / median if label.endswith("tokens/s") else median / ours
+        ratio = "" if name == "omlx" else f", omlx leads {lead:.2f}x"
+        print(f"  {name}: {median:.4g} ({min(values):.4g} to {max(values):.4g}){ratio}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
