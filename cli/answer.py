@@ -19,6 +19,10 @@ class Answer:
     finish_reason: str | None = None
     usage: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def is_thinking(self) -> bool:
+        return bool(self.reasoning) and not self.text
+
     def add(self, delta: dict[str, Any]) -> None:
         self.text += delta.get("content", "")
         self.reasoning += delta.get("reasoning_content", "")
@@ -43,23 +47,29 @@ class Answer:
 
 def ask(engine: Connection, body: dict[str, Any], answer: Answer, write: Write | None) -> None:
     """Fills in `answer`, so that it outlasts an interrupt. With `write`, the reasoning goes, dimmed, to stderr."""
-    chunks = engine.stream("/v1/chat/completions", {**body, "stream_options": {"include_usage": True}})
-    for chunk in chunks:
-        answer.usage = chunk.get("usage") or answer.usage
-        for choice in chunk["choices"]:
-            answer.finish_reason = choice["finish_reason"] or answer.finish_reason
-            was_thinking = answer.reasoning and not answer.text
-            answer.add(choice["delta"])
-            if write and (reasoning := choice["delta"].get("reasoning_content")):
-                note(reasoning, end="")
-            if write and (text := choice["delta"].get("content")):
-                if was_thinking:
-                    note("\n")
-                write(text)
-    if write and answer.finish_reason == "tool_calls" and not answer.text:
-        note("", end="\n" * bool(answer.reasoning))
-    elif write and not answer.text.endswith("\n"):
+    try:
+        for chunk in engine.stream("/v1/chat/completions", {**body, "stream_options": {"include_usage": True}}):
+            answer.usage = chunk.get("usage") or answer.usage
+            for choice in chunk["choices"]:
+                answer.finish_reason = choice["finish_reason"] or answer.finish_reason
+                was_thinking = answer.is_thinking
+                answer.add(choice["delta"])
+                if write:
+                    _show(choice["delta"], was_thinking, write)
+    finally:
+        if write and answer.is_thinking:
+            note("")
+    if write and not answer.text.endswith("\n") and (answer.text or answer.finish_reason != "tool_calls"):
         write("\n")
+
+
+def _show(delta: dict[str, Any], was_thinking: bool, write: Write) -> None:
+    if reasoning := delta.get("reasoning_content"):
+        note(reasoning, end="")
+    if text := delta.get("content"):
+        if was_thinking:
+            note("\n")
+        write(text)
 
 
 def report(answer: Answer, load_seconds: float = 0) -> None:

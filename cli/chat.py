@@ -20,12 +20,12 @@ from omlx.core.settings import Settings
 HELP = {
     "/system [TEXT]": "Show or set the system text. `/system none` removes it.",
     "/model [NAME]": "Show the model, or go on with another.",
-    "/set [NAME VALUE]": "Show or set an option, like `/set temperature 0.2` or `/set think off`.",
+    "/set [NAME VALUE]": "Show or set an option, like `/set temperature 0.2`.",
     "/stats": "Tokens, cache use and speeds of the last answer.",
     "/clear": "Start a new conversation, with the same system text.",
     "/help": "Show this.",
     "/bye": "Leave, as Ctrl-D does.",
-    '"""': "Begin and end a message of several lines. Alt-Enter adds a line too.",
+    '"""': "Enclose several lines. Alt-Enter adds a line too.",
     "Ctrl-C": "Stop the answer.",
 }
 # The other spellings that ollama's users know.
@@ -65,7 +65,7 @@ class Chat:
 
     def _greet(self) -> None:
         dialogue = self._dialogue
-        note(f"Chatting with {dialogue.model.name}. /help lists the commands, and Ctrl-D leaves.")
+        note(f"Chatting with {dialogue.model.name}.\n/help lists the commands, and Ctrl-D leaves.")
         dialogue.engine.load(dialogue.model)
         if dialogue.tools:
             note(f"Tools: {', '.join(tool['function']['name'] for tool in dialogue.tools.declared()) or 'none'}")

@@ -36,7 +36,7 @@ def editor(commands: Iterable[str], is_stored: bool) -> PromptSession[str]:
     return PromptSession(
         [("bold", ">>> ")],
         multiline=True,
-        prompt_continuation="... ",
+        prompt_continuation=lambda width, line, is_wrapped: " " * width if is_wrapped else "... ",
         key_bindings=keys,
         history=_history() if is_stored else InMemoryHistory(),
         completer=WordCompleter(list(commands), sentence=True),

@@ -68,6 +68,7 @@ class Loop:
                 events = await self.begin_round()
             yield _encoded([*self._reply.finish(0, self._total()), *self._reply.end()])
         except Exception as error:
+            # The headers of a stream are gone, so its failure goes in the stream.
             if not self._request.stream:
                 raise
             yield _encoded(self._reply.fail(error))
@@ -86,6 +87,7 @@ class Loop:
                 yield from self._reply.token(choice, Token([kind(text)]))
 
     def finish(self, choice: int, event: Finished) -> Iterable[Frame]:
+        list(self._round.finish(choice, event))
         self._rounds.append(event)
         self._needs_break = set(self._kinds_written)
         return ()

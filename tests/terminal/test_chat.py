@@ -1,0 +1,79 @@
+import stat
+
+import psutil
+
+from omlx.cli import conversations
+from omlx.server import background
+from support.models import random_model
+from support.server import eventually
+from support.terminal import on_terminal
+
+
+def questions():
+    return [message["content"] for message in conversations.last().messages if message["role"] == "user"]
+
+
+def test_editing_history_and_commands(models):
+    with on_terminal("run", "greeter", "--model-dir", models) as chat:
+        chat.prompt()
+        assert r"Hello <b>you</b>\x1b[2J" in chat.say("i\x01H")
+        chat.say('"""\r/one\r\rtwo"""')
+        chat.say("three\x1b\rfour")
+        chat.say("\x1b[200~five\r\nsix\x1b[201~")
+        chat.say("/etc/hosts?")
+        chat.say("\x1b[A")
+        assert questions() == ["Hi", "/one\n\ntwo", "three\nfour", "five\nsix", "/etc/hosts?", "/etc/hosts?"]
+        assert stat.S_IMODE(conversations.history_file().stat().st_mode) == 0o600
+
+        assert "/system" in chat.say("/help")
+        assert "Did you mean /clear?" in chat.say("/claer")
+        assert "not in the range" in chat.say("/set temperature 9")
+        assert "No usable model" in chat.say("/model nothing")
+        chat.say('/system """Be\rbrief."""')
+        chat.say("/clear")
+        chat.say("/set max-tokens 2")
+        chat.say("/model looper")
+        chat.say("Anew")
+        assert "output: 2 tokens" in chat.say("/stats")
+        last = conversations.last()
+        assert (last.model, last.system, questions()) == ("looper", "Be\nbrief.", ["Anew"])
+        assert len(conversations.files()) == 2
+        chat.type("/bye\r")
+        assert chat.process.wait() == 0
+
+    with on_terminal("run", "-c", "--no-store") as chat:
+        assert last.messages[-1]["content"] in chat.prompt()
+        chat.say("Secret")
+        chat.type("\x04")
+        assert chat.process.wait() == 0
+    assert questions() == ["Anew"]
+    assert "Secret" not in conversations.history_file().read_text()
+
+
+def test_the_chat_outlives_an_interrupt_an_overflow_and_a_dead_engine(tmp_path):
+    def begin_endless_answer():
+        chat.type("Go\r")
+        chat.until("\x1b[?2004l")
+        chat.until("\r\x1b[K")
+
+    short = random_model(tmp_path / "short", max_position_embeddings=256)
+    with on_terminal("run", random_model(tmp_path / "endless")) as chat:
+        chat.prompt()
+        begin_endless_answer()
+        chat.type("\x03")
+        assert "Stopped." in chat.prompt()
+        assert conversations.last().messages[1]["content"]
+        client, identity = background.running()
+        eventually(lambda: not client.get("/omlx/status")["requests"])
+
+        begin_endless_answer()
+        psutil.Process(identity["pid"]).kill()
+        assert "The engine stopped" in chat.prompt()
+        assert questions() == ["Go"]
+
+        chat.say("/clear")
+        chat.say(f"/model {short}")
+        assert "maximum context length is 256" in chat.say(f"\x1b[200~{'long ' * 60}\x1b[201~")
+        chat.say("/set max_tokens 3")
+        chat.say("Short")
+        assert questions() == ["Short"]
