@@ -46,7 +46,7 @@ _COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N", "show_d
 @click.option("--api-key", "key", type=Parsed(secret), metavar="KEY", help="Sent to every --url.")
 @json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-@with_settings(*(name for name in ENGINE_SETTINGS if name != "keepalive"))
+@with_settings(*(name for name in ENGINE_SETTINGS if name not in ("keepalive", "mcp_config")))
 def bench(
     model: str | None,
     contexts: list[int],
@@ -91,10 +91,11 @@ def bench(
 
 
 def _others(urls: tuple[str, ...], model: str | None, key: str | None) -> list["Target"]:
-    from omlx.cli.benchmark.target import Target
+    from omlx.cli.benchmark.target import SAMPLING, Target
     from omlx.cli.benchmark.timer import Timer
 
-    targets = [Target(Timer(url, own or model or "", key)) for url, _, own in (url.partition("#") for url in urls)]
+    named = (url.partition("#") for url in urls)
+    targets = [Target(Timer(url, own or model or "", key, **SAMPLING, ignore_eos=True)) for url, _, own in named]
     if len({target.name for target in targets}) < len(targets):
         for number, target in enumerate(targets, start=1):
             target.name += f" ({number})"
@@ -104,7 +105,7 @@ def _others(urls: tuple[str, ...], model: str | None, key: str | None) -> list["
 def _own(model: str | None, settings: Settings, stack: contextlib.ExitStack) -> "Target":
     from omlx.cli import checks
     from omlx.cli.benchmark.scratch import scratch_server
-    from omlx.cli.benchmark.target import Target
+    from omlx.cli.benchmark.target import SAMPLING, Target, endless
     from omlx.cli.benchmark.timer import Timer
 
     model = model or _smallest_model(settings)
@@ -116,7 +117,7 @@ def _own(model: str | None, settings: Settings, stack: contextlib.ExitStack) -> 
         if signal.getsignal(number) == signal.SIG_DFL:
             stack.callback(signal.signal, number, signal.signal(number, lambda number, frame: sys.exit(128 + number)))
     server = stack.enter_context(scratch_server(model, given_flags(), settings))
-    return Target(Timer(server.restart(keep_cache=False), info.name, server.key), server)
+    return Target(Timer(server.restart(keep_cache=False), info.name, server.key, **SAMPLING, **endless(info)), server)
 
 
 def _smallest_model(settings: Settings) -> str:

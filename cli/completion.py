@@ -85,6 +85,8 @@ def _completer(command: click.Command, parameter: click.Parameter) -> Completer 
     name = parameter.name or ""
     if name.rpartition("_")[2] in ("model", "models") or (command.name, name) == ("rm", "names"):
         return _models
+    if parameter.nargs == -1 and (parameter.metavar or "").startswith("MODEL "):
+        return lambda ctx, typed: [] if ctx.params.get(name) else _models(ctx, typed)
     if name == "setting":
         return lambda ctx, typed: _starting(typed, DECLARATIONS)
     if name == "setting_values":

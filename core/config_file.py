@@ -74,7 +74,10 @@ def _read(file: Path, replacing: str | None) -> tomlkit.TOMLDocument:
             if replacing is None:
                 raise
             document = tomlkit.parse(_without(replacing, text))
-    if (version := document.setdefault("version", CONFIG_VERSION)) != CONFIG_VERSION:
+    if "version" not in document:
+        # Added as text, since tomlkit would put it between a table and the comment above that.
+        return tomlkit.parse(f"version = {CONFIG_VERSION}\n{tomlkit.dumps(document)}")
+    if (version := document["version"]) != CONFIG_VERSION:
         raise OmlxError(f"{file} has format version {version!r}, and this omlx reads {CONFIG_VERSION}. Upgrade omlx.")
     return document
 

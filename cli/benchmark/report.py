@@ -36,7 +36,7 @@ def result_of(plan: Plan, servers: list[dict[str, Any]], thermal_before: str | N
     return {
         "format_version": 1,
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
-        "machine": f"{platform.platform(terse=True)} {platform.machine()}, {format_size(host.total_memory())}",
+        "machine": f"{platform.platform()}, {format_size(host.total_memory())}",
         "versions": {name: metadata.version(name) for name in ("omlx", "mlx", "mlx-lm")}
         | {"python": platform.python_version()},
         "thermal_pressure": thermal_before and {"before": thermal_before, "after": thermal_pressure()},

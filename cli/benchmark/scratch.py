@@ -34,7 +34,8 @@ class Scratch:
         self.stop()
         if not keep_cache:
             shutil.rmtree(self._home / "cache", ignore_errors=True)
-        output, environment = self._home / "output", {"OMLX_HOME": str(self._home), "OMLX_API_KEY": self.key}
+        output = self._home / "output"
+        environment = {"OMLX_HOME": str(self._home), "OMLX_API_KEY": self.key, "OMLX_MCP_CONFIG": ""}
         with output.open("wb") as file:
             self._process = subprocess.Popen(
                 self._command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=os.environ | environment
@@ -60,8 +61,8 @@ def scratch_server(model: str, flags: list[str], settings: Settings) -> Iterator
     # Beside the user's cache, so that the same disk is measured. /tmp is often RAM.
     beside = next(folder for folder in settings.cache_dir.parents if folder.is_dir())
     with tempfile.TemporaryDirectory(prefix="omlx-bench-", dir=beside if os.access(beside, os.W_OK) else None) as home:
-        config = read_config()
-        # A pinned model would be loaded too, and counted in the peak.
+        # MCP servers would be started for nothing, and a pinned model would be loaded and counted in the peak.
+        config = {key: value for key, value in read_config().items() if key.replace("-", "_") != "mcp_config"}
         for table in config.get("models", {}).values():
             table.pop("pin", None)
         Path(home, "config.toml").write_text(tomlkit.dumps(config), encoding="utf-8")

@@ -7,6 +7,8 @@ from typing import Any
 from omlx.cli.benchmark.scratch import Scratch
 from omlx.cli.benchmark.timer import Messages, Refused, Timer
 from omlx.core.errors import OmlxError
+from omlx.core.models.files import read_object
+from omlx.core.models.info import ModelInfo
 
 SAMPLING = {"temperature": 0}
 
@@ -33,10 +35,10 @@ class Target:
     def prepare(self) -> None:
         """Choose the model, warm the server up, and learn from its usage how long a prompt is."""
         self._read_card()
-        self.timer.options = {**SAMPLING, "ignore_eos": True}
         try:
             self.warm_up()
         except Refused:
+            # It may be the way of fixing the replies' length that it does not know.
             self.timer.options = dict(SAMPLING)
         short, long = (
             self.timer.time(_prompt(count), _WARM_UP_TOKENS).prompt_tokens for count in (0, _NUM_PROBE_WORDS)
@@ -80,6 +82,14 @@ class Target:
             raise OmlxError(f"Cannot tell which model to ask {self.name} for ({why}). Name one: omlx bench MODEL.")
         card = cards.get(self.timer.model, {})
         self.window = card.get("context_length") or card.get("max_model_len")
+
+
+def endless(info: ModelInfo) -> dict[str, Any]:
+    """Options that keep a model from ending its reply."""
+    configs = (info.text_config, read_object(info.path / "generation_config.json"))
+    stated = [config.get("eos_token_id") for config in configs]
+    tokens = [token for each in stated for token in (each if isinstance(each, list) else [each])]
+    return {"logit_bias": {str(token): -100 for token in tokens if token is not None}}
 
 
 def _prompt(num_words: int) -> Messages:
