@@ -58,5 +58,4 @@ def create_app(service: Service, lifecycle: Lifecycle) -> Starlette:
     )
     app.state.service, app.state.lifecycle = service, lifecycle
     app.state.responses = Store()
-    app.state.toolbox = mcp.toolbox_for(service.settings, lifecycle)
     return app

@@ -35,9 +35,11 @@ _FAREWELL_SECONDS = 2.0
 class Server:
     def __init__(self, settings: Settings, lifecycle: Lifecycle) -> None:
         self.lifecycle = lifecycle
+        # A bad config is refused before the engine has a thread to stop.
+        self._toolbox = mcp.toolbox_for(settings, lifecycle)
         self.service = Service(settings)
         app = create_app(self.service, lifecycle)
-        self._toolbox = app.state.toolbox
+        app.state.toolbox = self._toolbox
         config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none", proxy_headers=False)
         self._uvicorn = _Uvicorn(config)
         # Or sse-starlette would cut every stream at the first sign of a shutdown.
