@@ -1,8 +1,11 @@
+import functools
 import json
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import openai
@@ -16,7 +19,6 @@ from omlx.cli.main import main
 from omlx.core.errors import OmlxError
 from omlx.server import background
 from omlx.server.client import Client
-from omlx.server.mcp.config import read_config
 from omlx.server.mcp.toolbox import MAX_ROUNDS, _full_name
 from support.server import eventually, omlx, serving
 from support.terminal import on_terminal
@@ -137,6 +139,18 @@ def test_the_loop_is_bounded_in_rounds_and_tokens(served):
         ask(n=2)
 
 
+def test_an_overflow_in_a_later_round_is_reported_plain_and_streamed(served, models):
+    create = functools.partial(served.openai.chat.completions.create, messages=QUESTION, extra_body={"mcp": True})
+    config = shutil.copytree(models / "looper", models / "narrow") / "config.json"
+    window = create(model="looper", max_tokens=1).usage.prompt_tokens + 60
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": window}))
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        create(model="narrow")
+    stream = create(model="narrow", stream=True)
+    with pytest.raises(openai.APIError, match="maximum context length"):
+        list(stream)
+
+
 def test_a_server_without_a_config_says_so():
     with serving() as server, pytest.raises(OmlxError, match="--mcp-config"):
         Client(server.url).post("/v1/chat/completions", {"messages": QUESTION, "mcp": True})
@@ -208,5 +222,7 @@ def test_names_stay_distinct_and_callable():
 )
 def test_a_bad_config_names_its_fault(tmp_path, text, words):
     (tmp_path / "mcp.json").write_text(text, encoding="utf-16")
-    with pytest.raises(OmlxError, match=words):
-        read_config(tmp_path / "mcp.json")
+    threads = set(threading.enumerate())
+    with pytest.raises(OmlxError, match=words), serving(mcp_config=tmp_path / "mcp.json"):
+        pass
+    assert set(threading.enumerate()) <= threads
