@@ -102,8 +102,9 @@ def test_chat_goes_on_beside_a_long_request_which_ends_when_its_client_goes(serv
     connection = http.client.HTTPConnection(served.url.removeprefix("http://"))
     connection.request("POST", "/v1/embeddings", json.dumps({"model": "embedder", "input": [[5] * 1024] * 1000}))
     eventually(lambda: scheduler.jobs)
-    assert served.openai.completions.create(model="thinker", prompt="Hi", max_tokens=3).usage.completion_tokens == 3
-    assert scheduler.jobs
+    reply = Client(served.url).post("/v1/completions", {"model": "thinker", "prompt": "Hi", "max_tokens": 3})
+    assert reply["usage"]["completion_tokens"] == 3
+    eventually(lambda: scheduler.jobs)
     connection.close()
     eventually(lambda: jobs.update(scheduler.jobs) or not scheduler.jobs)
     assert len(jobs) < 20

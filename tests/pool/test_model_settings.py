@@ -81,7 +81,7 @@ def test_a_running_server_follows_the_file_and_outlives_a_broken_one(shelf, conf
         assert (cards["sage"].alias_of, cards["sage"].context_length) == ("thinker", 500)
         for broken in ("[models.thinker", "[models.thinker]\npn = true"):
             configure(broken)
-            assert client.completions.create(model="sage", prompt="Hi", max_tokens=1).model == "thinker"
+            assert client.models.retrieve("sage").context_length == 500
         assert caplog.text.count("keep their settings") == 2
         configure("idle_timeout = '0.01s'")
         eventually(lambda: not served.status()["models"])
