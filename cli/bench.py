@@ -79,15 +79,16 @@ def bench(
     with contextlib.ExitStack() as stack:
         targets = _others(urls, model, key) if urls else [_own(model, settings, stack)]
         plan = Plan(targets, contexts, batches, runs, max_tokens)
-        _carry_out(plan)
         about = {"cache": "as it was found"} if urls else _describe_own(settings)
-        result = report.result_of(plan, [target.describe() | about for target in targets], thermal)
+        result = report.result_of(plan, [server | about for server in _carry_out(plan)], thermal)
     if plan.rows:
         (print_json if as_json else report.print_csv if as_csv else report.print_report)(result)
     for text in plan.notes:
         note(text)
     if not plan.rows:
         raise OmlxError("Nothing could be measured. Try a shorter --context.")
+    if plan.has_failed:
+        raise OmlxError("A server stopped answering, so some tests are missing.")
 
 
 def _others(urls: tuple[str, ...], model: str | None, key: str | None) -> list["Target"]:
@@ -131,14 +132,15 @@ def _describe_own(settings: Settings) -> dict[str, Any]:
     return {"cache": "off" if settings.no_cache else "empty at first", "settings": chosen}
 
 
-def _carry_out(plan: "Plan") -> None:
+def _carry_out(plan: "Plan") -> list[dict[str, Any]]:
+    """Gives what the servers said of themselves."""
     from rich.console import Console
     from rich.progress import Progress
 
     console = Console(stderr=True)
     with Progress(console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal) as progress:
         task = progress.add_task("Warming up", total=plan.num_steps + 1)
-        for target in plan.targets:
-            target.prepare()
+        servers = [target.prepare() for target in plan.targets]
         for step in plan.steps():
             progress.update(task, description=step, advance=1)
+    return servers

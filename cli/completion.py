@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
-from click.shell_completion import BashComplete, CompletionItem, FishComplete, ZshComplete
+from click.shell_completion import CompletionItem
 
 from omlx.cli.output import write
 from omlx.cli.survey import survey
@@ -17,40 +17,75 @@ from omlx.core.settings import DECLARATIONS
 Completer = Callable[[click.Context, str], list[CompletionItem]]
 
 
-class _Bash(BashComplete):
-    """Click's own script needs bash 4.4, where macOS has 3.2, and it neither quotes names nor reads --flag=value."""
-
-    source_template = r"""%(complete_func)s() {
+# Click's own scripts mishandle --flag=value, and the one for bash quotes nothing and needs 4.4, where macOS has 3.2.
+_BASH = r"""_omlx_completion() {
     local line=${COMP_LINE:0:COMP_POINT} index=-1 kind value
     # bash replaces only what follows a colon.
     local word=${line##*[ =]} kept=
-    [[ $word == *:* && $2 != *:* ]] && kept=${word%%:*}:
+    [[ $word == *:* && $2 != *:* ]] && kept=${word%:*}:
     [[ $line == *[!\\]" " ]] && index=9999
     COMPREPLY=()
     compopt +o default 2>/dev/null
     while IFS=, read -r kind value; do
         case $kind in
-            plain) printf -v value %%q "${value#"$kept"}" && COMPREPLY+=("$value") ;;
+            plain) printf -v value %q "${value#"$kept"}" && COMPREPLY+=("$value") ;;
             dir) compopt -o dirnames 2>/dev/null ;;
             file) compopt -o default 2>/dev/null ;;
         esac
-    done <<<"$(env COMP_WORDS="$line" COMP_CWORD=$index %(complete_var)s=bash_complete %(prog_name)s 2>/dev/null)"
+    done <<<"$(env COMP_WORDS="$line" COMP_CWORD=$index _OMLX_COMPLETE=bash_complete omlx 2>/dev/null)"
 }
 
-complete -o default -F %(complete_func)s %(prog_name)s
+complete -o default -F _omlx_completion omlx
 """
 
-    def source(self) -> str:
-        return self.source_template % self.source_vars()
+_ZSH = r"""#compdef omlx
 
+_omlx_completion() {
+    local line="${words[1,CURRENT-1]} $QIPREFIX$PREFIX" kind value about
+    local -a offers answer
+    answer=("${(@f)$(env COMP_WORDS="$line" COMP_CWORD=$((CURRENT-1)) _OMLX_COMPLETE=zsh_complete omlx 2>/dev/null)}")
+    compset -P 1 '--*='
+    for kind value about in "${answer[@]}"; do
+        case $kind in
+            plain) [[ $about == _ ]] && offers+=("${value//:/\\:}") || offers+=("$value:$about") ;;
+            dir) _files -/; return ;;
+            file) _files; return ;;
+        esac
+    done
+    _describe -V omlx offers
+}
 
-SHELLS = {"bash": _Bash, "zsh": ZshComplete, "fish": FishComplete}
+compdef _omlx_completion omlx
+# From a folder in fpath, this file is itself called for the first Tab.
+[[ $zsh_eval_context[-1] != loadautofunc ]] || _omlx_completion "$@"
+"""
+
+_FISH = r"""function _omlx_completion
+    set -l line (commandline -cp)
+    set -l word (commandline -ct)
+    set -l flag (string match -r -- '^--[^=]*=' "$word")
+    for offer in (env COMP_WORDS="$line" COMP_CWORD="$word" _OMLX_COMPLETE=fish_complete omlx 2>/dev/null)
+        set -l parts (string split -m 1 , -- $offer)
+        switch $parts[1]
+            case plain
+                printf '%s\n' "$flag"$parts[2]
+            case dir
+                printf '%s\n' "$flag"(__fish_complete_directories $parts[2])
+            case file
+                printf '%s\n' "$flag"(__fish_complete_path $parts[2])
+        end
+    end
+end
+
+complete --command omlx --no-files --arguments '(_omlx_completion)'
+"""
+
+_SCRIPTS = {"bash": _BASH, "zsh": _ZSH, "fish": _FISH}
 
 
 @click.command(short_help="Print a shell's completion script.")
-@click.argument("shell", type=click.Choice(list(SHELLS)))
-@click.pass_context
-def completion(ctx: click.Context, shell: str) -> None:
+@click.argument("shell", type=click.Choice(list(_SCRIPTS)))
+def completion(shell: str) -> None:
     """\b
     omlx completion fish > ~/.config/fish/completions/omlx.fish
     omlx completion zsh > ~/.omlx.zsh && echo 'source ~/.omlx.zsh' >> ~/.zshrc
@@ -58,7 +93,7 @@ def completion(ctx: click.Context, shell: str) -> None:
 
     Print the script that completes commands, flags, values and the names of models. zsh needs `compinit` first.
     """
-    write(SHELLS[shell](ctx.find_root().command, {}, "omlx", "_OMLX_COMPLETE").source())
+    write(_SCRIPTS[shell])
 
 
 def attach(command: click.Command) -> None:

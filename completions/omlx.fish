@@ -1,17 +1,18 @@
-function _omlx_completion;
-    set -l response (env _OMLX_COMPLETE=fish_complete COMP_WORDS=(commandline -cp) COMP_CWORD=(commandline -t) omlx);
+function _omlx_completion
+    set -l line (commandline -cp)
+    set -l word (commandline -ct)
+    set -l flag (string match -r -- '^--[^=]*=' "$word")
+    for offer in (env COMP_WORDS="$line" COMP_CWORD="$word" _OMLX_COMPLETE=fish_complete omlx 2>/dev/null)
+        set -l parts (string split -m 1 , -- $offer)
+        switch $parts[1]
+            case plain
+                printf '%s\n' "$flag"$parts[2]
+            case dir
+                printf '%s\n' "$flag"(__fish_complete_directories $parts[2])
+            case file
+                printf '%s\n' "$flag"(__fish_complete_path $parts[2])
+        end
+    end
+end
 
-    for completion in $response;
-        set -l metadata (string split "," $completion);
-
-        if test $metadata[1] = "dir";
-            __fish_complete_directories $metadata[2];
-        else if test $metadata[1] = "file";
-            __fish_complete_path $metadata[2];
-        else if test $metadata[1] = "plain";
-            echo $metadata[2];
-        end;
-    end;
-end;
-
-complete --no-files --command omlx --arguments "(_omlx_completion)";
+complete --command omlx --no-files --arguments '(_omlx_completion)'

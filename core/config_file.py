@@ -24,10 +24,14 @@ def editing(replacing: str | None = None) -> Iterator[tomlkit.TOMLDocument]:
     """
     file = Path(os.path.realpath(paths.config_file()))
     with _locked(file):
-        document = _read(file, replacing)
+        with _explained(file):
+            document = _parse(file.read_text(encoding="utf-8-sig") if file.exists() else "", replacing)
+        if (version := document["version"]) != CONFIG_VERSION:
+            raise OmlxError(f"{file} has format version {version!r}, not {CONFIG_VERSION}. Upgrade omlx.")
+        before = tomlkit.dumps(document)
         yield document
         with _explained(file):
-            write_private(file, tomlkit.dumps(document).encode())
+            write_private(file, _mended(before, tomlkit.dumps(document)).encode())
 
 
 def write_private(file: Path, content: bytes) -> None:
@@ -65,25 +69,29 @@ def _explained(file: Path) -> Iterator[None]:
         raise OmlxError(f"Cannot change {file}: {error}. Correct it in an editor, or move it away.") from None
 
 
-def _read(file: Path, replacing: str | None) -> tomlkit.TOMLDocument:
-    with _explained(file):
-        text = file.read_text(encoding="utf-8-sig") if file.exists() else ""
-        try:
-            document = tomlkit.parse(text)
-        except TOMLKitError:
-            if replacing is None:
-                raise
-            document = tomlkit.parse(_without(replacing, text))
-    if "version" not in document:
-        # Added as text, since tomlkit would put it between a table and the comment above that.
-        return tomlkit.parse(f"version = {CONFIG_VERSION}\n{tomlkit.dumps(document)}")
-    if (version := document["version"]) != CONFIG_VERSION:
-        raise OmlxError(f"{file} has format version {version!r}, and this omlx reads {CONFIG_VERSION}. Upgrade omlx.")
-    return document
+def _parse(text: str, replacing: str | None) -> tomlkit.TOMLDocument:
+    try:
+        document = tomlkit.parse(text)
+    except TOMLKitError:
+        if replacing is None:
+            raise
+        top, tables = _split(text)
+        key = "[-_]".join(map(re.escape, re.split("[-_]", replacing)))
+        return _parse(re.sub(rf"(?m)^[ \t]*{key}(?![\w.-]).*\n?", "", top) + tables, None)
+    return document if "version" in document else tomlkit.parse(f"version = {CONFIG_VERSION}\n{text}")
 
 
-def _without(name: str, text: str) -> str:
-    """Tables are left alone: a key of the same name there is another setting."""
+def _mended(before: str, after: str) -> str:
+    """tomlkit puts a new setting between the first table and the comment above it. This puts the comment back."""
+    (old_top, old_tables), (top, tables) = _split(before), _split(after)
+    comment = re.search(r"(?m)^\n*(#.*\n)+\Z", old_top) if old_tables else None
+    if not comment or top.endswith(comment[0]):
+        return after
+    head, found, tail = top.rpartition(comment[0])
+    return f"{head}{tail.rstrip()}\n{found}{tables}"
+
+
+def _split(text: str) -> tuple[str, str]:
+    """The settings at the top, and the tables."""
     top, *tables = re.split(r"(?m)^(?=[ \t]*\[)", text, maxsplit=1)
-    key = "[-_]".join(map(re.escape, re.split("[-_]", name)))
-    return "".join([re.sub(rf"(?m)^[ \t]*{key}(?![\w.-]).*\n?", "", top), *tables])
+    return top, "".join(tables)

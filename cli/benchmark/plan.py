@@ -8,6 +8,7 @@ from typing import Any
 
 from omlx.cli.benchmark.target import Target
 from omlx.cli.benchmark.timer import Messages, Refused, Timing, decode_rate
+from omlx.core.errors import OmlxError
 
 COLD, NEXT_TURN, WARM, RESTART, BATCH = "cold", "next turn", "warm", "restart", "batch"
 
@@ -38,6 +39,7 @@ class Plan:
     max_tokens: int
     rows: dict[tuple[str, str, int], Row] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    has_failed: bool = False
 
     @property
     def num_steps(self) -> int:
@@ -65,14 +67,15 @@ class Plan:
                 self._record(target, RESTART, length, target.timer.time(prompt, _FEW_TOKENS))
 
     def _rounds(self, targets: list[Target], title: str, measure: Callable[..., None], *args: Any) -> Iterator[str]:
-        """Who goes first changes each round. A server that refuses is dropped from `targets`."""
+        """Who goes first changes each round. A server that refuses or dies is dropped from `targets`."""
         for number in range(self.num_runs):
             yield f"{title}, run {number + 1}"
             first = number % max(1, len(targets))
             for target in targets[first:] + targets[:first]:
                 try:
                     measure(target, *args)
-                except Refused as error:
+                except OmlxError as error:
+                    self.has_failed |= not isinstance(error, Refused)
                     self._note(f"{title}: skipped on {target.name}. {error}")
                     targets.remove(target)
 

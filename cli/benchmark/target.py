@@ -32,8 +32,8 @@ class Target:
         self.least_tokens = _NUM_UNIQUE_WORDS + len(_TASK.split())
         self._tokens_per_word = 1.0
 
-    def prepare(self) -> None:
-        """Choose the model, warm the server up, and learn from its usage how long a prompt is."""
+    def prepare(self) -> dict[str, Any]:
+        """Choose the model, warm the server up, and learn from its usage how long a prompt is. Describes it."""
         self._read_card()
         try:
             self.warm_up()
@@ -45,6 +45,7 @@ class Target:
         )
         if short and long and long > short:
             self.least_tokens, self._tokens_per_word = short, (long - short) / _NUM_PROBE_WORDS
+        return self._describe()
 
     def warm_up(self) -> None:
         self.timer.time(_prompt(0), _WARM_UP_TOKENS)
@@ -63,7 +64,7 @@ class Target:
         """Since the last restart. Another's server has one peak for its whole life, which would say nothing."""
         return self.timer.get("/omlx/status")["memory"]["measured_peak"] if self.scratch else None
 
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         about = {"name": self.name, "model": self.timer.model, "sampling": self.timer.options}
         with contextlib.suppress(Refused, LookupError, TypeError):
             status = self.timer.get("/omlx/status")

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx2
 import orjson
@@ -71,8 +72,10 @@ class Timer:
         # A proxy would be timed too, and a connection that is kept would favour the servers that keep one.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
         try:
+            if urlsplit(base).scheme not in ("http", "https"):
+                raise ValueError("its scheme is not http or https")
             self._http = httpx2.Client(base_url=base, headers=headers, timeout=_TIMEOUT, limits=limits, trust_env=False)
-        except httpx2.InvalidURL as error:
+        except (ValueError, httpx2.InvalidURL) as error:
             raise OmlxError(f"That is not a URL: {error}. Write it like http://127.0.0.1:8080.") from None
         self.url = str(self._http.base_url.copy_with(userinfo=b"")).rstrip("/")
 

@@ -4,9 +4,12 @@ import json
 import platform
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
+from omlx.cli.benchmark.plan import Plan, Row
+from omlx.cli.benchmark.report import result_of
 from omlx.cli.benchmark.timer import Timer, Timing, decode_rate
 from support.models import puppet
 from support.server import serving
@@ -15,12 +18,14 @@ QUICK = ("--runs", 2, "--max-tokens", 12, "--context", 300, "--batch", 2)
 
 
 @contextlib.contextmanager
-def plain_server(seen, usage=None):
+def plain_server(seen, usage=None, lifetime=1000):
     """Lists no models, refuses unknown fields and long prompts, and sends a role chunk, three words and no [DONE]."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if len(seen) >= lifetime:
+                return None
             if "ignore_eos" in body or len(str(body)) > 5000:
                 return self.send_error(400)
             seen.append((self.server.server_port, body, self.headers["Authorization"]))
@@ -63,9 +68,9 @@ def test_its_own_server(cli, config, home, tmp_path):
 
 def test_servers_are_compared(cli, tiny, stand_in, monkeypatch):
     stand_in("notifyutil", "echo com.apple.system.thermalpressurelevel 1")
+    mac = SimpleNamespace(**vars(platform) | {"system": lambda: "Darwin"})
     with serving(tiny()) as served, plain_server([]) as plain:
-        monkeypatch.setattr("omlx.cli.benchmark.report.platform", mac := type(platform)("platform"))
-        vars(mac).update(vars(platform), system=lambda: "Darwin")
+        monkeypatch.setattr("omlx.cli.benchmark.report.platform", mac)
         done = cli("bench", "--url", f"{served.url}/v1#dense", "--url", f"{plain}#m", *QUICK)
     lines = [line for line in done.stdout.splitlines() if line.startswith("300 cold")]
     assert " ms" in lines[0] and "x " not in lines[0] and lines[1].count("x ") == 2
@@ -106,9 +111,28 @@ def test_the_arithmetic():
     assert Timing(1, (3,), "", 1, 0, 9).decode_tokens_per_second is None
 
 
-@pytest.mark.parametrize("words", ["--context 8x", "--batch 0", "--json --csv", "--url x --no-cache"])
+@pytest.mark.parametrize("words", ["--context 8x", "--batch 0", "--json --csv", "--url 127.0.0.1:0 --no-cache"])
 def test_bad_usage(cli, words):
     assert "Error: " in cli("bench", *words.split(), code=2).stderr
+
+
+def test_what_was_measured_outlives_a_server(cli):
+    with plain_server([], lifetime=6) as url:
+        done = cli("bench", "m", "--url", url, *QUICK, code=1)
+    assert "300 warm" in done.stdout and "some tests are missing" in done.stderr
+
+
+def test_a_speedup_is_the_median_of_the_rounds_ratios():
+    def row(server, *seconds):
+        blank = dict.fromkeys(("prompt_tokens", "cached_tokens", "output_tokens", "prefill_tokens_per_second"))
+        runs = [{**blank, "time_to_first_token": wait, "decode_tokens_per_second": 1 / wait} for wait in seconds]
+        return (server, "cold", 1), Row(server, "cold", 1, runs)
+
+    targets = [SimpleNamespace(name="a"), SimpleNamespace(name="b")]
+    plan = Plan(targets, [1], [], 3, 1, dict([row("a", 2, 8, 4), row("b", 1, 4, 16)]))
+    second = result_of(plan, [], None)["rows"][1]
+    assert second["time_to_first_token"] == {"median": 4, "min": 1, "max": 16, "speedup": 2}
+    assert second["decode_tokens_per_second"]["speedup"] == 2
 
 
 def test_a_server_that_has_gone(cli):
