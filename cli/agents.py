@@ -11,7 +11,7 @@ from typing import Any
 TIMEOUT_SECONDS = 3600
 _TIMEOUT_MS = 1000 * TIMEOUT_SECONDS
 _MAX_OUTPUT = 32_000
-# Files and arguments name this variable, so that the key is in neither.
+# Other users can read a process's arguments, so those name this variable in place of the key.
 _KEY = "OMLX_AGENT_KEY"
 
 
@@ -50,9 +50,10 @@ def _claude(target: Target, arguments: Sequence[str]) -> Setup:
     tiers = ("FABLE", "OPUS", "SONNET", "HAIKU")
     models = ("ANTHROPIC_MODEL", "CLAUDE_CODE_SUBAGENT_MODEL", *(f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in tiers))
     clouds = (f"CLAUDE_CODE_USE_{cloud}" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY"))
-    route = {"ANTHROPIC_BASE_URL": target.url, **dict.fromkeys(models, target.model), **dict.fromkeys(clouds, "0")}
     variables = {
-        **route,
+        **dict.fromkeys(models, target.model),
+        **dict.fromkeys(clouds, "0"),
+        "ANTHROPIC_BASE_URL": target.url,
         "ANTHROPIC_AUTH_TOKEN": target.key,
         "ANTHROPIC_API_KEY": "",
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.window),
@@ -63,7 +64,7 @@ def _claude(target: Target, arguments: Sequence[str]) -> Setup:
     }
     # The `env` of the user's settings.json outranks the environment, and could send their code elsewhere.
     file = target.folder / "claude.json"
-    return Setup(variables, ["--settings", str(file), *arguments], {file: _json({"env": route})})
+    return Setup(variables, ["--settings", str(file), *arguments], {file: _json({"env": variables})})
 
 
 def _codex(target: Target, arguments: Sequence[str]) -> Setup:
@@ -99,14 +100,14 @@ def _opencode(target: Target, arguments: Sequence[str]) -> Setup:
 
 def _openclaw(target: Target, arguments: Sequence[str]) -> Setup:
     provider = {**_pi_provider(target), "apiKey": f"${{{_KEY}}}", "timeoutSeconds": TIMEOUT_SECONDS}
-    config = {
+    config: dict[str, Any] = {
         "models": {"providers": {"omlx": provider}},
         "agents": {"defaults": {"model": {"primary": f"omlx/{target.model}"}}},
     }
     file = target.folder / "openclaw.json"
     variables = {_KEY: target.key, "OPENCLAW_CONFIG_PATH": str(file), "OPENCLAW_CONFIG_READONLY": "1"}
     if (own := _openclaw_config()).is_file():
-        config = {"$include": str(own), **config}  # type: ignore[dict-item]
+        config = {"$include": str(own), **config}
         roots = (os.environ.get("OPENCLAW_INCLUDE_ROOTS"), str(own.parent), str(own.resolve().parent))
         variables["OPENCLAW_INCLUDE_ROOTS"] = os.pathsep.join(dict.fromkeys(filter(None, roots)))
     # Without --local it would talk to a gateway, which has read the user's config and not this one.

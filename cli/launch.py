@@ -84,15 +84,24 @@ def _known_to_server(model: str | None, server: tuple[Client, dict[str, Any]] | 
     """A server has a default, and perhaps model folders, that this command was not told of."""
     if server and not (model and os.path.lexists(model)):
         with contextlib.suppress(OmlxError):
-            return str(server[0].get(f"/v1/models/{quote(model or 'default')}")["id"])
+            card = server[0].get(f"/v1/models/{quote(model or 'default')}")
+            return card["id"] if card["kind"] == "chat" else None
     return None
 
 
 def _on_disk(model: str | None, settings: Settings, may_download: bool) -> ModelInfo:
-    if model and may_download:
-        return ensure_model(model, settings)
-    if model:
-        return find(model, settings.model_dir, allow_path=True, memory=total_memory)
+    if not model:
+        return _only_chat_model(settings)
+    if may_download:
+        info = ensure_model(model, settings)
+    else:
+        info = find(model, settings.model_dir, allow_path=True, memory=total_memory)
+    if info.kind != "chat":
+        raise OmlxError(f"{info.name!r} is not a chat model. Name another with --model.")
+    return info
+
+
+def _only_chat_model(settings: Settings) -> ModelInfo:
     found = [info for info in discover(settings.model_dir) if info.kind == "chat" and not info.problem]
     if len(found) == 1:
         return found[0]
@@ -103,9 +112,12 @@ def _on_disk(model: str | None, settings: Settings, may_download: bool) -> Model
 def _target(url: str, model: str, settings: Settings, folder: Path) -> Target:
     """Asks as the agent will, so that a wrong key is reported here and not in the agent's words."""
     url = _reachable(url)
-    card = Client(url, settings.api_key).get(f"/v1/models/{quote(model)}")
-    if card["kind"] != "chat":
-        raise OmlxError(f"{model!r} is not a chat model. Name another with --model.")
+    try:
+        card = Client(url, settings.api_key).get(f"/v1/models/{quote(model)}")
+    except OmlxError as error:
+        if "API key" not in str(error):
+            raise
+        raise OmlxError(f"The server at {url} wants its key. Pass it with --api-key, or set OMLX_API_KEY.") from None
     return Target(url, settings.api_key or _NO_KEY, card["id"], card["context_length"], folder)
 
 
@@ -118,9 +130,9 @@ def _measure_window(info: ModelInfo, settings: Settings) -> int:
 
     service = Service(dataclasses.replace(settings, no_cache=True, no_wire=True))
     try:
-        return service.library.open(str(info.path), allow_path=True).model.window
+        return service.library.describe(info).model.window
     finally:
-        service.engine.stop()
+        service.stop()
 
 
 def _own_folder() -> Path:
@@ -146,7 +158,7 @@ def _variables(setup: Setup) -> dict[str, str]:
 def _script(agent: str, setup: Setup) -> str:
     lines = []
     for file, text in setup.files.items():
-        lines.append(shlex.join(["mkdir", "-p", str(file.parent)]))
+        lines.append(shlex.join(["mkdir", "-p", "-m", "700", str(file.parent)]))
         lines.append(f"printf '%s\\n' {shlex.quote(text)} > {shlex.quote(str(file))}")
     lines += [f"{name}={shlex.quote(value)} \\" for name, value in _variables(setup).items()]
     return "\n".join([*lines, shlex.join([agent, *setup.arguments]), ""])

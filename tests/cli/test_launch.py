@@ -66,6 +66,8 @@ def test_every_agent_is_pointed_at_the_running_server(model, user_home, home):
         window = client.get("/v1/models/default")["context_length"]
         assert window < 32768, "Memory should decide the window"
         try:
+            refused = omlx("launch", "pi", stdin=b"\n")
+            assert (refused.returncode, refused.stdout) == (1, "") and "--api-key" in refused.stderr
             for name in AGENTS:
                 done = omlx("launch", name, "--api-key", "s3cret", "--", "--print", "a b", stdin=b"\n")
                 seen = json.loads(done.stdout or pytest.fail(done.stderr))
@@ -75,15 +77,13 @@ def test_every_agent_is_pointed_at_the_running_server(model, user_home, home):
                 printed = paste(omlx("launch", name, "--api-key", "s3cret", "--print", "--", "a b").stdout)
                 assert {**printed, "arguments": None} == {**seen, "arguments": None}
                 assert seen["included"] == (str(own) if name == "openclaw" else None)
-            refused = omlx("launch", "pi", stdin=b"\n")
-            assert (refused.returncode, refused.stdout) == (1, "") and "key" in refused.stderr
             assert background.running()[1]["pid"] == server.pid
         finally:
             server.terminate()
     assert [file for file in user_home.rglob("*") if file.is_file()] == [own]
     assert own.read_text() == '{"mine": 1}'
-    given = [file for file in (home / "state" / "agents").rglob("*") if file.is_file()]
-    assert given and not any("s3cret" in file.read_text() for file in given)
+    # Those of the last agent, and of the pasted commands.
+    assert [folder.stat().st_mode & 0o777 for folder in (home / "state" / "agents").iterdir()] == [0o700] * 2
 
 
 def test_a_server_is_started_and_lasts_until_the_last_agent_ends(model, home):

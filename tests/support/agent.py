@@ -20,7 +20,8 @@ def option(name):
 
 
 def claude():
-    env = {**ENV, **json.loads(Path(option("--settings")).read_text())["env"]}
+    # The user's own settings outrank the environment, so only this file can be relied on.
+    env = json.loads(Path(option("--settings")).read_text())["env"]
     window = int(env["CLAUDE_CODE_MAX_CONTEXT_TOKENS"])
     return env["ANTHROPIC_BASE_URL"] + "/v1", env["ANTHROPIC_AUTH_TOKEN"], env["ANTHROPIC_MODEL"], window
 
