@@ -104,9 +104,15 @@ def _openclaw(target: Target, arguments: Sequence[str]) -> Setup:
         "models": {"providers": {"omlx": provider}},
         "agents": {"defaults": {"model": {"primary": f"omlx/{target.model}"}}},
     }
-    file = target.folder / "openclaw.json"
-    variables = {_KEY: target.key, "OPENCLAW_CONFIG_PATH": str(file), "OPENCLAW_CONFIG_READONLY": "1"}
-    if (own := _openclaw_config()).is_file():
+    file, (state, own) = target.folder / "openclaw.json", _openclaw_places()
+    variables = {
+        _KEY: target.key,
+        "OPENCLAW_CONFIG_PATH": str(file),
+        "OPENCLAW_CONFIG_READONLY": "1",
+        # Or it would look for the user's skills beside our file, and write that folder's name into every prompt.
+        "OPENCLAW_STATE_DIR": str(state),
+    }
+    if own.is_file():
         config = {"$include": str(own), **config}
         roots = (os.environ.get("OPENCLAW_INCLUDE_ROOTS"), str(own.parent), str(own.resolve().parent))
         variables["OPENCLAW_INCLUDE_ROOTS"] = os.pathsep.join(dict.fromkeys(filter(None, roots)))
@@ -114,14 +120,13 @@ def _openclaw(target: Target, arguments: Sequence[str]) -> Setup:
     return Setup(variables, [*arguments] or ["tui", "--local"], {file: _json(config)})
 
 
-def _openclaw_config() -> Path:
-    """Where OpenClaw would have looked."""
+def _openclaw_places() -> tuple[Path, Path]:
+    """The user's state folder and config file."""
     variable = os.environ.get
-    name = (
-        ".openclaw" if (profile := variable("OPENCLAW_PROFILE") or "default") == "default" else f".openclaw-{profile}"
-    )
-    state = variable("OPENCLAW_STATE_DIR") or Path(variable("OPENCLAW_HOME") or "~", name)
-    return Path(variable("OPENCLAW_CONFIG_PATH") or Path(state, "openclaw.json")).expanduser().absolute()
+    profile = variable("OPENCLAW_PROFILE") or "default"
+    name = ".openclaw" if profile == "default" else f".openclaw-{profile}"
+    state = Path(variable("OPENCLAW_STATE_DIR") or Path(variable("OPENCLAW_HOME") or "~", name)).expanduser().absolute()
+    return state, Path(variable("OPENCLAW_CONFIG_PATH") or state / "openclaw.json").expanduser().absolute()
 
 
 def _pi(target: Target, arguments: Sequence[str]) -> Setup:

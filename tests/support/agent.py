@@ -45,6 +45,8 @@ def openclaw_config():
 
 def openclaw():
     config = openclaw_config()
+    # Its prompt names this folder, which is otherwise the config's.
+    assert Path(ENV["OPENCLAW_STATE_DIR"]) == Path.home() / ".openclaw"
     name, model = config["agents"]["defaults"]["model"]["primary"].split("/", 1)
     return from_provider(config["models"]["providers"][name], model)
 
