@@ -103,6 +103,7 @@ class Engine:
             self._receive(loop, 0)
             loop.cancel_all(self._refusal)
             loop.close()
+            loop.device.leave_thread()
         except BaseException as error:
             log.exception("The engine stopped")
             self._abandon(loop, self._refuse(f"The engine stopped ({error!r}). Restart omlx; the log has the details."))

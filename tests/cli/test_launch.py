@@ -122,7 +122,7 @@ def test_printing_starts_nothing_and_downloads_nothing(model, home, monkeypatch)
     monkeypatch.setenv("OMLX_PORT", "8123")
     done = omlx("launch", "openclaw", "--model", model, "--print")
     assert '"baseUrl": "http://127.0.0.1:8123/v1"' in done.stdout and '"contextWindow": 32768' in done.stdout
-    assert "omlx serve" in done.stderr
+    assert done.returncode == 0 and "omlx serve" in done.stderr
     missing = omlx("launch", "pi", "--model", "nobody/nothing", "--hf-endpoint", "http://127.0.0.1:1", "--print")
     assert missing.returncode == 1 and "127.0.0.1:1" not in missing.stderr
     assert not [file for file in home.rglob("*") if file.is_file()]

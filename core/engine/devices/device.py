@@ -59,6 +59,10 @@ class Device:
         if mx.get_cache_memory() > limit:
             mx.clear_cache()
 
+    def leave_thread(self) -> None:
+        """Call last. MLX otherwise cleans up after the thread is joined, and aborts if Python is exiting by then."""
+        mx.clear_streams()
+
     def watch_memory(self) -> Callable[[], int]:
         """Gives a function that tells the most by which memory has since risen."""
         self._peak = self.peak
