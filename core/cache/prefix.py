@@ -115,10 +115,13 @@ class PrefixCache:
             self.discard(sequence)
             return
         sequence.kv.evaluate()
-        # An unfinished prompt is about to be sent again.
-        self.checkpoint(sequence, Mark("turn", eager=sequence.length < sequence.num_prompt))
-        sequence.tokens = sequence.tokens[: sequence.length]
-        sequence.kv = sequence.kv.cut(sequence.length)
+        # A request that is cancelled during a step never takes the token that the step ran, so its KV is one ahead.
+        length = min(sequence.length, len(sequence.tokens))
+        if length == sequence.length:
+            # An unfinished prompt is about to be sent again.
+            self.checkpoint(sequence, Mark("turn", eager=length < sequence.num_prompt))
+        sequence.tokens = sequence.tokens[:length]
+        sequence.kv = sequence.kv.cut(length)
         self._ram.rest(sequence)
 
     def discard(self, sequence: Sequence) -> None:

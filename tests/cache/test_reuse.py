@@ -173,3 +173,18 @@ def test_the_grid_never_outweighs_the_kv():
     marks = checkpoints.plan(Prompt([0] * 100_000), resumed=0, matched=0, stride=stride)
     grid = [position for position, mark in marks.items() if mark.kind == "grid"]
     assert 20 < len(grid) <= 100_000 * token / state / 2
+
+
+@pytest.mark.parametrize("family", FAMILIES[:3])
+def test_a_cancel_in_the_middle_of_a_step_leaves_sound_kv(tiny, rigs, family):
+    rig, cold = rigs(tiny(family)), rigs(tiny(family), no_cache=True)
+    ahead, run = (rig.submit(words(length, length), 50) for length in (20, 100))
+    rig.turn_until(lambda: len(run.tokens) > 3)
+    # As from the server's thread: after the model has run this row's token, and before the row is given it.
+    ahead.request.emit = lambda event: setattr(run.request, "cancelled", True)
+    rig.finish()
+    rig.restart()
+    prompt = [*run.request.tokens, 70, 71]
+    again, expected = rig.ask(prompt), cold.ask(prompt)
+    assert again.cached >= 99
+    assert again.logprobs == pytest.approx(expected.logprobs, abs=2e-3)
