@@ -15,11 +15,8 @@ def stop(as_json: bool) -> None:
 
     Stop the background engine or `omlx serve`, and wait until its cache is saved. Running requests get 30 seconds.
     """
-    with background.starting():
-        if found := background.running():
-            background.request_stop(found[0], when_idle=False)
-        background.await_exit().close()
+    found = background.stop()
     if as_json:
-        print_json({"stopped": found is not None})
+        print_json({"stopped": found})
     else:
         note("Stopped." if found else "No engine is running.")

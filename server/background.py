@@ -57,6 +57,18 @@ def hold(chosen: Mapping[str, Choice], tell: Callable[[str], None]) -> tuple[Cli
     raise OmlxError(f"The server keeps stopping before it answers. Its log is {paths.log_file()}.")
 
 
+def stop() -> bool:
+    """Stop the engine, and wait until it has gone. False if there was none."""
+    # Asked before the lock too, since a command that waits to replace a busy engine holds that.
+    if first := running():
+        request_stop(first[0], when_idle=False)
+    with starting():
+        if last := running():
+            request_stop(last[0], when_idle=False)
+        await_exit().close()
+    return bool(first or last)
+
+
 def request_stop(client: Client, when_idle: bool) -> None:
     with contextlib.suppress(Unreachable):
         client.post("/omlx/stop", {"when_idle": when_idle})
@@ -85,7 +97,10 @@ def _mismatch(identity: Mapping[str, Any], chosen: Mapping[str, Choice], for_age
             return "an agent needs a port"
         if identity["problem"] or identity["build"] != address.build():
             return "it has stopped working" if identity["problem"] else "it is another version"
-        return f"it has another {settings.flag(differing[0])}" if differing else None
+        if differing:
+            return f"it has another {settings.flag(differing[0])}"
+        # Or a stream of new commands could keep the one that waits for it waiting for ever.
+        return "another command is replacing it" if identity.get("retiring") else None
     server = f"`omlx {identity['mode']}`"
     fix = "Restart it to match." if for_agent else "Restart it to match, or pass --local."
     if identity["version"] != VERSION:

@@ -27,6 +27,7 @@ class Lifecycle:
         self.keepalive = settings.keepalive
         self.url = url
         self.num_active = 0
+        self.is_retiring = False
         self.last_active = self._started = time.monotonic()
         self._build = address.build()
         self._deadline: float | None = None
@@ -36,6 +37,10 @@ class Lifecycle:
         uptime = time.monotonic() - self._started
         about = {"version": VERSION, "build": self._build, "pid": os.getpid(), "mode": self.mode}
         return {**about, "url": self.url, "uptime": uptime}
+
+    def retire(self) -> None:
+        """Stop once idle. Until then it answers: the command that started it, and `omlx ps` and `omlx stop` too."""
+        self.is_retiring = True
 
     def hold(self, pid: int) -> None:
         """A server that `omlx launch` started lives until all such processes have ended, however they end."""
@@ -61,6 +66,8 @@ class Lifecycle:
     @property
     def has_expired(self) -> bool:
         idle = 0 if self.num_active else time.monotonic() - self.last_active
+        if self.is_retiring:
+            return idle > _LEAST_KEEPALIVE
         if self.mode == "launch":
             return idle > 0 and not any(map(_is_alive, self._agents))
         return self.mode == "background" and idle > max(self.keepalive, _LEAST_KEEPALIVE)

@@ -44,7 +44,7 @@ async def identity(http: Request) -> Json:
         raise InvalidRequest("Only the server's owner may see its settings, on its own machine.")
     cache = (str(service.settings.cache_dir), service.settings.paged_ssd_cache_max_size)
     about = {"problem": service.engine.problem, "settings": settings.of_engine(service.settings), "cache": cache}
-    return Json({**_lifecycle(http).describe(), **about})
+    return Json({**_lifecycle(http).describe(), **about, "retiring": _lifecycle(http).is_retiring})
 
 
 async def load(http: Request) -> Json:
@@ -69,7 +69,10 @@ async def stop(http: Request) -> Json:
     body = await read_body(http, Stop)
     if not is_owner(http):
         raise InvalidRequest("Only the server's owner can stop it, with `omlx stop` on its machine.")
-    _lifecycle(http).stop(patient=body.when_idle)
+    if body.when_idle:
+        _lifecycle(http).retire()
+    else:
+        _lifecycle(http).stop()
     return Json({"status": "stopping"})
 
 

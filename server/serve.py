@@ -9,6 +9,7 @@ import signal
 import socket
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
@@ -61,6 +62,8 @@ class Server:
 
     async def _serve(self, listeners: list[socket.socket]) -> None:
         lifecycle, engine = self.lifecycle, self.service.engine
+        # However long the start took, it was not idle time.
+        lifecycle.last_active = time.monotonic()
         serving = asyncio.create_task(self._uvicorn.serve(listeners))
         while not (serving.done() or lifecycle.is_overdue):
             if lifecycle.has_expired:

@@ -104,6 +104,29 @@ def test_an_engine_with_other_settings_is_replaced_and_an_idle_one_exits(tiny, m
     eventually(lambda: not engine())
 
 
+def test_commands_with_differing_settings_each_get_their_turn(tiny):
+    def run(number):
+        return omlx("run", tiny(), "hi", "--max-tokens", 1, "--max-concurrent-requests", number)
+
+    with ThreadPoolExecutor() as pool:
+        done = list(pool.map(run, (1, 2, 3)))
+    assert [(each.returncode, each.stderr.count("Restarting") <= 1) for each in done] == [(0, True)] * 3
+
+
+def test_a_busy_engine_that_is_to_be_replaced_can_still_be_seen_and_stopped(tiny):
+    quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([OMLX, "run", tiny(), "go on"], **quiet) as endless:
+        eventually(lambda: engine() and requests())
+        with subprocess.Popen([OMLX, "run", tiny(), "hi", "--no-cache"], **quiet) as waiting:
+            eventually(lambda: engine()["retiring"])
+            assert len(requests()) == 1
+            with subprocess.Popen([OMLX, "stop"], **quiet) as stop:
+                eventually(lambda: not engine())
+                waiting.kill()
+                endless.kill()
+                assert stop.wait() == 0
+
+
 def test_serve_takes_over_is_never_replaced_and_drains_on_sigterm(tiny):
     ask(tiny(), words(100), "--max-tokens", 1)
     earlier = psutil.Process(engine()["pid"])
