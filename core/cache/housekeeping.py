@@ -36,7 +36,7 @@ class Freed:
 @contextlib.contextmanager
 def opened(cache_dir: Path, cap: Size | None) -> Iterator[Store]:
     """A store whose index is sound. Its faults become messages."""
-    store = Store(cache_dir, cap)
+    store = Store(cache_dir, cap, brief=True)
     try:
         try:
             if store.index.db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):

@@ -32,6 +32,8 @@ _INDEX_FILES = ("index.sqlite", "index.sqlite-wal", "index.sqlite-shm")
 # More than a file's header and its rows in the index take.
 _ENTRY_OVERHEAD = 64 * KB
 _LOCK_SECONDS = 30
+_PRAGMAS = "PRAGMA synchronous = OFF; PRAGMA wal_autocheckpoint = 32; PRAGMA journal_size_limit = 0"
+_NO_ROOM_TO_SHARE = (sqlite3.SQLITE_IOERR_SHMOPEN, sqlite3.SQLITE_IOERR_SHMSIZE)
 
 
 def is_damage(error: Exception) -> bool:
@@ -42,13 +44,17 @@ def is_damage(error: Exception) -> bool:
 
 
 class Store:
-    """Safe for several threads and processes. Methods raise OSError or one of INDEX_ERRORS."""
+    """Safe for several threads and processes. Methods raise OSError or one of INDEX_ERRORS.
 
-    def __init__(self, cache_dir: Path, cap: Size | None = None) -> None:
+    A `brief` one can open the index on a full disk, by keeping others out of it until it disconnects.
+    """
+
+    def __init__(self, cache_dir: Path, cap: Size | None = None, brief: bool = False) -> None:
         self.folder = cache_dir / f"omlx-kv-v{files.FORMAT_VERSION}"
         self._cap = DEFAULT_CAP if cap is None else cap
         self._index_path = self.folder / _INDEX_FILES[0]
         self._local = threading.local()
+        self._brief = brief
 
     @property
     def index(self) -> Index:
@@ -160,12 +166,19 @@ class Store:
                         path.unlink()
         return sizes
 
-    def _connect(self) -> sqlite3.Connection:
+    def _connect(self, locking: str = "NORMAL") -> sqlite3.Connection:
         # A WAL index cannot be opened on a read-only disk, unless SQLite is told that it will not change.
         mode = "mode=rw" if os.access(self.folder, os.W_OK) else "mode=ro&immutable=1"
         uri = f"{self._index_path.absolute().as_uri()}?{mode}"
         db = sqlite3.connect(uri, uri=True, isolation_level=None, timeout=_LOCK_SECONDS)
-        db.executescript("PRAGMA synchronous = OFF; PRAGMA wal_autocheckpoint = 32; PRAGMA journal_size_limit = 0")
+        try:
+            db.executescript(f"PRAGMA locking_mode = {locking}; {_PRAGMAS}")
+        except sqlite3.Error as error:
+            db.close()
+            # Sharing the index takes a new file, for which a full disk has no room.
+            if self._brief and locking == "NORMAL" and error.sqlite_errorcode in _NO_ROOM_TO_SHARE:
+                return self._connect("EXCLUSIVE")
+            raise
         return db
 
     def _fill(self, index: Index) -> None:

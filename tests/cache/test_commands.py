@@ -1,5 +1,6 @@
 import json
 import shutil
+import subprocess
 import time
 
 import pytest
@@ -13,7 +14,7 @@ from omlx.core.units import GB, parse_duration, parse_size
 from omlx.server.client import Client
 from support.engine import conversation, words
 from support.models import random_model
-from support.server import omlx, serving
+from support.server import OMLX, omlx, serving
 
 
 def cache(*args, code=0):
@@ -94,6 +95,20 @@ def test_only_our_own_files_are_deleted(rig, home, command):
     assert cache(*command)["files"] > 0
     assert not on_disk(home)
     assert all(path.read_text() == "precious" for path in theirs)
+
+
+@pytest.mark.parametrize("command", ["clear", "prune --max-size 0"])
+def test_a_disk_with_no_byte_free_can_be_freed(rig, home, tmp_path, command):
+    private = ["unshare", "--map-root-user", "--mount"]
+    mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "small", tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*private, *mount], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    (tmp_path / "small").mkdir()
+    script = f"""mount -t tmpfs -o size=8m small small && cp -r "$1" small/ && rm -f small/cache/*/index.sqlite-*
+        cat /dev/zero > small/filler; "$2" cache {command} --json --paged-ssd-cache-dir small/cache"""
+    rig.loop.flush()
+    done = subprocess.run([*private, "sh", "-c", script, "sh", home / "cache", OMLX], cwd=tmp_path, capture_output=True)
+    assert json.loads(done.stdout)["files"] == len(on_disk(home)) > 0
 
 
 def test_verify_finds_and_removes_damage(rig, home):
