@@ -162,10 +162,6 @@ class PrefixCache:
     def _take_from_disk(self, sequence: Sequence, plan: Plan) -> Iterator[None]:
         if not self._disk:
             return
-        if self._has_checkpoints and plan.length and plan.length not in sequence.checkpoints:
-            entry = plan.disk.checkpoints[plan.length]
-            state = import_state(next(self._disk.read([entry])))
-            sequence.checkpoints[plan.length] = Checkpoint(state, entry.kind, True, saved=True)
         spans = _spans(plan.disk, plan.num_in_ram, plan.length)
         loaded = zip(spans, self._disk.read([entry for entry, _, _ in spans]), strict=True)
         width = self._layout.token_bytes
@@ -175,6 +171,11 @@ class PrefixCache:
             del piece, rows
             if sequence.length < plan.length:
                 yield
+        # Last, or a bad checkpoint would hide the bad segments under it, and they would not be written again.
+        if self._has_checkpoints and plan.length and plan.length not in sequence.checkpoints:
+            entry = plan.disk.checkpoints[plan.length]
+            state = import_state(next(self._disk.read([entry])))
+            sequence.checkpoints[plan.length] = Checkpoint(state, entry.kind, True, saved=True)
 
     def _salvage(self, sequence: Sequence, plan: Plan) -> Plan:
         """Plan again without the bad file. What was taken from RAM may be nowhere else, so it is offered again."""

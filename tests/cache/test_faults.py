@@ -74,12 +74,14 @@ def test_a_bad_file_shortens_the_hit_and_is_written_again(filled, kind, damage, 
 
 
 @pytest.mark.parametrize("family", ["hybrid"])
-def test_every_file_damaged_is_still_one_warning(filled, caplog):
+def test_every_file_damaged_is_still_one_warning_and_one_miss(filled, caplog):
     rig, first = filled
     for _, path in stored(rig):
         flip(path, -1)
     second = rig.ask(QUESTION)
     assert (second.tokens, second.cached, len(warnings(caplog))) == (first.tokens, 0, 1)
+    rig.restart()
+    assert rig.ask(QUESTION).cached == first.request.prompt.history_end
 
 
 def scramble(path):
