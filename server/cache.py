@@ -17,6 +17,8 @@ from omlx.server.wire import Body, Json, caller_of, read_body, service_of
 if TYPE_CHECKING:
     from omlx.core.engine.loop import Loop
 
+_RETRY_SECONDS = 0.01
+
 
 class Warm(Body):
     model: str
@@ -26,8 +28,12 @@ class Warm(Body):
 async def clear(http: Request) -> Json:
     """Empty both tiers, so that the next request is cold."""
     service = service_of(http)
-    ram_bytes = await asyncio.wrap_future(service.engine.call(_clear_ram))
+    # A client hears of its request's end before the engine has followed it up, which would fill the cache again.
+    await asyncio.wrap_future(service.engine.call(lambda loop: None))
     await run_in_threadpool(service.aftermath.forget)
+    while await asyncio.wrap_future(service.engine.call(_cancel_background)):
+        await asyncio.sleep(_RETRY_SECONDS)
+    ram_bytes = await asyncio.wrap_future(service.engine.call(_clear_ram))
     freed = housekeeping.Freed()
     if disk := service.engine.loop.disk:
         await run_in_threadpool(disk.drain)
@@ -49,6 +55,14 @@ async def warm(http: Request) -> Response:
     await asyncio.wrap_future(service.engine.call(lambda loop: loop.flush()))
     usage = request.usage()
     return Json({"model": request.model.info.name, "tokens": usage.prompt_tokens, "cached_tokens": usage.cached_tokens})
+
+
+def _cancel_background(loop: "Loop") -> bool:
+    """True until all such requests have ended."""
+    requests = [request for request in loop.scheduler.requests if request.background]
+    for request in requests:
+        request.cancelled = True
+    return bool(requests)
 
 
 def _clear_ram(loop: "Loop") -> int:

@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 import subprocess
@@ -14,7 +15,8 @@ from omlx.core.units import GB, parse_duration, parse_size
 from omlx.server.client import Client
 from support.engine import conversation, words
 from support.models import random_model
-from support.server import OMLX, omlx, serving
+from support.server import OMLX, eventually, omlx, serving
+from support.templates import QWEN_XML
 
 
 def cache(*args, code=0):
@@ -142,6 +144,18 @@ def test_the_clear_route_empties_both_tiers_and_ls_names_conversations(tiny):
         assert "What is \\x1b[2J this? A 0 7" in CliRunner().invoke(main, ["cache", "ls"]).output
         assert Client(served.url).post("/v1/cache/clear")["disk_bytes"] > 0
         assert cached() == 0
+
+
+def test_the_clear_route_also_ends_the_readying_of_the_next_turn(tmp_path):
+    with serving(random_model(tmp_path / "model", template=QWEN_XML)) as served:
+        messages = [{"role": "user", "content": words(3000)}]
+        ask = functools.partial(
+            served.openai.chat.completions.create, model="default", messages=messages, reasoning_effort="none"
+        )
+        ask(max_tokens=300)
+        Client(served.url).post("/v1/cache/clear")
+        eventually(lambda: not served.server.service.engine.call(lambda loop: loop.scheduler.requests).result())
+        assert ask(max_tokens=1).usage.prompt_tokens_details.cached_tokens == 0
 
 
 def test_sizes_and_ages_are_read_as_typed():
