@@ -40,10 +40,10 @@ def connect(chosen: Mapping[str, Choice], tell: Callable[[str], None], for_agent
             tell(f"Restarting the background engine once it is idle, since {reason}.")
             request_stop(found[0], when_idle=True)
         with await_exit() as engine_lock:
-            _spawn(chosen, engine_lock, for_agent)
+            log_start = _spawn(chosen, engine_lock, for_agent)
         if found := running():
             return found[0]
-    raise OmlxError(f"The engine did not start: {_last_words()} Its log is {paths.log_file()}.")
+    raise OmlxError(f"The engine did not start: {_last_words(log_start)} Its log is {paths.log_file()}.")
 
 
 def hold(chosen: Mapping[str, Choice], tell: Callable[[str], None]) -> tuple[Client, str]:
@@ -112,8 +112,11 @@ def _mismatch(identity: Mapping[str, Any], chosen: Mapping[str, Choice], for_age
     return None
 
 
-def _spawn(chosen: Mapping[str, Choice], engine_lock: BinaryIO, for_agent: bool) -> None:
-    """The engine inherits its lock and its socket, so connecting waits for it and fails if it dies."""
+def _spawn(chosen: Mapping[str, Choice], engine_lock: BinaryIO, for_agent: bool) -> int:
+    """The engine inherits its lock and its socket, so connecting waits for it and fails if it dies.
+
+    The result is where its part of the log begins.
+    """
     import subprocess
 
     paths.make_private(paths.log_file().parent)
@@ -127,7 +130,7 @@ def _spawn(chosen: Mapping[str, Choice], engine_lock: BinaryIO, for_agent: bool)
     # Other users can read a process's arguments, but not its environment.
     key = {settings.variable("api_key"): resolved.api_key} if for_agent and resolved.api_key else {}
     with address.listen(address.socket_path()) as listener, paths.log_file().open("ab") as log:
-        inherited = (listener.fileno(), engine_lock.fileno())
+        inherited, log_start = (listener.fileno(), engine_lock.fileno()), log.tell()
         subprocess.Popen(
             [sys.executable, "-P", "-m", "omlx.server", str(listener.fileno()), orjson.dumps(flags), *agent],
             stdin=subprocess.DEVNULL,
@@ -138,8 +141,9 @@ def _spawn(chosen: Mapping[str, Choice], engine_lock: BinaryIO, for_agent: bool)
             pass_fds=inherited,
             start_new_session=True,
         )
+    return log_start
 
 
-def _last_words() -> str:
-    lines = paths.log_file().read_bytes()[-2000:].decode(errors="replace").strip().splitlines()
+def _last_words(log_start: int) -> str:
+    lines = paths.log_file().read_bytes()[log_start:].decode(errors="replace").strip().splitlines()
     return f"{lines[-1].rstrip('.')}." if lines else "it gave no reason."

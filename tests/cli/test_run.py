@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from omlx.core import paths
+from omlx.core.errors import OmlxError
 from omlx.server import address, background
 from support.engine import chat_of, conversation, words
 from support.models import puppet
@@ -125,6 +128,14 @@ def test_a_busy_engine_that_is_to_be_replaced_can_still_be_seen_and_stopped(tiny
                 waiting.kill()
                 endless.kill()
                 assert stop.wait() == 0
+
+
+def test_an_engine_that_dies_at_its_start_is_not_given_the_words_of_an_earlier_one(monkeypatch):
+    paths.make_private(paths.log_file().parent)
+    paths.log_file().write_text("An earlier engine's line\n")
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    with pytest.raises(OmlxError, match="did not start: it gave no reason"):
+        background.connect({}, print)
 
 
 def test_serve_takes_over_is_never_replaced_and_drains_on_sigterm(tiny):
