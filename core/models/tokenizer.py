@@ -1,19 +1,18 @@
 """Load a model folder's tokenizer and chat template."""
 
 import importlib
-import inspect
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from omlx.core.chat.model import ChatModel
 from omlx.core.chat.normalise import Template
 from omlx.core.chat.vocabulary import Vocabulary
-from omlx.core.errors import InvalidRequest, ModelUnusable
+from omlx.core.errors import ModelUnusable
+from omlx.core.models.template import jinja_template, python_template
 
 
 def load_chat(folder: Path, *, trust_remote_code: bool = False, tool_parser: str | None = None) -> ChatModel:
@@ -25,20 +24,50 @@ def load_chat(folder: Path, *, trust_remote_code: bool = False, tool_parser: str
     try:
         config, generation = _read(folder / "config.json"), _read(folder / "generation_config.json")
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, local_files_only=True)
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise ValueError("it has no tokenizer.json")
         defaults = {} if tokenizer.chat_template else _defaults(config)
         ends = _end_tokens(config, config.get("text_config") or {}, generation, defaults, tokenizer.eos_token_id)
-        vocabulary = Vocabulary(tokenizer.backend_tokenizer, ends)
+        vocabulary = Vocabulary(_backend(tokenizer, folder, trust_remote_code), ends)
         template = _template(tokenizer, defaults)
+    except ModelUnusable:
+        raise
     except Exception as error:  # The tokenizers library raises the bare class.
         if "trust_remote_code" in str(error):
-            raise ModelUnusable(
-                f"The tokenizer in {folder} needs code from that folder. If you trust it, pass --trust-remote-code."
-            ) from error
+            raise _untrusted(folder) from error
         reason = str(error).strip().partition("\n")[0]
         raise ModelUnusable(f"The tokenizer in {folder} cannot be loaded ({reason}). Pull the model again.") from error
     return ChatModel(vocabulary, template, tool_parser)
+
+
+def _untrusted(folder: Path) -> ModelUnusable:
+    return ModelUnusable(
+        f"The tokenizer in {folder} needs code from that folder. If you trust it, pass --trust-remote-code."
+    )
+
+
+def _backend(tokenizer: Any, folder: Path, trusted: bool) -> Any:
+    """The same tokenizer, in the tokenizers library."""
+    if hasattr(tokenizer, "backend_tokenizer"):
+        # Only the model's code says how to split words. Without it, transformers guesses, and Kimi's differs.
+        if not trusted and (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists():
+            raise _untrusted(folder)
+        return tokenizer.backend_tokenizer
+    from tiktoken import Encoding
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    encoding = next((each for each in vars(tokenizer).values() if isinstance(each, Encoding)), None)
+    if encoding is None:
+        raise ModelUnusable(f"The tokenizer in {folder} is of a kind that omlx cannot run. Add a tokenizer.json to it.")
+
+    ranks = encoding._mergeable_ranks
+
+    class Converter(TikTokenConverter):  # type: ignore[misc]
+        def load_tiktoken_bpe(self, _: None) -> dict[bytes, int]:
+            return ranks
+
+    # The converter numbers these in order, so gaps must be filled.
+    names = {token: text for text, token in encoding._special_tokens.items()}
+    special = [names.get(token, f"<|unused_{token}|>") for token in range(len(ranks), encoding.n_vocab)]
+    return Converter(pattern=encoding._pat_str, extra_special_tokens=special).converted()
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -75,25 +104,5 @@ def _module(package: str, name: str) -> Any:
 def _template(tokenizer: Any, defaults: Mapping[str, Any]) -> Template | None:
     name = tokenizer.init_kwargs.get("chat_template_type")
     if name or (not tokenizer.chat_template and (name := defaults.get("chat_template_type"))):
-        module = _module("chat_templates", name)
-        return Template(partial(_render, module.apply_chat_template, {}), inspect.getsource(module))
-    if not (source := tokenizer.chat_template):
-        return None
-    fixed = {"tokenize": False, "sanitize_control_tokens": False}
-    text = "".join(source.values()) if isinstance(source, dict) else source
-    return Template(partial(_render, tokenizer.apply_chat_template, fixed), text)
-
-
-def _render(
-    apply: Callable[..., str], fixed: dict[str, Any], messages: list[Any], tools: Any, options: dict[str, Any]
-) -> str:
-    # Among these is chat_template, with which a request could run a template of its own.
-    if options and (reserved := options.keys() & {"messages", "tools", *inspect.signature(apply).parameters}):
-        raise InvalidRequest(
-            f"{min(reserved)!r} is not an option of the template. Leave it out.", "chat_template_kwargs"
-        )
-    declared = {} if tools is None else {"tools": tools}
-    try:
-        return apply(messages, add_generation_prompt=True, **fixed, **declared, **options)
-    except Exception as error:  # A template is a program, and can raise anything.
-        raise InvalidRequest(f"The model's chat template refused the conversation: {error}", "messages") from error
+        return python_template(_module("chat_templates", name))
+    return jinja_template(tokenizer) if tokenizer.chat_template else None
