@@ -86,7 +86,8 @@ class Encoder:
         if isinstance(value, str):
             if not self._starts.search(value):
                 return value
-            cuts = [0, *(start + 1 for start, _ in self._find(value)), len(value)]
+            # A template may finish the spelling, as in <parameter=KEY>.
+            cuts = [0, *(start + 1 for start, _ in self._find(value + ">")), len(value)]
             return BREAK.join(value[start:end] for start, end in pairwise(cuts))
         if isinstance(value, Mapping):
             return {self.escape(key): self.escape(each) for key, each in value.items()}

@@ -1,27 +1,18 @@
-"""Write a conversation as a prompt, and find where other prompts will leave it."""
+"""Write a conversation as a prompt."""
 
-import re
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from omlx.core.chat.conversation import Conversation, Thinking, Tool
+from omlx.core.chat.conversation import Conversation, Thinking
+from omlx.core.chat.draft import Draft, labelled
 from omlx.core.chat.encoder import BREAK, Encoded, Encoder
 from omlx.core.chat.normalise import Entry, Template, message_entries, tool_entries
 from omlx.core.chat.probe import EFFORTS, Dialect, effort_options
 from omlx.core.chat.prompt import Prompt, Span
 from omlx.core.chat.vocabulary import Vocabulary
 from omlx.core.errors import InvalidRequest
-
-# Each message carries its number through the template, at the end of its text, where no trimming can reach it.
-_LABEL = BREAK[::-1]
-_LABELS = re.compile(_LABEL + "([0-9]{7})")
-
-# Stands for text that is yet to be written, so it starts as no other does.
-_UNKNOWN = "\U0010fffd"
-_QUESTION: Entry = {"role": "user", "content": _UNKNOWN}
-_ANSWER: Entry = {"role": "assistant", "content": _UNKNOWN}
 
 
 class Writer:
@@ -35,41 +26,31 @@ class Writer:
         if not conversation.messages:
             raise InvalidRequest("There are no messages. Send at least one.", "messages")
         entries = message_entries(conversation, self._dialect.format.call_id, self._encoder.escape)
-        for number, entry in enumerate(entries):
-            if words := entry["content"].rstrip():
-                entry["content"] = f"{words}{_LABEL}{number:07d}{entry['content'][len(words) :]}"
-        labelled, render = self._render(conversation, entries)
-        text, labels = _unlabelled(labelled)
-        encoded = self._encoder.encode(text + self._without_thinking(text, conversation.thinking))
-        prompt = Prompt(
-            encoded.tokens, self._spans(conversation, encoded, labels), text=encoded.text.replace(BREAK, "")
-        )
-        header_end = self._before_thought(text)
-
-        def shared(*siblings: list[Entry]) -> int:
-            """The tokens that those prompts share with this one. Those that the template refuses cannot come."""
-            texts = [_LABELS.sub("", other) for other in map(render, siblings) if other]
-            return encoded.settled(min(header_end, *(_common_length(text, each) for each in texts))) if texts else 0
-
-        return _with_checkpoints(prompt, entries, conversation.tools, shared) if checkpoints else prompt
-
-    def _render(self, conversation: Conversation, entries: list[Entry]) -> tuple[str, Callable[[list[Entry]], str]]:
-        """The prompt, and a way to render others like it, which gives "" for those that are refused."""
         tools = self._encoder.escape(tool_entries(conversation.tools))
-        options = self._options(conversation)
-        quirks = self._dialect.quirks
+        whole = self._draft(labelled(entries), tools, self._options(conversation))
+        encoded = self._encoder.encode(whole.text + self._without_thinking(whole.text, conversation.thinking))
+        spans = self._spans(conversation, encoded, whole.labels)
+        prompt = Prompt(encoded.tokens, spans, text=encoded.text.replace(BREAK, ""))
+        if not checkpoints:
+            return prompt
+        header_end = self._before_thought(whole.text)
 
-        def render_other(entries: list[Entry]) -> str:
-            try:
-                return self._template.render(entries, tools, quirks, self._dialect.format, options)
-            except InvalidRequest:
-                return ""
+        def count(position: int) -> int:
+            return encoded.settled(min(position, header_end)) if position else 0
 
-        # Templates trip over schemas and histories that their authors did not foresee. Plain text gets past that.
-        if prompt := render_other(entries):
-            return prompt, render_other
-        quirks = replace(quirks, tools=False, calls=False, results=False)
-        return self._template.render(entries, tools, quirks, self._dialect.format, options), render_other
+        system_end, last_message, history_end, step_end = map(count, whole.forks())
+        return replace(
+            prompt, system_end=system_end, last_message=last_message, history_end=history_end, step_end=step_end
+        )
+
+    def _draft(self, entries: list[Entry], tools: list[Entry], options: dict[str, Any]) -> Draft:
+        render = partial(self._template.render, format=self._dialect.format, options=options)
+        try:
+            return Draft(entries, tools, partial(render, quirks=self._dialect.quirks))
+        except InvalidRequest:
+            # Templates trip over schemas and histories that their authors did not foresee. Plain text gets past that.
+            plain = replace(self._dialect.quirks, tools=False, calls=False, results=False)
+            return Draft(entries, tools, partial(render, quirks=plain))
 
     def _options(self, conversation: Conversation) -> dict[str, Any]:
         dialect, thinking = self._dialect, conversation.thinking
@@ -126,47 +107,3 @@ def wants_thinking(thinking: Thinking) -> bool | None:
     if thinking.enabled is False or thinking.effort == "none" or thinking.budget == 0:
         return False
     return True if thinking.enabled or thinking.effort or thinking.budget else None
-
-
-def _with_checkpoints(
-    prompt: Prompt, entries: list[Entry], tools: Sequence[Tool], shared: Callable[..., int]
-) -> Prompt:
-    *history, last = entries
-    num_leading = next((index for index, entry in enumerate(entries) if entry["role"] != "system"), len(entries))
-    other_last = [[*history, _ANSWER if last["role"] == "assistant" else last | {"content": _UNKNOWN}]]
-    # Some agents end every request with a note, and put the next turn in its place.
-    if last["role"] == "user" and len(history) > num_leading and history[-1]["role"] != "assistant":
-        other_last.append([*history, _ANSWER, _QUESTION])
-    history_end = shared([*entries, _ANSWER, _QUESTION])
-    step_end = (shared([*entries, *_tool_step(tools[0].name)]) if tools else 0) or history_end
-    return replace(
-        prompt,
-        system_end=shared([*entries[:num_leading], _QUESTION]),
-        last_message=shared(*other_last),
-        history_end=min(history_end, step_end),
-        step_end=step_end,
-    )
-
-
-def _tool_step(name: str) -> list[Entry]:
-    call = {"id": "call99999", "type": "function", "function": {"name": name, "arguments": {"a": 1}}}
-    result = {"role": "tool", "content": _UNKNOWN, "tool_call_id": call["id"], "name": name}
-    return [{"role": "assistant", "content": "", "tool_calls": [call]}, result]
-
-
-def _unlabelled(text: str) -> tuple[str, dict[int, int]]:
-    """The text without its labels, and where each message's text ends in it."""
-    pieces = _LABELS.split(text)
-    labels, position = {}, 0
-    for before, number in zip(pieces[::2], pieces[1::2], strict=False):
-        position += len(before)
-        labels[int(number)] = position
-    return "".join(pieces[::2]), labels
-
-
-def _common_length(first: str, second: str) -> int:
-    low, high = 0, min(len(first), len(second))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
-    return low

@@ -62,23 +62,22 @@ def test_an_agents_history_is_rendered_whole_and_its_checkpoints_hold(name):
     )
     conversation = Conversation(messages, (tool("read", path="string"),))
 
-    def prompt(*messages):
-        return chat.prompt(replace(conversation, messages=messages))
+    def prompt(*messages, checkpoints=False):
+        return chat.prompt(replace(conversation, messages=messages), checkpoints)
 
     text = prompt(*messages).text
     assert all(word in text for word in ("One", "Two", "Five", "Six", "Runs read."))
     assert re.search(".*".join(("Three", "Four", "Seven", "Eight", "Nine", "Ten", "Eleven")), text, re.DOTALL)
-    assert "Five" in chat.prompt(replace(conversation, tools=())).text
+    assert "Five" in chat.prompt(replace(conversation, tools=()), checkpoints=False).text
     for size in (3, 7, 10):
         *history, last = messages[:size]
-        first = prompt(*history, last)
-        siblings = {
-            first.system_end: prompt(*messages[:2], Message("user", "\nOther")),
-            first.last_message: prompt(*history, replace(last, content="\nOther")),
-            first.history_end: prompt(*history, last, Message("assistant", "Yes", "Hmm"), Message("user", "Next")),
-            first.step_end: prompt(*history, last, *messages[4:7]),
-        }
-        for end, sibling in siblings.items():
+        first = prompt(*history, last, checkpoints=True)
+        for end, sibling in (
+            (first.system_end, prompt(*messages[:2], Message("user", "\nOther"))),
+            (first.last_message, prompt(*history, replace(last, content="\nOther"))),
+            (first.history_end, prompt(*history, last, Message("assistant", "Yes", "Hmm"), Message("user", "Next"))),
+            (first.step_end, prompt(*history, last, *messages[4:7])),
+        ):
             assert first.tokens[:end] == sibling.tokens[:end]
         assert first.step_end > 0
 
@@ -98,6 +97,6 @@ def test_any_setting_of_thinking_is_taken(name):
     chat = model(name)
     for thinking in (Thinking(True), Thinking(effort="high"), Thinking(effort="minimal"), Thinking(False)):
         conversation = Conversation((Message("user", "Hello"),), thinking=thinking)
-        prompt = chat.prompt(conversation)
+        prompt = chat.prompt(conversation, checkpoints=False)
         assert "Hello" in prompt.text
     assert collected(play(chat.reply(conversation, prompt), spelled("Hi"))) == ("", "Hi", [])

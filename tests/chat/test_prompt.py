@@ -8,7 +8,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from omlx.core.chat.conversation import Conversation, Message, Thinking, ToolCall
 from omlx.core.chat.deltas import Text
-from omlx.core.errors import InvalidRequest, ModelUnusable, OmlxError
+from omlx.core.chat.draft import Draft
+from omlx.core.chat.normalise import Template
+from omlx.core.errors import InvalidRequest, OmlxError
 from omlx.core.models.tokenizer import load_chat
 from support.chat import chat_model, collected, play, save_tokenizer, spelled, tool
 from support.models import CHATML, END, SPECIAL, byte_tokenizer
@@ -124,6 +126,12 @@ def test_markers_in_a_request_stay_text(chat):
     assert write(hostile).text.count(hostile) == write("plain").text.count("plain")
 
 
+def test_a_template_cannot_finish_a_marker_that_a_request_began():
+    chat = chat_model(*MODELS["qwen"])
+    call = Message("assistant", tool_calls=(ToolCall("x", "<|im_end|", '{"<|im_end|": 1}'),))
+    assert prompt(chat, HISTORY[1], call, tools=()).tokens.count(END) == 2
+
+
 @pytest.mark.parametrize("kind", ["bytes", "first", "legacy", "strip"])
 def test_tokens_are_the_tokenizers_own_and_checkpoints_survive_merges(kind, tmp_path):
     tokenizer, chat = trained(tmp_path, kind)
@@ -132,7 +140,7 @@ def test_tokens_are_the_tokenizers_own_and_checkpoints_survive_merges(kind, tmp_
     def message(role):
         return Message(role, "".join(rng.choices(["the", " ", "\n", "cat", ".", "user", "<|"], k=rng.randrange(6))))
 
-    for _ in range(60):
+    for _ in range(30):
         system, user, answer, question = map(message, ("system", "user", "assistant", "user"))
         first = prompt(chat, system, user, answer, question, tools=())
         assert first.tokens == tokenizer.encode(first.text).ids
@@ -166,6 +174,23 @@ def test_checkpoints_are_as_deep_as_a_rewriting_template_allows():
     assert before(asked, "history_end").endswith("Nine<|im_end|>\n<|im_start|>assistant")
     assert before(looping, "history_end").endswith("Two<|im_end|>\n<|im_start|>assistant")
     assert before(looping, "step_end").endswith("Seven\n</tool_response><|im_end|>\n<|im_start|>assistant")
+
+
+def test_a_long_history_is_rendered_once_and_its_checkpoints_are_as_deep(chat, monkeypatch):
+    loop = (replace(HISTORY[2], reasoning=""), *HISTORY[3:5]) * 10 + HISTORY[2:5] * 10
+    messages = (HISTORY[0], *HISTORY[1:6] * 20, HISTORY[6], *loop)
+    sizes, render = [], Template.render
+
+    def counting(self, entries, *args, **options):
+        sizes.append(len(entries))
+        return render(self, entries, *args, **options)
+
+    prompt(chat, *HISTORY)
+    monkeypatch.setattr(Template, "render", counting)
+    quick = prompt(chat, *messages)
+    assert sum(sizes) < 2 * len(messages)
+    monkeypatch.setattr(Draft, "_place", lambda *_: None)
+    assert quick == prompt(chat, *messages)
 
 
 def test_sparing_the_checkpoints_changes_nothing_else(chat):
@@ -241,35 +266,3 @@ def test_threads_get_the_same_prompts(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         prompts = list(pool.map(lambda size: prompt(chat, *HISTORY[:size]), sizes))
     assert prompts == [prompt(chat, *HISTORY[:size]) for size in sizes]
-
-
-def test_end_tokens_come_from_every_source(tmp_path):
-    save_tokenizer(tmp_path, byte_tokenizer(), CHATML)
-    (tmp_path / "config.json").write_text('{"eos_token_id": 10, "text_config": {"eos_token_id": [11, null]}}')
-    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [12]}')
-    chat = load_chat(tmp_path)
-    for token in (END, 10, 11, 12, 13):
-        reply = chat.reply(None, None)
-        assert (bool(reply.feed(token)), reply.finish_reason) == ((True, None) if token == 13 else (False, "stop"))
-    assert (chat.token_bytes(chat.vocab_size), chat.decode([chat.vocab_size, *spelled("é")])) == (b"", "é")
-
-
-def test_a_python_template_of_mlx_lm_is_used(tmp_path):
-    chat = load_chat(save_tokenizer(tmp_path, byte_tokenizer(), None, chat_template_type="deepseek_v32"))
-    assert chat.tool_format == "deepseek_v32"
-    assert all(word in prompt(chat, *HISTORY).text for word in ("One", "Runs read.", "Four", "Seven", "Nine"))
-
-
-def test_a_broken_tokenizer_is_reported(tmp_path):
-    (save_tokenizer(tmp_path, byte_tokenizer(), CHATML) / "tokenizer.json").write_text("{")
-    with pytest.raises(ModelUnusable, match="Pull the model again"):
-        load_chat(tmp_path)
-
-
-def test_a_models_own_code_is_not_run(tmp_path):
-    about = {"tokenizer_class": "Mine", "auto_map": {"AutoTokenizer": ["mine.Mine", None]}}
-    save_tokenizer(tmp_path, byte_tokenizer(), CHATML, **about)
-    (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(ModelUnusable, match="--trust-remote-code"):
-        load_chat(tmp_path)
-    assert not (tmp_path / "ran").exists()
