@@ -6,7 +6,7 @@ from typing import Any
 
 from omlx.core.chat.literals import Literals, quoted, typed
 from omlx.core.chat.schema import Schema
-from omlx.core.chat.source import Malformed, Sink, Source, Step, starts_of
+from omlx.core.chat.source import Malformed, Sink, Source, Step, lead, starts_of
 
 _TEXT_KINDS = ({"string"}, {"string", "null"})
 
@@ -98,30 +98,50 @@ class Tags:
         if said_string and ("string" in kinds or not kinds):
             kinds = {"string"}
         tail = self.tail.replace("$key", holes["key"])
-        yield from source.take(self.frame[0])
+        framed = yield from source.take(self.frame[0])
+        padding = self.frame[1] if framed or self.frame[1].isspace() else ""
         may_be_null = "null" in kinds and (yield from source.ahead("null", "None"))
         if kinds in _TEXT_KINDS and not may_be_null:
             write('"')
-            yield from self._raw(source, tail, ends, lambda text: write(quoted(text)[1:-1]))
+            yield from self._raw(source, padding, tail, ends, lambda text: write(quoted(text)[1:-1]))
             write('"')
         else:
             pieces: list[str] = []
-            yield from self._raw(source, tail, ends, pieces.append)
+            yield from self._raw(source, padding, tail, ends, pieces.append)
             raw = "".join(pieces)
             write(conform(_tree(raw, self.nesting), schema) if self.nesting else typed(raw, kinds))
 
-    def _raw(self, source: Source, tail: str, ends: list[str], sink: Sink) -> Step[None]:
-        """Values have no escapes, so a closing tag counts only where the call can go on after it."""
-        framed = self.frame[1] + tail
-        stop = starts_of(framed, tail)
+    def _raw(self, source: Source, padding: str, tail: str, ends: list[str], sink: Sink) -> Step[None]:
+        last = ends[0] + " $end"
+        stop = starts_of(padding + tail, tail, padding + lead(last), lead(last))
         while (yield from source.until(stop, sink)):
             start = source.position
-            closed = (yield from source.take(framed)) or (yield from source.take(tail))
-            if closed and (yield from source.ahead(self.head, *ends, "$end")):
-                return
+            if (yield from source.take(padding + tail)) or (yield from source.take(tail)):
+                if (yield from self._closes(source, tail, ends)):
+                    return
+            elif (yield from source.ahead(last)) and not source.truncated:
+                return  # The model left out the last closing tag.
             source.seek(start)
             sink((yield from source.next()))
         raise Malformed
+
+    def _closes(self, source: Source, tail: str, ends: list[str]) -> Step[bool]:
+        """Values have no escapes, so a closing tag counts only before another argument or the end of the call.
+
+        Even that end is part of the value, if the value is closed once more before another is opened.
+        """
+        if (yield from source.ahead(self.head, "$end")):
+            return True
+        start = source.position
+        closes = yield from source.skip(*ends)
+        stop = starts_of(lead(self.head), tail)
+        while closes and (yield from source.until(stop, lambda _: None)) and not (yield from source.ahead(self.head)):
+            if (yield from source.take(tail)):
+                closes = not (yield from source.ahead(self.head, *ends))
+            else:
+                yield from source.next()
+        source.seek(start)
+        return closes
 
 
 Codec = Bracketed | Tags

@@ -13,10 +13,10 @@ from omlx.core.chat.source import Malformed, Sink, Source, Step, lead
 Emit = Callable[[Delta], object]
 
 _WRAPPERS = {
-    "<tool_call>": "</tool_call>",
-    "<tool_use>": "</tool_use>",
-    **dict.fromkeys(("```json", "```yaml", "```yml", "```tool_call", "```"), "```"),
-    "": "",
+    "<tool_call> ```json": "``` </tool_call>",
+    **{f"<{tag}>": f"</{tag}>" for tag in ("tool_call", "tool_use", "tools", "function_call")},
+    **dict.fromkeys(("```json", "```JSON", "```yaml", "```yml", "```tool_call", "```"), "```"),
+    **dict.fromkeys(("<|python_tag|>", "[TOOL_CALLS]", ""), ""),
 }
 
 
@@ -56,19 +56,24 @@ class CallReader:
         self._num_calls = 0
         self.first_broken = 0
         self.starts = tuple(start for _, starts in self._candidates for start in starts)
+        self._by_initial: dict[str, list[int]] = {}
+        for index, (_, starts) in enumerate(self._candidates):
+            for initial in {start[0] for start in starts}:
+                self._by_initial.setdefault(initial, []).append(index)
 
     def read(self, at_start: bool = False) -> Step[bool]:
         """Take the calls that stand here, or nothing. `at_start` admits a format that starts with a bare name."""
-        for index in range(len(self._candidates)):
-            applies = (at_start and index == 0) or (yield from self._sees(index))
-            if applies and (yield from self._attempt(index, self._emit, streams=index == 0)):
+        if at_start and (yield from self._attempt(0, self._emit, streams=True)):
+            return True
+        for index in self._by_initial.get((yield from self._source.peek()), ()):
+            if (yield from self._sees(index)) and (yield from self._attempt(index, self._emit, streams=index == 0)):
                 return True
         return False
 
     def read_last(self, closing: str) -> Step[bool]:
         """Take calls inside reasoning. They count only if the turn ends with them, as the model may just be musing."""
         source, start = self._source, self._source.position
-        for index in range(len(self._candidates) if self._recover else 0):
+        for index in self._by_initial.get((yield from source.peek()), ()) if self._recover else ():
             held: list[Delta] = []
             if not (yield from self._sees(index)) or not (yield from self._attempt(index, held.append, streams=False)):
                 continue
@@ -103,7 +108,7 @@ class CallReader:
             return False
         while True:
             end = source.position
-            more = yield from source.skip(row.separator)
+            more = (yield from source.skip(row.separator)) or not row.head
             if not more or not (yield from self._call(row, wrapped, emit, streams, source.position)):
                 source.seek(end)
                 yield from source.skip(row.closing)

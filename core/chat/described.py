@@ -33,7 +33,7 @@ def read_described(source: Source, tools: Mapping[str, Schema], marked: bool) ->
     if not isinstance(name, str) or name not in tools or data.keys() - {*_KEYS}:
         raise Malformed
     arguments = next((data[key] for key in _ARGUMENTS if key in data), None)
-    if arguments is None and marked and not tools[name].required():
+    if arguments in (None, "", []) and marked and not tools[name].required():
         return name, "{}"
     if isinstance(arguments, dict):
         with suppress(ValueError, TypeError, RecursionError):
@@ -59,6 +59,8 @@ def _yaml(source: Source, tools: Mapping[str, Schema]) -> Step[dict[str, Any]]:
         raise Malformed
     yield from source.run()
     start = source.position
+    if source.since(max(start - 1, 0)).isalnum():  # As in "filename:".
+        raise Malformed
     while True:
         yield from source.run(_LINE)
         end = source.position

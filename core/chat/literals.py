@@ -1,5 +1,6 @@
 """Read JSON, Python literals and Gemma's notation as they arrive, and write JSON. Nothing is evaluated."""
 
+import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +16,7 @@ _KINDS = {'"': "string", "{": "object", "[": "array", "t": "boolean", "f": "bool
 _ESCAPES = dict(zip("bfnrt/\\\"'", "\b\f\n\r\t/\\\"'", strict=True))
 _NUM_DIGITS = {"x": 2, "u": 4, "U": 8}
 _WORD = re.compile(r"[\w.+$@/-]*")
+_KEY = re.compile(r"[\w.+$@/ -]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 
 
@@ -64,7 +66,7 @@ class Literals:
 
         def member() -> Step[None]:
             quote = yield from self.opening_quote()
-            key = yield from (self.whole_string(quote) if quote else self._source.run(_WORD))
+            key = (yield from self.whole_string(quote)) if quote else (yield from self._source.run(_KEY)).rstrip()
             if not (key or quote) or not (yield from self._source.skip(":", "=")):
                 raise Malformed
             write(quoted(key) + ": ")
@@ -128,7 +130,8 @@ class Literals:
 
 
 def _scalar(word: str) -> str:
-    if _NUMBER.fullmatch(word):
+    # JSON readers refuse a number that no float holds.
+    if _NUMBER.fullmatch(word) and math.isfinite(float(word)):
         return word
     if not re.search(r"\w", word):
         raise Malformed

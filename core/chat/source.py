@@ -44,11 +44,11 @@ def starts_of(*markers: str) -> re.Pattern[str]:
 
 
 @lru_cache(maxsize=256)
-def _hole(name: str, following: str) -> re.Pattern[str]:
+def _hole(name: str, in_tag_name: bool, following: str) -> re.Pattern[str]:
     if following == '"':
         return re.compile(r'[^"\n]*')
     if name == "$key":
-        return re.compile(r"[^<>/\n]*")
+        return re.compile(r"[^<>/\n]*" if in_tag_name else r"[^<>\n]*")
     return re.compile(rf"""[^\s<>"'`(){{}}\[\],={re.escape(following)}]*""")
 
 
@@ -164,7 +164,8 @@ class Source:
             if part == "$end":
                 fits = not (yield from self.peek())
             elif part.startswith("$"):
-                holes[part[1:]] = yield from self.run(_hole(part, "".join(parts[index + 1 : index + 2])[:1]))
+                following = "".join(parts[index + 1 : index + 2])[:1]
+                holes[part[1:]] = yield from self.run(_hole(part, parts[index - 1].endswith("<"), following))
                 fits = bool(holes[part[1:]])
             else:
                 fits = part.isspace() or (yield from self.take(part))

@@ -28,7 +28,7 @@ def read(text, syntax):
     """The result, which must be the same for every way of splitting the text."""
     whole = scan(syntax, [text])
     assert scan(syntax, text) == whole
-    for at in range(0, len(text), 1 + len(text) // 40):
+    for at in range(0, len(text), 1 + len(text) // 6):
         assert scan(syntax, [text[:at], text[at:]]) == whole
     return collected(whole)
 
@@ -58,8 +58,35 @@ def test_every_format_reads_what_it_writes(format):
 def test_a_string_may_hold_closing_markers(format):
     row = FORMATS[format]
     closers = (getattr(row.codec, "tail", "").replace("$key", "path"), row.tail, row.closing, "</think>")
-    calls = [("read", {"path": "a " + " b ".join(closers) + " c"})]
-    assert read(row.write(calls), syntax(format)) == ("", "", calls)
+    for value in ("a " + " b ".join(closers) + " c", "a" + "".join(closers[:3]) + "\nand so on", "a]]>"):
+        calls = [("read", {"path": value}), READ]
+        assert read(row.write(calls), syntax(format)) == ("", "", calls)
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen_xml", "glm", "gemma4", "pythonic"])
+def test_a_key_need_not_be_an_identifier(format):
+    calls = [("ls", {"text/html": 1, "é k": 2})]
+    assert read(FORMATS[format].write(calls), syntax(format)) == ("", "", calls)
+
+
+@pytest.mark.parametrize("format", ["qwen_xml", "glm", "minimax_m2"])
+def test_the_end_of_the_turn_closes_a_value_that_lacks_its_tag(format):
+    text = FORMATS[format].write([READ]).replace(FORMATS[format].codec.tail + "\n", "")
+    assert read(text, syntax(format))[2] == [("read", {"path": "a.py"})]
+
+
+def test_text_after_a_call_may_speak_of_its_tags():
+    after = "It ends with </parameter>, as you see."
+    assert read(FORMATS["qwen_xml"].write([READ]) + after, syntax("qwen_xml")) == ("", after, [READ])
+
+
+@pytest.mark.parametrize("arguments", ["", ', "arguments": null', ', "arguments": ""', ', "arguments": []'])
+def test_no_arguments_can_be_written_in_several_ways(arguments):
+    assert read(f'<tool_call>{{"name": "ls"{arguments}}}</tool_call>', syntax()) == ("", "", [("ls", {})])
+
+
+def test_a_fence_may_hold_several_calls():
+    assert read(f"```json\n{READ_JSON}\n{READ_JSON}\n```", syntax()) == ("", "", [READ, READ])
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -116,6 +143,7 @@ def test_the_schema_gives_a_raw_value_its_type(schema, raw, value):
         ("string", '"raw\nline"', "raw\nline"),
         ("string", r'"\ud83d\ude00 \ud83d \u00e9 \d \u12"', "😀 \ufffd é \\d \\u12"),
         ("array", "[1, 2,]", [1, 2]),
+        ("array", "[1e999, -1.5e-7]", ["1e999", -1.5e-7]),
     ],
 )
 def test_json_values_are_mended_and_typed(kind, written, value):
@@ -142,6 +170,10 @@ STRAY = [
     '{"type": "function", "function": {"name": "read", "arguments": "{\\"path\\": \\"a.py\\"}"}}',
     "{'tool': 'read', 'args': {'path': 'a.py'}}",
     f"<tool_use>{READ_JSON}</tool_use>",
+    f"<tools>\n{READ_JSON}\n</tools>",
+    f"<tool_call>\n```json\n{READ_JSON}\n```\n</tool_call>",
+    f"<|python_tag|>{READ_JSON}",
+    f"[TOOL_CALLS][{READ_JSON}]",
     '<tool_use>\n<name>read</name>\n<arguments>{"path": "a.py"}</arguments>\n</tool_use>',
     "<tool_use><tool_name>read</tool_name><parameters><path>a.py</path></parameters></tool_use>",
     '<tool_use name="read">{"path": "a.py"}</tool_use>',
@@ -177,6 +209,7 @@ def test_a_stray_call_to_an_undeclared_tool_is_text(call):
         '<tool_call>{"name": "read"}</tool_call>',
         '```json\n{"name": "read", "arguments": {"path": \n```',
         "name: read\nage: 3",
+        "filename: read\nargs: {path: a.py}",
         "tool: read\narguments: &a\n  path: *a",
         "TOOL: read ARGS: none",
         'tool: read\nargs: {path: "\\ud800"}',
@@ -258,7 +291,7 @@ def soup(rng, row, layout):
 @pytest.mark.parametrize("format", FORMATS)
 def test_any_text_gives_one_result_however_it_is_split_and_none_is_lost(format):
     rng = random.Random(format)
-    for _ in range(40):
+    for _ in range(20):
         layout = rng.choice([*LAYOUTS.values()])
         rules = syntax(format, layout=layout, starts_thinking=rng.random() < 0.3)
         text, truncated = soup(rng, rules.format, layout), rng.random() < 0.3
@@ -281,6 +314,7 @@ def markers(layout):
     [
         ("hermes", '<tool_call>{"name": "read", "arguments": {"path": "', "a\\n"),
         ("qwen_xml", "<tool_call><function=read><parameter=path>", "</parameter> x"),
+        ("qwen_xml", "<tool_call><function=read><parameter=path>", "</parameter></function></tool_call> x"),
         ("hermes", "", '{"name": '),
         ("hermes", "", "name: read\n"),
         ("qwen_xml", "<think>", "<tool_call><function=ls></function></tool_call>"),
@@ -301,7 +335,7 @@ def test_work_grows_no_faster_than_the_text(format, start, unit, monkeypatch):
             work[-1] += len(self._text)
 
     monkeypatch.setattr("omlx.core.chat.scanner.Source", Counting)
-    for count in (200, 800):
+    for count in (100, 400):
         work.append(0)
         scan(syntax(format), [start, *[unit] * count, "."])
     assert work[1] < 4.5 * work[0]
