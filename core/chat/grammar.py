@@ -22,7 +22,7 @@ LETTER: /[A-Za-z0-9_]/
 DIGIT: /[0-9]/
 gap: SPACE{0,12}
 """
-_JSON_OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,24}"}
+_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,24}"}
 _HOLES = {"$id": "LETTER{1,24}", "$type": "LETTER{1,8}", "$index": "DIGIT{1,4}"}
 _NOTES = {"title", "description", "default", "examples", "deprecated", "nullable", "$schema", "$comment", "$id"}
 _OBJECT_WORDS = _NOTES | {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
@@ -105,7 +105,7 @@ class _Grammar:
 
     def _arguments(self, tool: Tool) -> str:
         """By the tool's schema. One that is not strict settles for its types, where more cannot be enforced."""
-        schema = {"type": "object", **(tool.parameters or {"properties": {}})}
+        schema = {**(tool.parameters or {"properties": {}}), "type": "object"}
         if "properties" in schema:
             schema.setdefault("additionalProperties", False)
         trial = _Grammar(self._syntax)
@@ -163,8 +163,10 @@ def _string_limits(schema: Mapping[str, Any]) -> str:
     if unknown := schema.keys() - _STRING_WORDS:
         raise _unsupported(min(unknown))
     limits = []
-    if values := [schema["const"]] if "const" in schema else schema.get("enum"):
-        limits.append("(" + " | ".join(_string(value) for value in values if isinstance(value, str)) + ")")
+    if (values := [schema["const"]] if "const" in schema else schema.get("enum")) is not None:
+        if not isinstance(values, list) or not (words := [value for value in values if isinstance(value, str)]):
+            raise _unsupported("an enum that lists no string")
+        limits.append(_either(map(_string, words)))
     if "minLength" in schema or "maxLength" in schema:
         limits.append(f"/(?s:.{{{_count(schema.get('minLength', 0))},{_count(schema.get('maxLength', ''))}}})/")
     if isinstance(pattern := schema.get("pattern"), str):

@@ -1,6 +1,7 @@
 """One model's way of writing prompts and reading replies."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -26,6 +27,14 @@ if TYPE_CHECKING:
 _BUDGETS = {"minimal": 256, "low": 1024, "medium": 8192}
 
 
+@contextmanager
+def _refusing_depth() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError as error:
+        raise InvalidRequest("A schema or an option is nested too deeply. Flatten it.") from error
+
+
 class ChatModel:
     """Safe to use from several threads. `tool_format` names a row of the table, in place of the one that is probed."""
 
@@ -41,10 +50,12 @@ class ChatModel:
     def tool_format(self) -> str | None:
         return self._dialect.format_name if self._template else None
 
+    @_refusing_depth()
     def prompt(self, conversation: Conversation, checkpoints: bool = True) -> Prompt:
         """Finding the checkpoints takes a few more renderings, which a caller with no use for them can spare."""
         return self._writer.write(conversation, checkpoints)
 
+    @_refusing_depth()
     def reply(self, conversation: Conversation | None, prompt: Prompt, stop: Sequence[str] = ()) -> Reply:
         """Compiles the reply's grammar, if it has one. With no conversation, it is a raw completion."""
         if conversation is None:
@@ -143,8 +154,8 @@ class ChatModel:
     @cached_property
     def _closing(self) -> tuple[int, ...]:
         """The tokens that end a thought, without the space that some tokenizers put first."""
-        closing = self._dialect.layout.closing
-        return tuple(token for token in self._vocabulary.encode(closing) if self.token_bytes(token) != b" ")
+        first, *rest = self._vocabulary.encode(self._dialect.layout.closing)
+        return tuple(rest) if self.token_bytes(first) == b" " else (first, *rest)
 
     @cached_property
     def _without_calls(self) -> Mask | None:

@@ -38,7 +38,8 @@ class Reply:
         self._scanner = scanner
         self._stops = Stops(stop)
         self._rules = rules = rules or Rules()
-        self._closing: list[int] | None = None
+        # How many tokens of the closing marker the thought ends with.
+        self._num_closing = 0
         self._drops_space = scanner is not None and vocabulary.adds_space
         self._num_calls = 0
         self.constrained = any(rule is not None for rule in (rules.matcher, rules.mask, rules.budget))
@@ -68,8 +69,10 @@ class Reply:
         if self._scanner is None:
             return self._pass([Text(text)])
         self.num_reasoning_tokens += self._scanner.thinking
-        if self._closing:
-            self._closing.pop(0)
+        if not self._scanner.thinking:
+            self._num_closing = 0
+        elif rest := self._rules.closing[self._num_closing :]:
+            self._num_closing = self._num_closing + 1 if token == rest[0] else 0
         return self._pass(self._scanner.feed(text))
 
     def cut(self) -> list[Delta]:
@@ -78,10 +81,8 @@ class Reply:
 
     def allowed(self) -> Mask | None:
         """The tokens that may come next, or None for any. Raises InvalidRequest if a grammar proves too complex."""
-        if self._closing is None and self._is_over_budget():
-            self._closing = list(self._rules.closing)
-        if self._closing:
-            return only(self._closing[:1], self._vocabulary.size)
+        if self._is_over_budget() and (rest := self._rules.closing[self._num_closing :]):
+            return only(rest[:1], self._vocabulary.size)
         if self._rules.matcher:
             return self._rules.matcher.allowed()
         return self._rules.mask

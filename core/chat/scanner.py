@@ -63,6 +63,8 @@ class Scanner:
         after_marker = self.thinking
         if self.thinking:
             yield from self._reasoning()
+        elif self._syntax.verbatim:
+            yield from self._source.run()
         while True:
             yield from self._between(after_marker)
             if not (yield from self._source.peek()):

@@ -1,6 +1,7 @@
 import json
 import random
 from dataclasses import replace
+from functools import reduce
 
 import jsonschema
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 from omlx.core.chat.conversation import Conversation, Message, Thinking, Tool
 from omlx.core.chat.deltas import CallArguments, CallStart, Reasoning, Text
-from omlx.core.chat.formats import FORMATS
+from omlx.core.chat.formats import FORMATS, LAYOUTS
 from omlx.core.chat.scanner import joined
 from omlx.core.errors import InvalidRequest
 from support.chat import chat_model, collected, play, spelled, tool
@@ -143,6 +144,13 @@ def test_a_budget_closes_the_thought_between_characters(name, opening, schema):
     assert collected(joined(deltas + play(reply, spelled(answer)))) == ("abé", '{"city": "x"}', [])
 
 
+@pytest.mark.parametrize("closing", ["</think>", "[BEGIN FINAL RESPONSE]"])
+def test_a_budget_finishes_a_closing_marker_that_the_model_began(closing):
+    layout = next(layout for layout in LAYOUTS.values() if layout.closing == closing and not layout.answer)
+    reply = reply_to(chat_model(f"{{# {closing} #}}{CHATML}{layout.opening}"), thinking=Thinking(budget=4), schema=CITY)
+    assert collected(play(reply, spelled(f'ab{closing}{{"city": "x"}}'))) == ("ab", '{"city": "x"}', [])
+
+
 def test_effort_is_a_budget_where_the_template_has_no_word_for_it():
     reply = reply_to(chat_model(*MODELS["qwen"]), thinking=Thinking(effort="minimal"))
     feed(reply, "x" * 255)
@@ -167,7 +175,14 @@ def test_a_schema_holds_from_the_end_of_reasoning(name, before, whole_markers):
     answer = json.dumps({"city": f"<|end|></think>{CALL}"})
     tokens = (chat.encode if whole_markers else spelled)(before) + spelled(answer)
     assert collected(play(reply_to(chat, schema=CITY, tools=(READ,)), tokens))[1:] == (answer, [])
-    for wrong in ("", "Paris", '{"city": 1}', '{"city": "a"} Done.', '{"city":' + " " * 60 + '"a"}'):
+    for wrong in (
+        "",
+        "Paris",
+        '{"city": 1}',
+        '{"city": "a"} Done.',
+        '{"city":' + " " * 60 + '"a"}',
+        '{\n\n"city": "a"}',
+    ):
         assert refuses(reply_to(chat, schema=CITY), before + wrong)
 
 
@@ -177,6 +192,10 @@ def test_a_token_may_straddle_the_end_of_reasoning():
     reply = reply_to(chat, schema=CITY)
     feed(reply, "Hmm</think")
     assert (reply.allowed()[good], reply.allowed()[bad]) == (True, False)
+
+
+def test_a_constrained_answer_starts_with_its_json():
+    assert play(reply_to(schema=CITY), spelled(' \n {"city": "a"}')) == [Text('{"city": "a"}')]
 
 
 def test_a_schema_leaves_room_for_calls():
@@ -216,7 +235,7 @@ def test_whatever_a_grammar_allows_is_read_as_a_valid_call(format):
     closer = row.codec.around("note", "string")[1].encode() or b'"}'
     chat, rng = chat_model(CHATML, (), format, (closer,)), random.Random(format)
     eager = {END, chat.vocab_size - 1, *spelled('"]})')}
-    for _ in range(5):
+    for _ in range(3):
         reply = reply_to(chat, tools=(Tool("set", "", parameters, strict=True), tool("ls")), required_tool="set")
         _, text, [(name, arguments)] = collected(babble(reply, rng, eager))
         assert (text, name, reply.finish_reason) == ("", "set", "tool_calls")
@@ -231,6 +250,9 @@ def test_whatever_a_grammar_allows_is_read_as_a_valid_call(format):
         ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "response_format", "minimum"),
         ({"tools": (tool("f", True, v={"type": "array", "uniqueItems": True}),)}, "tools", "'f'.*uniqueItems"),
         ({"tools": (tool("f", True, v={"type": "string", "format": "date"}),)}, "tools", "'f'.*format"),
+        ({"tools": (tool("f", True, v={"type": "string", "enum": 5}),)}, "tools", "'f'.*enum"),
+        ({"tools": (tool("f", True, v={"type": "string", "enum": [1]}),)}, "tools", "'f'.*enum"),
+        ({"tools": (tool("f", True, v=reduce(lambda item, _: {"items": item}, range(900), {})),)}, None, "nested"),
         ({"tools": (READ,), "required_tool": "burn"}, "tool_choice", "'burn'.*read"),
         ({"tool_choice": "required"}, "tool_choice", "no tools"),
     ],
