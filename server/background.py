@@ -22,6 +22,7 @@ _NUM_TRIES = 10
 
 def running() -> tuple[Client, dict[str, Any]] | None:
     """The engine and who it is. An engine that is still starting is waited for."""
+    _refuse_if_suspended()
     client = Client(address.socket_path())
     try:
         return client, client.get("/omlx/identity")
@@ -82,10 +83,24 @@ def starting() -> BinaryIO:
 
 
 def await_exit() -> BinaryIO:
-    """Wait until no engine lives, and take its lock."""
+    """Wait until no engine lives, and take its lock. A server in a terminal then writes its process id there."""
     held = address.lock("engine", wait=True)
     assert held
+    held.truncate(0)
     return held
+
+
+def _refuse_if_suspended() -> None:
+    """After Ctrl-Z a server's socket still takes connections, and never answers them."""
+    try:
+        pid = int((paths.state_dir() / "engine.lock").read_bytes())
+    except (OSError, ValueError):
+        return
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        if psutil.Process(pid).status() == psutil.STATUS_STOPPED:
+            raise OmlxError(f"`omlx serve` is suspended. Resume it with `fg` in its terminal, or `kill -CONT {pid}`.")
 
 
 def _mismatch(identity: Mapping[str, Any], chosen: Mapping[str, Choice], for_agent: bool) -> str | None:

@@ -119,7 +119,10 @@ def take_over(tell: Callable[[str], None]) -> Iterator[list[socket.socket]]:
                 if found:
                     tell("Taking over from the background engine once it is idle.")
                     background.request_stop(found[0], when_idle=True)
-                held.enter_context(background.await_exit())
+                engine_lock = held.enter_context(background.await_exit())
+                held.callback(engine_lock.truncate, 0)
+                with contextlib.suppress(OSError):
+                    os.write(engine_lock.fileno(), b"%d" % os.getpid())
                 listeners.append(held.enter_context(address.listen(address.socket_path())))
         yield listeners
 

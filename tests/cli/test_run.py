@@ -147,6 +147,12 @@ def test_serve_takes_over_is_never_replaced_and_drains_on_sigterm(tiny):
         assert cached(ask(tiny(), words(100), "--max-tokens", 1)) > 100
         refused = omlx("run", tiny(), "hi", "--no-cache")
         assert (refused.returncode, "--no-cache" in refused.stderr, "--local" in refused.stderr) == (1, True, True)
+        server.send_signal(signal.SIGSTOP)
+        try:
+            suspended = omlx("run", tiny(), "hi")
+        finally:
+            server.send_signal(signal.SIGCONT)
+        assert (suspended.returncode, f"kill -CONT {server.pid}" in suspended.stderr) == (1, True)
         taken = omlx("serve", "--port", engine()["url"].rpartition(":")[2])
         assert (taken.returncode, "--port" in taken.stderr) == (1, True)
         with ThreadPoolExecutor() as pool:
