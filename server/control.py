@@ -1,18 +1,16 @@
 """The routes that act on a running engine: cancel a request, pin or unload a model, and prune the cache."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from starlette.background import BackgroundTask
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from omlx.core.cache import housekeeping, origins
 from omlx.core.engine.engine import Engine
 from omlx.core.engine.request import Model
-from omlx.core.errors import InvalidRequest, Unavailable
+from omlx.core.errors import InvalidRequest
 from omlx.core.settings import Settings
 from omlx.server.wire import Body, Json, is_owner, read_body, service_of
 
@@ -20,8 +18,6 @@ if TYPE_CHECKING:
     from omlx.core.engine.loop import Loop
 
 T = TypeVar("T")
-
-_RETRY_SECONDS = 0.1
 
 
 class Cancel(Body):
@@ -54,11 +50,7 @@ async def pin(http: Request) -> Json:
     """A pinned model stays loaded when it is idle and when memory is short. Pinning calls off a pending unload."""
     body = await read_body(http, Pin)
     model = await _loaded(http, body.model)
-
-    def apply(loop: "Loop") -> None:
-        model.pinned = body.pinned
-
-    await _call(service_of(http).engine, apply)
+    await _call(service_of(http).engine, lambda loop: _hold(loop, model, body.pinned, is_leaving=False))
     return Json({"model": model.info.name, "pinned": body.pinned})
 
 
@@ -67,18 +59,14 @@ async def unload(http: Request) -> Json:
     body, engine = await read_body(http, Unload), service_of(http).engine
     model = await _loaded(http, body.model)
 
-    def begin(loop: "Loop") -> tuple[int, BackgroundTask | None]:
-        model.pinned, later = False, None
-        if not (num_users := _num_users(loop, model)):
-            loop.pool.unload(model)
-        elif model.idle_timeout:
-            later = BackgroundTask(_unload_later, engine, model, model.idle_timeout)
-            model.idle_timeout = 0
-        return num_users, later
+    def begin(loop: "Loop") -> int:
+        _hold(loop, model, pinned=False, is_leaving=True)
+        loop.pool.expire(loop.scheduler.wanted_models)
+        return sum(work.model is model for work in (*loop.scheduler.requests, *loop.scheduler.jobs))
 
-    num_users, later = await _call(engine, begin)
-    reply = {"model": model.info.name, "status": "unloading" if num_users else "unloaded", "num_requests": num_users}
-    return Json(reply, background=later)
+    num_users = await _call(engine, begin)
+    status = "unloading" if num_users else "unloaded"
+    return Json({"model": model.info.name, "status": status, "num_requests": num_users})
 
 
 async def prune(http: Request) -> Json:
@@ -98,25 +86,10 @@ async def _loaded(http: Request, name: str) -> Model:
     return await run_in_threadpool(service_of(http).library.find_loaded, name, is_owner(http))
 
 
-def _num_users(loop: "Loop", model: Model) -> int:
-    scheduler = loop.scheduler
-    return sum(r.model is model for r in scheduler.requests) + sum(job.model is model for job in scheduler.jobs)
-
-
-async def _unload_later(engine: Engine, model: Model, idle_timeout: float) -> None:
-    """The pool alone would wait for the whole engine to be idle. The model's next load gets its timeout back."""
-
-    def attempt(loop: "Loop") -> bool:
-        if model in loop.pool.loaded and not model.pinned:
-            if _num_users(loop, model):
-                return False
-            loop.pool.unload(model)
-        model.idle_timeout = model.idle_timeout or idle_timeout
-        return True
-
-    with contextlib.suppress(Unavailable):
-        while not await _call(engine, attempt):
-            await asyncio.sleep(_RETRY_SECONDS)
+def _hold(loop: "Loop", model: Model, pinned: bool, is_leaving: bool) -> None:
+    model.pinned = pinned
+    if loaded := loop.pool.loaded.get(model):
+        loaded.is_leaving = is_leaving
 
 
 def _prune(settings: Settings, dry_run: bool) -> housekeeping.Freed:

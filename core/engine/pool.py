@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 class Loaded:
     worker: Any
     used: float = field(default_factory=time.monotonic)
+    # It goes as soon as nothing wants it, whatever its timeout.
+    is_leaving: bool = False
 
 
 class Pool:
@@ -85,7 +87,7 @@ class Pool:
 
     def expire(self, busy: set[Model]) -> None:
         for model in self.idle(busy):
-            if time.monotonic() - self.loaded[model].used > model.idle_timeout:
+            if self.loaded[model].is_leaving or time.monotonic() - self.loaded[model].used > model.idle_timeout:
                 self.unload(model)
 
     def _build(self, info: ModelInfo) -> tuple[nn.Module, str]:

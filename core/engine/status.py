@@ -29,7 +29,7 @@ def snapshot(engine: Engine) -> dict[str, Any]:
                 "weight_bytes": model.footprint.weights,
                 "context_window": model.window,
                 "pinned": model.pinned,
-                "unloading": not (model.idle_timeout or model.pinned),
+                "unloading": not model.pinned and (loaded.is_leaving or not model.idle_timeout),
                 "idle_seconds": time.monotonic() - loaded.used,
                 "num_requests": sum(request.model is model for request in requests),
             }
