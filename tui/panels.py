@@ -61,6 +61,8 @@ class Panel(Widget):
                 self.refresh(Region(0, y, self._width, 1))
 
     def on_resize(self) -> None:
+        # A line that has not changed was still cut to the old width.
+        self._lines = ()
         self.redraw()
 
     def render_line(self, y: int) -> Strip:

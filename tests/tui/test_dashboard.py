@@ -159,7 +159,7 @@ async def test_it_waits_for_an_engine_and_outlives_it():
         for _ in range(2):
             with on_the_socket() as lifecycle:
                 last_active = lifecycle.last_active
-                assert (await sees(pilot, r"\* live", "Requests")).isascii()
+                assert (await sees(pilot, r"\* live", "No requests yet", "No model is loaded")).isascii()
                 assert lifecycle.last_active == last_active
             await sees(pilot, "stale for .* No engine is running", "Requests")
 
