@@ -15,6 +15,8 @@ from omlx.server.wire import Body, Effort, Stops, Tagged
 
 # Claude Code's notes to its vendor. They change between requests, and would cost all the tokens after them.
 _TELEMETRY = re.compile(r"\Ax-anthropic-billing-header:.*\n?|\n{0,2}<total_tokens>\d+ tokens left</total_tokens>\s*\Z")
+# How its system text opens: with that note, or when that is switched off, with one of its two introductions.
+_CLAUDE_CODE = ("x-anthropic-billing-header:", "You are Claude Code, ", "You are a Claude agent, built on ")
 # Tools that Anthropic's servers run. No client waits for a call to one, so they are hints.
 _SERVER_RUN = ("web_search", "web_fetch", "code_execution", "tool_search_tool", "mcp_toolset", "advisor", "wait")
 
@@ -110,7 +112,7 @@ class CountRequest(Body):
     def conversation(self) -> Conversation:
         tools, transcript = self._tools(), Transcript()
         _add_system(transcript, self.system, "system", tools)
-        for number, message in _in_order(self.messages):
+        for number, message in self._in_order():
             add = {"system": _add_system, "user": _add_user, "assistant": _add_assistant}[message.role]
             add(transcript, message.content, f"messages[{number}].content", tools)
         choice, config = self.tool_choice or ToolChoice(type="auto"), self.output_config or OutputConfig()
@@ -126,6 +128,18 @@ class CountRequest(Body):
             if thinking
             else Thinking(effort=config.effort),
         )
+
+    def _in_order(self) -> list[tuple[int, WireMessage]]:
+        """Every message keeps its place, but for the system text that Claude Code sends after its first question.
+
+        That describes its environment, in thousands of tokens that the sessions in a folder share if it goes first.
+        """
+        numbered = list(enumerate(self.messages))
+        is_claude_code = any(part.text.startswith(_CLAUDE_CODE) for part in _parts(self.system)[:1])
+        roles = [message.role for message in self.messages[:2]]
+        if is_claude_code and roles == ["user", "system"] and _is_text(self.messages[1].content):
+            numbered[:2] = numbered[1], numbered[0]
+        return numbered
 
     def _tools(self) -> dict[str, Tool]:
         declared = {f"tools[{number}]": tool for number, tool in enumerate(self.tools or ())}
@@ -161,17 +175,6 @@ class MessagesRequest(CountRequest):
 
 Content = str | list[Part] | Part | None
 Tools = Mapping[str, Tool]
-
-
-def _in_order(messages: list[WireMessage]) -> list[tuple[int, WireMessage]]:
-    """System text that directly follows the first question goes ahead of it.
-
-    Claude Code describes its environment there, in thousands of tokens that every session in a folder would share.
-    """
-    numbered = list(enumerate(messages))
-    if [message.role for message in messages[:2]] == ["user", "system"] and _is_text(messages[1].content):
-        numbered[:2] = numbered[1], numbered[0]
-    return numbered
 
 
 def _is_text(content: Content) -> bool:

@@ -87,13 +87,25 @@ def test_a_system_message_stays_in_its_place(prompt_of):
     assert after.tokens[: after.spans[-1].start] == before.tokens[: after.spans[-1].start]
 
 
-def test_sessions_share_the_system_text_that_follows_their_first_question(prompt_of):
+@pytest.mark.parametrize(
+    ("start", "is_moved"),
+    [
+        ("x-anthropic-billing-header: cc_version=1;", True),
+        ("You are Claude Code, a tool.", True),
+        ("You are a Claude agent, built on a kit.", True),
+        ("You are Claude.", False),
+        ("Never say: You are Claude Code, a tool.", False),
+    ],
+)
+def test_only_claude_codes_system_text_goes_ahead_of_the_first_question(prompt_of, start, is_moved):
     def opening(question, *later):
         messages = [*turns(question), {"role": "system", "content": "The folder is /src."}, *later]
-        return prompt_of(MESSAGES, MESSAGES.body("thinker") | {"system": "Be brief.", "messages": messages})
+        body = {"system": [text(start), text("Be brief.")], "messages": messages}
+        return prompt_of(MESSAGES, MESSAGES.body("plain", max_tokens=1) | body)
 
     first, second = opening("One"), opening("Other", *turns("", "Two", "Three")[1:])
-    assert "Be brief.\n\nThe folder is /src." in first.text
+    assert (first.text.index("/src") < first.text.index("One")) == is_moved
+    assert (second.text.index("/src") < second.text.index("Other")) == is_moved
     assert first.tokens[: first.system_end] == second.tokens[: second.system_end]
 
 
