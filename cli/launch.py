@@ -1,11 +1,11 @@
 """omlx launch"""
 
 import contextlib
-import dataclasses
 import os
 import shlex
 import shutil
 import signal
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import quote
@@ -15,16 +15,17 @@ import psutil
 
 from omlx.cli.agents import AGENTS, Setup, Target
 from omlx.cli.engine import warn_if_slow
-from omlx.cli.fetch import ensure_model, total_memory
+from omlx.cli.fetch import ensure_model, find_model
 from omlx.cli.options import ENGINE_SETTINGS, current_choices, with_settings
 from omlx.cli.output import note, write
-from omlx.core import paths
+from omlx.cli.show import measure
+from omlx.core import model_settings, paths
 from omlx.core.errors import OmlxError
-from omlx.core.models.find import discover, find
+from omlx.core.models.find import discover
 from omlx.core.models.info import ModelInfo
 from omlx.core.settings import Settings
 from omlx.server import background
-from omlx.server.client import Client
+from omlx.server.client import Client, Refused
 
 # Agents insist on a key, even for a server that wants none.
 _NO_KEY = "omlx"
@@ -33,7 +34,7 @@ _NO_KEY = "omlx"
 @click.command(short_help="Run a coding agent on a local model.")
 @click.argument("agent", type=click.Choice(list(AGENTS)))
 @click.argument("arguments", nargs=-1, metavar="[-- ARGS]")
-@click.option("-m", "--model", metavar="MODEL", help="Default: the server's default, or the only chat model on disk.")
+@click.option("-m", "--model", metavar="MODEL", help="Default: the default model, or the only chat model on disk.")
 @click.option("--print", "only_print", is_flag=True, help="Print the set-up as shell commands, and run nothing.")
 @with_settings("api_key", *(name for name in ENGINE_SETTINGS if name != "keepalive"))
 def launch(agent: str, arguments: tuple[str, ...], model: str | None, only_print: bool, settings: Settings) -> None:
@@ -72,7 +73,7 @@ def _planned(model: str | None, settings: Settings) -> Target:
     info = _on_disk(model, settings, may_download=False)
     note(f"No `omlx serve` is running. Start one with: {shlex.join(['omlx', 'serve', str(info.path)])}")
     url = _reachable(f"http://{f'[{settings.host}]' if ':' in settings.host else settings.host}:{settings.port}")
-    return Target(url, settings.api_key or _NO_KEY, info.name, _measure_window(info, settings), folder)
+    return Target(url, settings.api_key or _NO_KEY, info.name, measure(info, settings)["context_window"], folder)
 
 
 def _server() -> tuple[Client, dict[str, Any]] | None:
@@ -90,12 +91,9 @@ def _known_to_server(model: str | None, server: tuple[Client, dict[str, Any]] | 
 
 
 def _on_disk(model: str | None, settings: Settings, may_download: bool) -> ModelInfo:
-    if not model:
+    if not (name := model or model_settings.read().target("default")):
         return _only_chat_model(settings)
-    if may_download:
-        info = ensure_model(model, settings)
-    else:
-        info = find(model, settings.model_dir, allow_path=True, memory=total_memory)
+    info = (ensure_model if may_download else find_model)(name, settings)
     if info.kind != "chat":
         raise OmlxError(f"{info.name!r} is not a chat model. Name another with --model.")
     return info
@@ -114,8 +112,8 @@ def _target(url: str, model: str, settings: Settings, folder: Path) -> Target:
     url = _reachable(url)
     try:
         card = Client(url, settings.api_key).get(f"/v1/models/{quote(model)}")
-    except OmlxError as error:
-        if "API key" not in str(error):
+    except Refused as error:
+        if error.status != HTTPStatus.UNAUTHORIZED:
             raise
         raise OmlxError(f"The server at {url} wants its key. Pass it with --api-key, or set OMLX_API_KEY.") from None
     return Target(url, settings.api_key or _NO_KEY, card["id"], card["context_length"], folder)
@@ -123,16 +121,6 @@ def _target(url: str, model: str, settings: Settings, folder: Path) -> Target:
 
 def _reachable(url: str) -> str:
     return url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-
-
-def _measure_window(info: ModelInfo, settings: Settings) -> int:
-    from omlx.core.engine.service import Service
-
-    service = Service(dataclasses.replace(settings, no_cache=True, no_wire=True))
-    try:
-        return service.library.describe(info).model.window
-    finally:
-        service.stop()
 
 
 def _own_folder() -> Path:

@@ -25,14 +25,15 @@ def show(model: str, settings: Settings, as_json: bool) -> None:
 
     Describe MODEL without loading its weights. The window is what a server with these settings advertises.
     """
-    facts = _measure(find_model(model, settings), settings)
+    facts = measure(find_model(model, settings), settings)
     if as_json:
         print_json(facts)
     else:
         print_facts({name: text for name, text in _in_words(facts).items() if text})
 
 
-def _measure(info: ModelInfo, settings: Settings) -> dict[str, Any]:
+def measure(info: ModelInfo, settings: Settings) -> dict[str, Any]:
+    """What a server with these settings would make of the model."""
     from omlx.core.engine.service import Service
 
     service = Service(dataclasses.replace(settings, no_cache=True, no_wire=True))

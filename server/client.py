@@ -18,8 +18,16 @@ class Unreachable(OmlxError):
     """No engine took the request, so it is safe to send again."""
 
 
+class Refused(OmlxError):
+    """The server's own words, and its HTTP status."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class Client:
-    """Speaks to a Unix socket, or to an http(s) URL. A refusal is raised as an OmlxError with the server's words."""
+    """Speaks to a Unix socket, or to an http(s) URL."""
 
     def __init__(self, target: Path | str, api_key: str | None = None, timeout: float | None = None) -> None:
         self._target = target
@@ -60,7 +68,7 @@ class Client:
         with closing(connection), closing(response):
             try:
                 if response.status >= 400:
-                    raise OmlxError(_complaint(response))
+                    raise Refused(_complaint(response), response.status)
                 yield response
             except (OSError, orjson.JSONDecodeError, http.client.HTTPException) as error:
                 where = f"Its log is {paths.log_file()}." if isinstance(self._target, Path) else "See its log."

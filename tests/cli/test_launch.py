@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -113,7 +114,8 @@ def test_a_background_engine_gives_way_to_one_with_a_port_and_a_key(model, monke
         seen = turn(agent)
         assert seen["reply"] == "Ready to help."
         assert seen["no_proxy"].split(",")[:2] == ["example.test", "127.0.0.1"]
-        assert omlx("launch", "pi", "--api-key", "wrong").returncode == 1
+        wrong = omlx("launch", "pi", "--api-key", "wrong")
+        assert wrong.returncode == 1 and "--api-key" in wrong.stderr
         assert omlx("run", model, "Hi").stdout == "Ready to help.\n"
         assert turn(agent) == seen
 
@@ -126,6 +128,13 @@ def test_printing_starts_nothing_and_downloads_nothing(model, home, monkeypatch)
     missing = omlx("launch", "pi", "--model", "nobody/nothing", "--hf-endpoint", "http://127.0.0.1:1", "--print")
     assert missing.returncode == 1 and "127.0.0.1:1" not in missing.stderr
     assert not [file for file in home.rglob("*") if file.is_file()]
+
+
+@pytest.mark.parametrize("alias", ["mine", "default"])
+def test_an_alias_names_the_model(model, alias):
+    assert omlx("alias", alias, model).returncode == 0
+    done = omlx("launch", "codex", "--print", *(["--model", alias] if alias != "default" else []))
+    assert f"model={json.dumps(NAME, ensure_ascii=False)}" in shlex.split(done.stdout), done.stderr
 
 
 def test_what_is_missing_is_named_before_a_server_starts(model, tiny, home, monkeypatch):
