@@ -24,6 +24,8 @@ class Tokenize(ChatRequest):
         given = [text for text in (self.prompt, self.content) if text is not None]
         if len(given) + bool(self.messages) != 1:
             raise InvalidRequest("Send either prompt or messages.", "prompt")
+        if given and self.add_special_tokens is False:
+            raise InvalidRequest("add_special_tokens: raw text always gets them. Leave it out.", "add_special_tokens")
         return given[0] if given else self.conversation()
 
 

@@ -58,6 +58,14 @@ class Tagged(Body):
         return self
 
 
+class WireThinking(Body):
+    """Anthropic's switch, which several servers also take in Chat Completions."""
+
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Annotated[int, Field(ge=0)] | None = None
+    display: str | None = None
+
+
 B = TypeVar("B", bound=Body)
 
 

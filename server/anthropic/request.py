@@ -10,8 +10,9 @@ from pydantic import Field
 from omlx.core.chat.conversation import Conversation, Thinking, Tool, ToolCall
 from omlx.core.engine.service import Query
 from omlx.core.errors import InvalidRequest
+from omlx.server.extensions import Generating
 from omlx.server.transcript import Attachment, Piece, Transcript, introduce, unseal
-from omlx.server.wire import Body, Effort, Stops, Tagged
+from omlx.server.wire import Body, Effort, Stops, Tagged, WireThinking
 
 # Claude Code's notes to its vendor. They change between requests, and would cost all the tokens after them.
 _TELEMETRY = re.compile(r"\Ax-anthropic-billing-header:.*\n?|\n{0,2}<total_tokens>\d+ tokens left</total_tokens>\s*\Z")
@@ -81,12 +82,6 @@ class ToolChoice(Tagged):
     disable_parallel_tool_use: bool | None = None
 
 
-class WireThinking(Body):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: Annotated[int, Field(ge=0)] | None = None
-    display: str | None = None
-
-
 class Format(Body):
     type: Literal["json_schema"]
     schema_: dict[str, Any] = Field(alias="schema")
@@ -153,8 +148,8 @@ class CountRequest(Body):
         return {tool.name: tool for tool in tools if tool}
 
 
-class MessagesRequest(CountRequest):
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+class MessagesRequest(CountRequest, Generating):
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
     stream: bool | None = None
     stop_sequences: Stops | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None

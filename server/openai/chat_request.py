@@ -8,9 +8,9 @@ from pydantic import Field
 from omlx.core.chat.conversation import Conversation, Message, Thinking, Tool, ToolCall
 from omlx.core.engine.service import Query
 from omlx.core.errors import InvalidRequest
-from omlx.server.openai.common import Generation, Part, pieces_of
+from omlx.server.openai.common import Generation, Part, ReasoningOptions, pieces_of
 from omlx.server.transcript import Transcript
-from omlx.server.wire import Body, Effort
+from omlx.server.wire import Body, Effort, WireThinking
 
 
 class CalledFunction(Body):
@@ -53,6 +53,13 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
 
+class Reasoning(ReasoningOptions):
+    """OpenRouter's form."""
+
+    enabled: bool | None = None
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+
+
 class ChatRequest(Generation):
     messages: Annotated[list[WireMessage], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -63,24 +70,24 @@ class ChatRequest(Generation):
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
     reasoning_effort: Effort | None = None
+    reasoning: Reasoning | None = None
+    thinking: WireThinking | None = None
     enable_thinking: bool | None = None
     thinking_budget: Annotated[int, Field(ge=0)] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     mcp: bool | None = None
-    functions: list[Any] | None = None
-    continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
     modalities: list[Literal["text"]] | None = None
 
     def query(self) -> Query:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-        self.refuse("functions", "It is the retired form of tools. Send tools instead.")
-        self.refuse("continue_final_message", "Send the prompt as text to /v1/completions.")
         sampling = self.sampling((self.top_logprobs or 0) if self.logprobs else None)
         max_tokens = self.max_completion_tokens or self.max_tokens
         return Query(self.model or "", self.conversation(), max_tokens, sampling, self.stops(), self.n or 1)
 
     def conversation(self) -> Conversation:
+        self.refuse("add_special_tokens", "The chat template writes all that the model needs.")
         functions = [tool.function for tool in self.tools or ()]
         choice, options = self.tool_choice, dict(self.chat_template_kwargs or {})
         return Conversation(
@@ -104,10 +111,14 @@ class ChatRequest(Generation):
         return self.response_format.json_schema.schema_
 
     def _thinking(self, template_switch: object) -> Thinking:
-        enabled = template_switch if isinstance(template_switch, bool) else self.enable_thinking
-        if self.reasoning_effort == "none":
+        """Of several spellings, the first that is given counts."""
+        reasoning, thinking = self.reasoning or Reasoning(), self.thinking
+        if (effort := self.reasoning_effort or reasoning.effort) == "none":
             return Thinking(enabled=False)
-        return Thinking(enabled, self.reasoning_effort, self.thinking_budget)
+        switches = (template_switch, self.enable_thinking, reasoning.enabled, thinking and thinking.type != "disabled")
+        budgets = (self.thinking_budget, reasoning.max_tokens, thinking and thinking.budget_tokens)
+        enabled = next((each for each in switches if isinstance(each, bool)), None)
+        return Thinking(enabled, effort, next((each for each in budgets if isinstance(each, int)), None))
 
 
 def _messages(messages: list[WireMessage]) -> tuple[Message, ...]:

@@ -7,8 +7,9 @@ from pydantic import Field, StringConstraints
 
 from omlx.core.engine.events import Logprob, Usage
 from omlx.core.errors import ContextOverflow, InvalidRequest, ModelNotFound
+from omlx.server.extensions import Generating
 from omlx.server.transcript import Attachment, Piece
-from omlx.server.wire import Body, Refusal, Stop, Stops, Tagged, message_of, status_of
+from omlx.server.wire import Body, Effort, Refusal, Stop, Stops, Tagged, message_of, status_of
 
 if TYPE_CHECKING:
     from omlx.core.chat.model import ChatModel
@@ -35,7 +36,7 @@ def pieces_of(content: str | list[Part] | None, field: str) -> list[Piece]:
     return [Attachment(content[at].type, f"{field}[{at}]") if text is None else text for at, text in enumerate(texts)]
 
 
-class Sampled(Body):
+class Sampled(Generating):
     """The fields of every request that generates, with those that local servers add."""
 
     model: str | None = None
@@ -59,6 +60,10 @@ class Sampled(Body):
             "logit_bias": bias,
             "logprobs": logprobs,
         }
+
+
+class ReasoningOptions(Body):
+    effort: Effort | None = None
 
 
 class StreamOptions(Body):

@@ -9,10 +9,10 @@ from pydantic import Field
 from omlx.core.chat.conversation import Conversation, Thinking, ToolCall
 from omlx.core.engine.service import Query
 from omlx.core.errors import InvalidRequest
-from omlx.server.openai.common import Part, Sampled, pieces_of
+from omlx.server.openai.common import Part, ReasoningOptions, Sampled, pieces_of
 from omlx.server.openai.responses_tools import SEARCH, Declared, WireTool, declare, flat_name
 from omlx.server.transcript import Transcript, introduce, unseal
-from omlx.server.wire import Body, Effort, Tagged
+from omlx.server.wire import Body, Tagged
 
 # Records of what OpenAI's servers did, which mean nothing to this model.
 _SERVER_RUN = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp_")
@@ -58,10 +58,6 @@ class Format(Tagged):
 
 class TextOptions(Body):
     format: Format | None = None
-
-
-class ReasoningOptions(Body):
-    effort: Effort | None = None
 
 
 class ResponsesRequest(Sampled):

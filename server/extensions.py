@@ -1,0 +1,73 @@
+"""Fields that change the output on other servers, or in another protocol. A route that lacks one refuses it."""
+
+from typing import Any
+
+from pydantic import model_validator
+
+from omlx.core.errors import InvalidRequest
+from omlx.server.wire import Body
+
+# By the advice for each, its values that ask for nothing. Chat front ends send those with every request.
+_FIELDS: dict[str, dict[str, tuple[object, ...]]] = {
+    "Give a JSON schema in response_format, text.format or output_config.format.": dict.fromkeys(
+        (
+            *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "structural_tag"),
+            *("grammar", "json_schema", "regex", "ebnf"),
+        ),
+        (),
+    ),
+    "Give stop strings. They are left out of the reply.": {
+        "stop_token_ids": (),
+        "stop_regex": (),
+        "include_stop_str_in_output": (False,),
+        "no_stop_trim": (False,),
+    },
+    "Use logit_bias.": {"min_tokens": (0,), "ignore_eos": (False,), "bad_words": (), "allowed_token_ids": ()},
+    "Send the prompt as text to /v1/completions.": {
+        "continue_final_message": (False,),
+        "add_generation_prompt": (True,),
+        "chat_template": (),
+        "documents": (),
+        "echo": (False,),
+    },
+    "Send the prompt to /v1/completions as token ids.": {"add_special_tokens": (True,)},
+    "Shorten the prompt yourself: omlx never cuts one.": {"truncate_prompt_tokens": ()},
+    "Fuse the adapter into a model of its own.": {"adapters": (), "lora": (), "lora_path": ()},
+    "Use temperature, top_p, top_k, min_p or a penalty.": {
+        **dict.fromkeys(("typical_p", "tfs_z", "length_penalty"), (1,)),
+        **dict.fromkeys(("top_a", "xtc_probability", "dry_multiplier", "dynatemp_range"), (0,)),
+        **dict.fromkeys(("mirostat", "mirostat_mode", "no_repeat_ngram_size", "use_beam_search"), (0,)),
+        "top_n_sigma": (0, -1),
+    },
+    "Use repetition_penalty, which looks at the whole context.": {
+        "repeat_penalty": (1,),
+        "repeat_last_n": (-1,),
+        **dict.fromkeys(("repetition_context_size", "presence_context_size", "frequency_context_size"), ()),
+    },
+    "Use max_tokens, or max_output_tokens in /v1/responses.": {
+        **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"), ()),
+        **dict.fromkeys(("n_predict", "num_predict"), (-1,)),
+    },
+    "Send tools instead.": {"functions": ()},
+    "Ask for n choices with logprobs, and pick one.": {"best_of": (1,)},
+    "Use /v1/chat/completions, which has it.": {
+        **dict.fromkeys(("stop", "seed", "logit_bias", "chat_template_kwargs"), ()),
+        **dict.fromkeys(("enable_thinking", "thinking_budget", "reasoning_effort", "reasoning", "thinking"), ()),
+        **dict.fromkeys(("min_p", "presence_penalty", "frequency_penalty"), (0,)),
+        **dict.fromkeys(("n", "repetition_penalty"), (1,)),
+        "response_format": ({"type": "text"},),
+    },
+}
+
+
+class Generating(Body):
+    """A request for a reply."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_what_it_lacks(cls, data: dict[str, Any]) -> dict[str, Any]:
+        for advice, fields in _FIELDS.items():
+            for name, idle in fields.items():
+                if name not in cls.model_fields and data.get(name) not in (None, "", [], {}, *idle):
+                    raise InvalidRequest(f"{name}: omlx does not support this here. {advice}", name)
+        return data
