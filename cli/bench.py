@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from omlx.cli.engine import warn_if_slow
-from omlx.cli.fetch import ensure_model
+from omlx.cli.fetch import ensure_chat_model
 from omlx.cli.options import ENGINE_SETTINGS, Parsed, current_choices, given_flags, json_option, with_settings
 from omlx.cli.output import note, print_json
 from omlx.core.errors import OmlxError
@@ -110,7 +110,7 @@ def _own(model: str | None, settings: Settings, stack: contextlib.ExitStack) -> 
     from omlx.cli.benchmark.timer import Timer
 
     model = model or _smallest_model(settings)
-    info = ensure_model(model, settings)
+    info = ensure_chat_model(model, settings)
     warn_if_slow()
     if held := sum(loaded["weight_bytes"] for loaded in (checks.running_engine() or {}).get("models", ())):
         note(f"Another engine holds {format_size(held)} of models, which may slow this one. `omlx stop` ends it.")

@@ -11,7 +11,7 @@ from omlx.cli.answer import Answer, report
 from omlx.cli.conversations import Conversation
 from omlx.cli.dialogue import OPTIONS, Dialogue
 from omlx.cli.editor import editor, unquoted
-from omlx.cli.fetch import ensure_model
+from omlx.cli.fetch import ensure_chat_model
 from omlx.cli.markdown import markdown_display
 from omlx.cli.output import note, print_facts, printable
 from omlx.core.errors import OmlxError
@@ -107,9 +107,7 @@ class Chat:
 
     def _model(self, name: str) -> None:
         if name:
-            model = ensure_model(name, self._settings)
-            if model.kind != "chat":
-                raise OmlxError(f"{model.name} is not a chat model. `omlx ls` gives each model's kind.")
+            model = ensure_chat_model(name, self._settings)
             self._dialogue.engine.load(model)
             self._dialogue.model = model
             self._dialogue.save()

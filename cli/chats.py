@@ -1,6 +1,5 @@
 """`omlx chats`: list and remove stored conversations."""
 
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import click
 
 from omlx.cli import conversations
 from omlx.cli.options import json_option
-from omlx.cli.output import note, print_json, print_table
+from omlx.cli.output import confirm, note, print_json, print_table
 from omlx.core.errors import NotFound, OmlxError
 from omlx.core.units import format_duration
 
@@ -38,37 +37,30 @@ def chats(ctx: click.Context, as_json: bool) -> None:
 
 
 @chats.command(short_help="Remove conversations.")
-@click.argument("ids", metavar="[ID]...", nargs=-1)
+@click.argument("chat_ids", metavar="[ID]...", nargs=-1)
 @click.option("--all", "everything", is_flag=True, help="Remove all of them, and the history of the chat's prompt.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask before removing all.")
 @json_option
-def rm(ids: tuple[str, ...], everything: bool, yes: bool, as_json: bool) -> None:
+def rm(chat_ids: tuple[str, ...], everything: bool, yes: bool, as_json: bool) -> None:
     """\b
     omlx chats rm 20260301-091500-3fa2c1
     omlx chats rm --all
 
     Remove conversations by the ids that `omlx chats` shows. Their tokens stay in the cache until `omlx cache clear`.
     """
-    if bool(ids) == everything:
+    if bool(chat_ids) == everything:
         raise click.UsageError("Give the ids that `omlx chats` shows, or --all.")
     stored = {file.stem: file for file in conversations.files()}
-    if unknown := [id for id in ids if id not in stored]:
+    if unknown := [id for id in chat_ids if id not in stored]:
         raise NotFound(f"There is no conversation {unknown[0]!r}, so nothing was removed. `omlx chats` lists them.")
     if everything and not yes:
-        _confirm(len(stored))
-    doomed = list(dict.fromkeys(ids) or stored)
+        confirm(f"Remove all conversations ({len(stored)}) and the prompt's history?")
+    doomed = list(dict.fromkeys(chat_ids) or stored)
     conversations.remove([stored[id] for id in doomed] + [conversations.history_file()] * everything)
     if as_json:
         print_json({"removed": doomed})
     else:
         note(f"Removed {len(doomed)} of {len(stored)} conversations.")
-
-
-def _confirm(count: int) -> None:
-    if not sys.stdin.isatty():
-        raise click.UsageError("There is no terminal to ask on. Add --yes to remove them all.")
-    if not click.confirm(f"Remove all conversations ({count}) and the prompt's history?", err=True):
-        raise OmlxError("Nothing was removed.")
 
 
 def _summary(file: Path) -> dict[str, Any]:

@@ -153,9 +153,11 @@ def server(settings: Settings) -> Iterator[Finding]:
     except OmlxError as error:
         yield Finding("fault", "`omlx serve` would refuse to start.", str(error))
         return
-    if (engine.get("url") or "").endswith(f":{settings.port}"):
-        yield Finding("ok", f"omlx is serving at {engine['url']}")
-    elif problem := port_problem(settings):
+    if url := engine.get("url"):
+        yield Finding("ok", f"omlx is serving at {url}")
+    if url and url.endswith(f":{settings.port}"):
+        return
+    if problem := port_problem(settings):
         yield Finding("warning", problem, "Stop what is using it, or run `omlx config set port N`.")
     else:
         yield Finding("ok", f"Port {settings.port} is free")

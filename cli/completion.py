@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import click
 from click.shell_completion import CompletionItem
 
+from omlx.cli import conversations
 from omlx.cli.output import write
-from omlx.cli.survey import survey
+from omlx.cli.survey import OF_A_MODEL, survey
 from omlx.core import model_settings, settings
 from omlx.core.errors import OmlxError
 from omlx.core.models import catalogue, places
@@ -16,71 +18,8 @@ from omlx.core.settings import DECLARATIONS
 
 Completer = Callable[[click.Context, str], list[CompletionItem]]
 
-
 # Click's own scripts mishandle --flag=value, and the one for bash quotes nothing and needs 4.4, where macOS has 3.2.
-_BASH = r"""_omlx_completion() {
-    local line=${COMP_LINE:0:COMP_POINT} index=-1 kind value
-    # bash replaces only what follows a colon.
-    local word=${line##*[ =]} kept=
-    [[ $word == *:* && $2 != *:* ]] && kept=${word%:*}:
-    [[ $line == *[!\\]" " ]] && index=9999
-    COMPREPLY=()
-    compopt +o default 2>/dev/null
-    while IFS=, read -r kind value; do
-        case $kind in
-            plain) printf -v value %q "${value#"$kept"}" && COMPREPLY+=("$value") ;;
-            dir) compopt -o dirnames 2>/dev/null ;;
-            file) compopt -o default 2>/dev/null ;;
-        esac
-    done <<<"$(env COMP_WORDS="$line" COMP_CWORD=$index _OMLX_COMPLETE=bash_complete omlx 2>/dev/null)"
-}
-
-complete -o default -F _omlx_completion omlx
-"""
-
-_ZSH = r"""#compdef omlx
-
-_omlx_completion() {
-    local line="${words[1,CURRENT-1]} $QIPREFIX$PREFIX" kind value about
-    local -a offers answer
-    answer=("${(@f)$(env COMP_WORDS="$line" COMP_CWORD=$((CURRENT-1)) _OMLX_COMPLETE=zsh_complete omlx 2>/dev/null)}")
-    compset -P 1 '--*='
-    for kind value about in "${answer[@]}"; do
-        case $kind in
-            plain) [[ $about == _ ]] && offers+=("${value//:/\\:}") || offers+=("$value:$about") ;;
-            dir) _files -/; return ;;
-            file) _files; return ;;
-        esac
-    done
-    _describe -V omlx offers
-}
-
-compdef _omlx_completion omlx
-# From a folder in fpath, this file is itself called for the first Tab.
-[[ $zsh_eval_context[-1] != loadautofunc ]] || _omlx_completion "$@"
-"""
-
-_FISH = r"""function _omlx_completion
-    set -l line (commandline -cp)
-    set -l word (commandline -ct)
-    set -l flag (string match -r -- '^--[^=]*=' "$word")
-    for offer in (env COMP_WORDS="$line" COMP_CWORD="$word" _OMLX_COMPLETE=fish_complete omlx 2>/dev/null)
-        set -l parts (string split -m 1 , -- $offer)
-        switch $parts[1]
-            case plain
-                printf '%s\n' "$flag"$parts[2]
-            case dir
-                printf '%s\n' "$flag"(__fish_complete_directories $parts[2])
-            case file
-                printf '%s\n' "$flag"(__fish_complete_path $parts[2])
-        end
-    end
-end
-
-complete --command omlx --no-files --arguments '(_omlx_completion)'
-"""
-
-_SCRIPTS = {"bash": _BASH, "zsh": _ZSH, "fish": _FISH}
+_SCRIPTS = {"bash": "omlx.bash", "zsh": "_omlx", "fish": "omlx.fish"}
 
 
 @click.command(short_help="Print a shell's completion script.")
@@ -93,7 +32,7 @@ def completion(shell: str) -> None:
 
     Print the script that completes commands, flags, values and the names of models. zsh needs `compinit` first.
     """
-    write(_SCRIPTS[shell])
+    write((Path(__file__).with_name("completions") / _SCRIPTS[shell]).read_text())
 
 
 def attach(command: click.Command) -> None:
@@ -123,7 +62,9 @@ def _completer(command: click.Command, parameter: click.Parameter) -> Completer 
     if parameter.nargs == -1 and (parameter.metavar or "").startswith("MODEL "):
         return lambda ctx, typed: [] if ctx.params.get(name) else _models(ctx, typed)
     if name == "setting":
-        return lambda ctx, typed: _starting(typed, DECLARATIONS)
+        return lambda ctx, typed: _starting(typed, OF_A_MODEL if ctx.params["model"] else DECLARATIONS)
+    if name == "chat_ids":
+        return lambda ctx, typed: _starting(typed, (file.stem for file in conversations.files()))
     if name == "setting_values":
         return lambda ctx, typed: _values(str(ctx.params["setting"]).replace("-", "_"), ctx, typed)
     if name in DECLARATIONS and DECLARATIONS[name].parse is not settings.switch:

@@ -1,23 +1,20 @@
 """omlx config. It is how a mistake is repaired, so none of it needs the file to be right."""
 
-import dataclasses
 import difflib
 import json
 import os
 import tomllib
-from collections.abc import Collection, MutableMapping
+from collections.abc import MutableMapping
 from typing import Any
 
 import click
 
 from omlx.cli.options import absolute_texts, json_option
 from omlx.cli.output import note, print_json, print_table, write
-from omlx.cli.survey import Survey, survey
+from omlx.cli.survey import OF_A_MODEL, Survey, survey
 from omlx.core import model_settings, paths, settings
 from omlx.core.errors import OmlxError
 from omlx.core.settings import DECLARATIONS, Choice
-
-_OF_A_MODEL = tuple(field.name for field in dataclasses.fields(model_settings.ModelSettings))
 
 _model_option = click.option("--model", metavar="NAME", help='A setting of this model, under [models."NAME"].')
 
@@ -58,7 +55,7 @@ def get(setting: str, model: str | None, as_json: bool) -> None:
 
     Print the value in force: a line for each if there are several, and nothing if there is none. A key is masked.
     """
-    name, found = _name(setting, _OF_A_MODEL if model else DECLARATIONS), survey()
+    name, found = _name(setting, model), survey()
     if model:
         values = [value for key, value in found.models.get(model, {}).items() if _spelling(key) == name]
         facts, lines = {"value": next(iter(values), None)}, list(map(_text, values))
@@ -86,7 +83,7 @@ def set_(setting: str, setting_values: tuple[str, ...], model: str | None) -> No
     """
     from omlx.core.config_file import editing
 
-    name = _name(setting, _OF_A_MODEL if model else DECLARATIONS)
+    name = _name(setting, model)
     value = _model_value(model, name, setting_values) if model else _value(name, setting_values)
     with editing(replacing=None if model else name) as document:
         table = _table(document, model, create=True)
@@ -115,7 +112,7 @@ def unset(setting: str, model: str | None) -> None:
     with editing(replacing=None if model else setting) as document:
         table = _table(document, model, create=False)
         if not (keys := [key for key in table if _spelling(key) == _spelling(setting)]):
-            _name(setting, _OF_A_MODEL if model else DECLARATIONS)
+            _name(setting, model)
         for key in keys:
             del table[key]
     _remind(survey())
@@ -140,13 +137,17 @@ def _spelling(typed: str) -> str:
     return typed.lower().lstrip("-").replace("-", "_").removeprefix("omlx_")
 
 
-def _name(typed: str, names: Collection[str]) -> str:
+def _name(typed: str, model: str | None) -> str:
+    names = OF_A_MODEL if model else DECLARATIONS
     if (name := _spelling(typed)) in names:
         return name
-    if name in _OF_A_MODEL:
+    if name in OF_A_MODEL:
         raise OmlxError(f"{name} is set for each model. Add --model NAME.")
-    nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0]
-    raise OmlxError(f"There is no setting {typed!r}. Did you mean {nearest!r}?")
+    if name in DECLARATIONS:
+        raise OmlxError(f"{name} is set for all models at once. Leave out --model.")
+    near = difflib.get_close_matches(name, names, n=1)
+    hint = f"Did you mean {near[0]!r}?" if near else f"The settings are {', '.join(names)}."
+    raise OmlxError(f"There is no setting {typed!r}. {hint}")
 
 
 def _value(name: str, texts: tuple[str, ...]) -> Any:

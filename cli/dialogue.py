@@ -6,28 +6,42 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import click
-
 from omlx.cli.answer import Answer, Write, ask
 from omlx.cli.conversations import Conversation, Message
 from omlx.cli.engine import Connection
+from omlx.cli.options import Parsed
 from omlx.cli.output import note
 from omlx.core import paths
+from omlx.core.errors import OmlxError
 from omlx.core.models.info import ModelInfo
+from omlx.core.settings import switch
 
 if TYPE_CHECKING:
     from omlx.cli.tools import Tools
 
+
+def _number(kind: type[float], low: float, high: float) -> Parsed:
+    """Click's own ranges let nan through, and crowd the help with their bounds."""
+
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if low <= kind(text) <= high:
+                return kind(text)
+        raise OmlxError(f"{text!r} is not a {'whole ' * (kind is int)}number from {low} to {high}.")
+
+    return Parsed(parse)
+
+
 # What `/set` can change. Each is a field of Chat Completions, where `think` is `enable_thinking`.
-OPTIONS: dict[str, click.ParamType[Any]] = {
-    "temperature": click.FloatRange(0, 2),
-    "top_p": click.FloatRange(0, 1),
-    "top_k": click.IntRange(0, 2**31),
-    "min_p": click.FloatRange(0, 1),
-    "repetition_penalty": click.FloatRange(0.01, 100),
-    "seed": click.IntRange(-(2**63), 2**64 - 1),
-    "max_tokens": click.IntRange(1, 2**31),
-    "think": click.BOOL,
+OPTIONS = {
+    "temperature": _number(float, 0, 2),
+    "top_p": _number(float, 0, 1),
+    "top_k": _number(int, 0, 2**31),
+    "min_p": _number(float, 0, 1),
+    "repetition_penalty": _number(float, 0.01, 100),
+    "seed": _number(int, -(2**63), 2**64 - 1),
+    "max_tokens": _number(int, 1, 2**31),
+    "think": Parsed(switch),
 }
 
 # Opened for each reply. It gives the function that shows the text, if that is shown.

@@ -1,14 +1,13 @@
 """omlx doctor"""
 
 import dataclasses
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import click
 
 from omlx.cli.options import json_option
-from omlx.cli.output import print_json, printable
+from omlx.cli.output import print_json, printable, styled
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
@@ -52,7 +51,6 @@ def _examine() -> Iterator[dict[str, Any]]:
 
 
 def _show(check: str, level: str, message: str, fix: str | None) -> None:
-    mark = f"{level:<8}" if os.environ.get("NO_COLOR") else click.style(f"{level:<8}", fg=_COLOURS[level])
-    click.echo(f"{mark} {check:<8} {message}")
+    click.echo(f"{styled(level.ljust(8), fg=_COLOURS[level])} {check:<8} {message}")
     if fix:
         click.echo(f"{'':<17} Fix: {fix}")

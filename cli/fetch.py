@@ -3,7 +3,7 @@
 import os
 
 from omlx.core import model_settings
-from omlx.core.errors import ModelNotFound
+from omlx.core.errors import ModelNotFound, OmlxError
 from omlx.core.models import catalogue, places
 from omlx.core.models.architectures import Kind
 from omlx.core.models.find import BrokenModel, find, looks_like_path
@@ -35,6 +35,13 @@ def ensure_model(name: str, settings: Settings, kind: Kind = "chat") -> ModelInf
     from omlx.cli.downloading import download
 
     return download(hub_id, settings)
+
+
+def ensure_chat_model(name: str, settings: Settings) -> ModelInfo:
+    """One of another kind is refused before an engine loads it."""
+    if (info := ensure_model(name, settings)).kind != "chat":
+        raise OmlxError(f"{info.name} is not a chat model. `omlx ls` shows each model's kind.")
+    return info
 
 
 def hub_id_for(name: str) -> str | None:

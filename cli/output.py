@@ -9,6 +9,8 @@ from typing import Any
 import click
 import orjson
 
+from omlx.core.errors import OmlxError
+
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -17,10 +19,21 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
+def styled(text: str, **style: Any) -> str:
+    return text if os.environ.get("NO_COLOR") else click.style(text, **style)
+
+
 def note(text: str, end: str = "\n") -> None:
     """A dim remark on stderr."""
-    text = printable(text) + end
-    click.echo(text if os.environ.get("NO_COLOR") else click.style(text, dim=True), nl=False, err=True)
+    click.echo(styled(printable(text) + end, dim=True), nl=False, err=True)
+
+
+def confirm(question: str) -> None:
+    """Asks before something is deleted, and raises unless the answer is yes."""
+    if not sys.stdin.isatty():
+        raise click.UsageError("There is no terminal to ask on. Add --yes to delete without being asked.")
+    if not click.confirm(printable(question), err=True):
+        raise OmlxError("Nothing was deleted.")
 
 
 def write(text: str) -> None:

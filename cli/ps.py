@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
-from omlx.cli.options import json_option
+from omlx.cli.options import Parsed, json_option
 from omlx.cli.output import note, print_facts, print_json, print_table
+from omlx.core.settings import secret
 from omlx.core.units import format_size
 from omlx.server import address
 from omlx.server.client import Client, Unreachable
@@ -19,7 +20,9 @@ _NUM_RECENT = 5
 
 def engine_options(command: Callable[..., Any]) -> Callable[..., Any]:
     url = click.option("--url", metavar="URL", help="A server to watch, in place of this machine's engine.")
-    key = click.option("--api-key", metavar="KEY", envvar="OMLX_API_KEY", help="Its key. Default: OMLX_API_KEY.")
+    key = click.option(
+        "--api-key", type=Parsed(secret), metavar="KEY", envvar="OMLX_API_KEY", help="Its key. Default: OMLX_API_KEY."
+    )
     return url(key(command))
 
 

@@ -1,12 +1,9 @@
 """`omlx rm`: delete models."""
 
-import sys
-
 import click
 
 from omlx.cli.options import json_option, with_settings
-from omlx.cli.output import note, print_json, printable
-from omlx.core.errors import OmlxError
+from omlx.cli.output import confirm, note, print_json
 from omlx.core.models.remove import disk_bytes, removable, remove
 from omlx.core.settings import Settings
 from omlx.core.units import format_size
@@ -27,17 +24,9 @@ def rm(names: tuple[str, ...], yes: bool, settings: Settings, as_json: bool) -> 
     folders = {name: removable(name, settings.model_dir) for name in names}
     sizes = {name: disk_bytes(folder) for name, folder in folders.items()}
     if not yes:
-        _confirm([f"{folder} ({format_size(sizes[name])})" for name, folder in folders.items()])
+        confirm("".join(f"{folder} ({format_size(sizes[name])})\n" for name, folder in folders.items()) + "Delete?")
     for name, folder in folders.items():
         remove(folder)
         note(f"Deleted {name} ({format_size(sizes[name])}).")
     if as_json:
         print_json([{"name": name, "path": folder, "bytes": sizes[name]} for name, folder in folders.items()])
-
-
-def _confirm(lines: list[str]) -> None:
-    if not sys.stdin.isatty():
-        raise click.UsageError("There is no terminal to ask on. Add --yes to delete.")
-    click.echo(printable("\n".join(lines)), err=True)
-    if not click.confirm("Delete?", err=True):
-        raise OmlxError("Nothing was deleted.")

@@ -13,7 +13,7 @@ from omlx.cli.answer import report
 from omlx.cli.conversations import Conversation
 from omlx.cli.dialogue import OPTIONS, Dialogue
 from omlx.cli.engine import connection, local_option
-from omlx.cli.fetch import ensure_model, hub_id_for
+from omlx.cli.fetch import ensure_chat_model, hub_id_for
 from omlx.cli.options import ENGINE_SETTINGS, with_settings
 from omlx.cli.output import print_json, write
 from omlx.core.errors import OmlxError
@@ -75,7 +75,7 @@ def run(
         conversation.system = inputs.from_argument(system)
     if schema:
         options["response_format"] = {"type": "json_schema", "json_schema": {"schema": _read_schema(schema)}}
-    info = _model_of(conversation, settings) if model is None else ensure_model(model, settings)
+    info = _model_of(conversation, settings) if model is None else ensure_chat_model(model, settings)
     is_stored = not settings.no_store and (resume or not local)
     with _tools(settings, must_ask=not yes) as tools, connection(settings, local) as engine:
         dialogue = Dialogue(engine, info, conversation, options, tools, is_stored)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from omlx.core import model_settings, settings
@@ -11,6 +11,7 @@ from omlx.core.errors import OmlxError
 from omlx.core.settings import Choice, Settings
 
 MASK = "********"
+OF_A_MODEL = tuple(field.name for field in fields(model_settings.ModelSettings))
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,12 @@ def positive(text: str) -> float:
 
 
 def path(text: str) -> Path:
-    return Path(text).expanduser().absolute()
+    if "\0" in text:
+        raise OmlxError(f"{text!r} is not a path, since it holds a zero byte.")
+    try:
+        return Path(text).expanduser().absolute()
+    except RuntimeError:
+        raise OmlxError(f"{text!r} starts in the home of a user who does not exist. Yours is ~/{text[1:]}.") from None
 
 
 def pattern(text: str) -> str:

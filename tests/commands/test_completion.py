@@ -3,9 +3,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import click
 import pytest
 from click.shell_completion import split_arg_string
 
+from omlx.cli.main import COMMANDS, main
 from support.server import OMLX
 
 SCRIPTS = Path(__file__).parents[2] / "completions"
@@ -21,16 +23,24 @@ def models(config, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(OMLX).parent}{os.pathsep}{os.environ['PATH']}")
 
 
-def ask(line, **variables):
-    words = split_arg_string(line)
-    protocol = {"_OMLX_COMPLETE": "bash_complete", "COMP_WORDS": line, "COMP_CWORD": str(len(words) - 1)}
-    return subprocess.run([OMLX], env=os.environ | protocol | variables, capture_output=True, text=True, check=True)
+def asking(line):
+    return {"_OMLX_COMPLETE": "bash_complete", "COMP_WORDS": line, "COMP_CWORD": str(len(split_arg_string(line)) - 1)}
+
+
+@pytest.fixture
+def restored_types():
+    """Completing changes the types of the commands' parameters, and other tests run the same commands."""
+    commands = [main.get_command(click.Context(main), name) for name in COMMANDS]
+    commands += [each for command in commands for each in getattr(command, "commands", {}).values()]
+    types = [(parameter, parameter.type) for command in commands for parameter in command.params]
+    yield
+    for parameter, kind in types:
+        parameter.type = kind
 
 
 @pytest.mark.parametrize("shell", FILES)
-def test_the_scripts_are_current(cli, shell):
-    written = (SCRIPTS / FILES[shell]).read_text()
-    assert written == cli("completion", shell).stdout, f"Run: omlx completion {shell} > completions/{FILES[shell]}"
+def test_each_shell_gets_its_script(cli, shell):
+    assert cli("completion", shell).stdout == (SCRIPTS / FILES[shell]).read_text()
 
 
 @pytest.mark.parametrize(
@@ -47,15 +57,20 @@ def test_the_scripts_are_current(cli, shell):
         ("omlx run ./", ["dir,./"]),
         ("omlx config get keepa", ["plain,keepalive"]),
         ("omlx config set log_level d", ["plain,debug"]),
+        ("omlx config set --model m temper", ["plain,temperature"]),
+        ("omlx chats rm 20", ["plain,2026-a"]),
     ],
 )
-def test_what_is_offered(line, offered):
-    assert ask(line).stdout.splitlines() == offered
+def test_what_is_offered(cli, home, restored_types, line, offered):
+    (home / "chats").mkdir()
+    (home / "chats/2026-a.json").touch()
+    assert cli(env=asking(line)).stdout.splitlines() == offered
 
 
 def test_models_are_completed_without_mlx_and_despite_a_mistake(config):
     config.write_text(f"prot = 1\n{config.read_text()}")
-    done = ask("omlx run acme", PYTHONPROFILEIMPORTTIME="1")
+    environment = os.environ | asking("omlx run acme") | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = subprocess.run([OMLX], env=environment, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
     assert done.stdout == "plain,acme/zebra-4bit\n"
     assert "click" in imported and "mlx" not in imported

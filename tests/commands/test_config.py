@@ -58,7 +58,10 @@ def test_a_models_settings(cli):
         ("set prot 1", 1, "Did you mean 'port'"),
         ("get memory_gaurd", 1, "Did you mean 'memory_guard'"),
         ("unset prot", 1, "Did you mean 'port'"),
-        ("set temperature 1", 1, "--model"),
+        ("set temperature 1", 1, "Add --model"),
+        ("set --model m port 1", 1, "Leave out --model"),
+        ("set --model m seed 1", 1, "The settings are alias, temperature"),
+        ("set model_dir ~models", 1, "~/models"),
         ("set --model m temperature 9", 1, "from 0 to 2"),
     ],
 )
@@ -76,6 +79,8 @@ def test_a_mistake_is_refused_and_nothing_is_written(cli, config, words, code, s
         ("host = localhost", "set host localhost"),
         ("port = 1\nport = 2", "unset port"),
         ("models = 3", "unset models"),
+        ('model_dir = "~models"', "unset model_dir"),
+        ('mcp_config = "a\\u0000"', "unset mcp_config"),
         ("[models.m]\ntemprature = 1", "unset --model m temprature"),
     ],
 )

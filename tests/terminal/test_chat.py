@@ -27,7 +27,7 @@ def test_editing_history_and_commands(models):
 
         assert "/system" in chat.say("/help")
         assert "Did you mean /clear?" in chat.say("/claer")
-        assert "not in the range" in chat.say("/set temperature 9")
+        assert "not a number from 0 to 2" in chat.say("/set temperature nan")
         assert "No usable model" in chat.say("/model nothing")
         chat.say('/system """Be\rbrief."""')
         chat.say("/clear")

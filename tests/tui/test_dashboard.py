@@ -158,8 +158,10 @@ async def test_it_waits_for_an_engine_and_outlives_it():
         await pilot.press("enter", "c", "p", "u")
         for _ in range(2):
             with on_the_socket() as lifecycle:
-                last_active = lifecycle.last_active
                 assert (await sees(pilot, r"\* live", "No requests yet", "No model is loaded")).isascii()
+                last_active, heard = lifecycle.last_active, pilot.app.trends.status
+                while pilot.app.trends.status is heard:
+                    await asyncio.sleep(0.05)
                 assert lifecycle.last_active == last_active
             await sees(pilot, "stale for .* No engine is running", "Requests")
 

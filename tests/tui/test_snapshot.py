@@ -68,6 +68,7 @@ def test_the_key_comes_from_the_flag_or_the_environment(monkeypatch):
     with serving(api_key="sesame") as served:
         assert "Pass --api-key" in run("ps", "--url", served.url).stderr
         assert run("ps", "--url", served.url, "--api-key", "sesame").exit_code == 0
+        assert "printable ASCII" in run("ps", "--api-key", "胡麻").stderr
         monkeypatch.setenv("OMLX_API_KEY", "sesame")
         assert run("top", "--url", served.url).exit_code == 0
 
