@@ -3,11 +3,13 @@
     python benchmarks/peers.py MODEL --tokens 30000
     python benchmarks/peers.py smollm --tokens 1419 --peer 'NAME=COMMAND with {model}'
 
-`mlx_lm.server` is always a peer. Each peer's command is given `--port` and a scratch HOME.
+Speculation is off, since random weights repeat themselves and would flatter it. `mlx_lm.server` is always a peer.
+Each peer's command is given `--port` and a scratch HOME.
 """
 
 import argparse
 import contextlib
+import os
 import shlex
 import statistics
 import sys
@@ -16,6 +18,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from harness import Server, ask, folder_of, omlx_server, prose, text_of
 
@@ -29,6 +32,8 @@ def turns(server: Server, prompt: str, args: argparse.Namespace) -> Results:
     time.sleep(2)
     following = ask(server, [prompt, cold.text, "And what comes next?"], 16)
     time.sleep(2)
+    if args.verbose and server.name == "omlx":
+        print(*server.status()["recent"][-2:], sep="\n")
     return {"cold first token, s": cold.first_token, "next turn, s": following.first_token}
 
 
@@ -62,6 +67,36 @@ def restarting(server: Server, prompt: str, args: argparse.Namespace) -> Results
     return {"same prompt after kill -9, s": ask(server, [prompt], 4).first_token}
 
 
+def compare_with_reading(server: Server, prompt: str) -> None:
+    """Restoring, checksums included, against one thread's plain read of the same files."""
+    cache = Path(server.env["OMLX_HOME"], "cache")
+    server.client.post("/v1/cache/clear")
+    ask(server, [prompt], 1)
+    for state in ("warm", "evicted") if hasattr(os, "posix_fadvise") else ("warm",):
+        server.stop()
+        paths, buffer = list(cache.rglob("*.safetensors")), bytearray(2**26)
+        evict(paths if state == "evicted" else [])
+        started = time.perf_counter()
+        for path in paths:
+            with path.open("rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+        reading = time.perf_counter() - started
+        server.start()
+        ask(server, [prose(100)], 4)
+        evict(paths if state == "evicted" else [])
+        ask(server, [prompt], 1)
+        restoring = server.status()["recent"][-1]["seconds"]["restore"]
+        print(f"page cache {state}: restore {restoring:.3f} s, plain read {reading:.3f} s, {reading / restoring:.0%}")
+
+
+def evict(paths: list[Path]) -> None:
+    for path in paths:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 WORKLOADS: dict[str, Callable[[Server, str, argparse.Namespace], Results]] = {
     each.__name__: each for each in (turns, decoding, pausing, restarting)
 }
@@ -76,12 +111,13 @@ def main() -> None:
     parser.add_argument("--settle", type=float, default=2, help="seconds between an answer and the kill")
     parser.add_argument("--peer", action="append", default=[])
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--verbose", action="store_true", help="show where omlx's waits went")
     parser.add_argument("--no-warm-up", action="store_true", help="for the CPU, which compiles no kernels")
     args = parser.parse_args()
     folder = folder_of(args.model)
     peers = [f"mlx_lm.server={sys.executable} -m mlx_lm server --model {{model}}", *args.peer]
     with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(omlx_server(args.model))]
+        servers = [stack.enter_context(omlx_server(args.model, "--no-speculation"))]
         for name, command in (peer.split("=", 1) for peer in peers):
             env = {
                 "HOME": stack.enter_context(tempfile.TemporaryDirectory()),
@@ -101,6 +137,8 @@ def main() -> None:
                         figures[label][server.name].append(figure)
             for label, each in figures.items():
                 report(label, {server: values[num_warm_ups:] for server, values in each.items()})
+        if "restarting" in args.only:
+            compare_with_reading(servers[0], prompt)
 
 
 def report(label: str, figures: dict[str, list[float]]) -> None:

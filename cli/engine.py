@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
+from omlx.cli.fetch import ensure_draft
 from omlx.cli.options import current_choices
 from omlx.cli.output import note
 from omlx.core import paths
@@ -61,6 +62,7 @@ class Connection:
 @contextlib.contextmanager
 def connection(settings: Settings, local: bool = False) -> Iterator[Connection]:
     warn_if_slow()
+    ensure_draft(settings)
     if not local:
         yield Connection(settings, None)
         return

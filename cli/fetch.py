@@ -44,6 +44,11 @@ def ensure_chat_model(name: str, settings: Settings) -> ModelInfo:
     return info
 
 
+def ensure_draft(settings: Settings) -> None:
+    if settings.draft_model:
+        ensure_model(str(settings.draft_model), settings)
+
+
 def hub_id_for(name: str) -> str | None:
     if entries := catalogue.CATALOGUE.get(name.lower()):
         return catalogue.choose(entries, total_memory()).hub_id

@@ -3,7 +3,7 @@
 import click
 
 from omlx.cli.engine import warn_if_slow
-from omlx.cli.fetch import ensure_model
+from omlx.cli.fetch import ensure_draft, ensure_model
 from omlx.cli.options import with_settings
 from omlx.cli.output import note
 from omlx.core.settings import DECLARATIONS, Settings
@@ -27,6 +27,7 @@ def serve(model: str | None, settings: Settings) -> None:
     listener, url = listen_on(settings.host, settings.port)
     with listener:
         info = ensure_model(model, settings) if model else None
+        ensure_draft(settings)
         warn_if_slow()
         with take_over(note) as owners:
             logs.configure(settings.log_level, to_file=True, to_terminal=True)

@@ -87,6 +87,10 @@ def pattern(text: str) -> str:
     return text
 
 
+def model_name(text: str) -> Path | str:
+    return path(text) if text.startswith(("/", ".", "~")) or Path(text, "config.json").exists() else text
+
+
 def secret(text: str) -> str:
     """A setting that is read by this is never shown, not even in an error."""
     if not re.fullmatch(r"[!-~]+", text):
@@ -148,6 +152,11 @@ class Settings:
         None, positive, "N", "A fixed memory ceiling in GB, in place of the tier's."
     )
     idle_timeout: float = setting(math.inf, timeout, "TIME", "Unload a model that has had no request for this long.")
+    kv_bits: str | None = setting(None, one_of("8", "4"), "BITS", "Quantise plain KV to 8 or 4 bits, to save memory.")
+    draft_model: Path | str | None = setting(
+        None, model_name, "MODEL", "A small model with the same tokenizer, which guesses tokens ahead."
+    )
+    no_speculation: bool = setting(False, switch, "", "Decode one token at a time, with no guessing ahead.")
     no_cache: bool = setting(False, switch, "", "Compute every prompt from scratch, and store nothing.")
     hot_cache_max_size: Size | None = setting(
         None, size_or_auto, "SIZE", "Cap on the cache in RAM. Default: a quarter of the memory ceiling."

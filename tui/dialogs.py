@@ -88,6 +88,8 @@ class Detail(Dialog[None]):
         state = (words.phase(request), PHASE_STYLES.get(request["phase"], ""))
         speed = words.speed(request["decode_tokens_per_second"])
         output = f", {words.counted(request['output_tokens'], 'token')} at {speed} tok/s" if speed != "-" else ""
+        if request["acceptance_rate"] is not None:
+            output += f", {request['acceptance_rate']:.0%} of guesses accepted"
         sender = text(request["client"] or "A client", dim(" to "), request["model"], dim(f" at {clock(request)}"))
         return [sender, text(state, output), *_wait(request), *_prompt(request), *_explanation(self.why)]
 

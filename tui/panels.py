@@ -126,6 +126,10 @@ class Speed(Panel):
         samples = self._samples(trends)
         now = f"{words.speed(samples[-1]):>4} tok/s" if samples and samples[-1] else "idle"
         peak = f"peak {words.speed(max(samples))}" if any(samples) else ""
+        totals = trends.status["totals"]
+        if self.id == "decode" and totals["drafted_tokens"]:
+            accepted = f"{totals['accepted_tokens'] / totals['drafted_tokens']:.0%} accepted"
+            peak = f"{accepted}, {peak}" if peak and self.size.width > _ROOMY else accepted
         return title(str(self.id).title(), now), dim(peak)
 
     def draw(self, trends: Trends, width: int, height: int) -> list[Line]:

@@ -5,13 +5,15 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from omlx.core.cache import files
 from omlx.core.cache.counts import Counts
 from omlx.core.cache.files import Damaged, Entry, Tensor, Topic
 from omlx.core.cache.index import Match
-from omlx.core.cache.keys import Chain, Origin, Tokens, as_tokens
+from omlx.core.cache.keys import READ_AHEAD, Chain, Origin, Tokens, as_tokens
 from omlx.core.cache.store import INDEX_ERRORS, Store, is_damage
 from omlx.core.units import MB
 
@@ -22,7 +24,6 @@ T = TypeVar("T")
 Thinning = Callable[[Mapping[int, str]], list[int]]
 
 QUEUE_BYTES = 128 * MB
-READ_AHEAD = 4
 
 
 class Unreadable(Exception):
@@ -59,12 +60,17 @@ class DiskTier:
         usable = {end: entry for end, entry in found.checkpoints.items() if end <= length and entry.name not in bad}
         return Match(length, segments, usable, found.following if length == found.length else as_tokens())
 
-    def read(self, entries: Sequence[Entry]) -> Iterator[dict[str, Tensor]]:
-        """Each entry's tensors, in order. Raises Unreadable."""
+    def read(self, entries: Sequence[Entry], into: Sequence[Any] = (None,)) -> Iterator[dict[str, Tensor]]:
+        """Each entry's tensors, in order. Raises Unreadable.
+
+        The entries take turns at the buffers of `into`, each keeping its own until the next entry is asked for.
+        """
         ahead: deque[Future[dict[str, Tensor]]] = deque()
         for number, entry in enumerate(entries):
-            for upcoming in entries[number + len(ahead) : number + READ_AHEAD]:
-                ahead.append(self._readers.submit(files.read, self.store.path(upcoming.name)))
+            for upcoming in range(number + len(ahead), min(len(entries), number + len(into))):
+                buffer = into[upcoming % len(into)]
+                view = None if buffer is None else np.frombuffer(buffer, np.uint8)
+                ahead.append(self._readers.submit(files.read, self.store.path(entries[upcoming].name), view))
             try:
                 yield ahead.popleft().result()
             except (Damaged, OSError) as error:

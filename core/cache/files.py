@@ -99,30 +99,29 @@ def write(file: BinaryIO, entry: Entry, origin: Origin, topic: Topic, tensors: M
         file.write(part.data)
 
 
-def read(path: Path) -> dict[str, Tensor]:
-    """The file's tensors, less `tokens`. Raises Damaged, or OSError."""
+def read(path: Path, into: NDArray[np.uint8] | None = None) -> dict[str, Tensor]:
+    """The file's tensors, less `tokens`, read to the start of `into` if that is given. Raises Damaged, or OSError."""
     with path.open("rb") as file, _doubting():
         text = _read_header(file)
-        data = np.empty(os.fstat(file.fileno()).st_size - file.tell(), np.uint8)
-        file.readinto(data.data)
-        stated = text.removeprefix(_SUM_PREFIX)[: len(_UNSUMMED)]
-        if _checksum(text.replace(stated, _UNSUMMED, 1), data) != stated:
-            raise Damaged("its checksum is wrong")
         header = orjson.loads(text)
-        metadata = header.pop("__metadata__")
-        tensors = {
-            name: Tensor(about["dtype"], tuple(about["shape"]), data[slice(*about["data_offsets"])])
-            for name, about in header.items()
+        metadata, tokens = header.pop("__metadata__"), _read_tokens(file, header.pop("tokens"))
+        size = os.fstat(file.fileno()).st_size - file.tell()
+        data = np.empty(size, np.uint8) if into is None else into[:size]
+        stated = text.removeprefix(_SUM_PREFIX)[: len(_UNSUMMED)]
+        if file.readinto(data.data) != size or _checksum(text.replace(stated, _UNSUMMED, 1), tokens, data) != stated:
+            raise Damaged("its checksum is wrong")
+        _parse(path, metadata, tokens)
+        spans = {name: slice(*(at - len(tokens) for at in about["data_offsets"])) for name, about in header.items()}
+        return {
+            name: Tensor(about["dtype"], tuple(about["shape"]), data[spans[name]]) for name, about in header.items()
         }
-        _parse(path, metadata, tensors.pop("tokens").data.tobytes())
-        return tensors
 
 
 def describe(path: Path) -> tuple[Entry, Origin, Topic]:
     """What the index holds of a file, without reading its KV. Raises Damaged, or OSError."""
     with path.open("rb") as file, _doubting():
         header = orjson.loads(_read_header(file))
-        return _parse(path, header["__metadata__"], file.read(min(header["tokens"]["data_offsets"][1], _MAX_HEADER)))
+        return _parse(path, header["__metadata__"], _read_tokens(file, header["tokens"]))
 
 
 def _read_header(file: BinaryIO) -> bytes:
@@ -130,6 +129,10 @@ def _read_header(file: BinaryIO) -> bytes:
     if not 0 < length <= _MAX_HEADER:
         raise Damaged("it has no header")
     return file.read(length)
+
+
+def _read_tokens(file: BinaryIO, about: Mapping[str, Any]) -> bytes:
+    return file.read(max(0, min(about["data_offsets"][1], _MAX_HEADER)))
 
 
 def _parse(path: Path, metadata: Mapping[str, str], tokens: bytes) -> tuple[Entry, Origin, Topic]:
@@ -141,10 +144,10 @@ def _parse(path: Path, metadata: Mapping[str, str], tokens: bytes) -> tuple[Entr
     return entry, origin, topic
 
 
-def _checksum(header: bytes, *parts: NDArray[np.uint8]) -> bytes:
+def _checksum(header: bytes, *parts: bytes | NDArray[np.uint8]) -> bytes:
     digest = xxh3_128(header)
     for part in parts:
-        digest.update(part.data)
+        digest.update(part if isinstance(part, bytes) else part.data)
     return digest.hexdigest().encode()
 
 

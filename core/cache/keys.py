@@ -15,6 +15,8 @@ BLOCK = 256
 TOKEN_BYTES = 4
 # How much of the nearest cached prompt is kept to explain a miss.
 EXCERPT_TOKENS = 96
+# How many files are read at once.
+READ_AHEAD = 8
 # KV is copied in pieces of about this size, so that the old and new buffers never all coexist.
 COPY_BYTES = 32 * 2**20
 

@@ -1,10 +1,11 @@
-"""The one module that knows mlx-lm's cache classes.
+"""With quantized.py, the one module that knows mlx-lm's cache classes.
 
 A *plain* layer keeps every token's keys and values, so it can be cut at any position. The others (sliding-window,
 chunked, recurrent) hold *state*, which can only be saved whole.
 """
 
 import copy
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ from mlx_lm.models.cache import (
 
 from omlx.core.cache.files import Tensor
 from omlx.core.cache.keys import BLOCK, COPY_BYTES
+from omlx.core.cache.quantized import QuantizedKV, quantize
 
 State = dict[str, mx.array]
 
@@ -42,9 +44,11 @@ _PROBE_TOKENS = 2
 class Layout:
     """The shape of a model's KV, found by a forward pass that is never evaluated."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._empty = make_prompt_cache(model)
-        layers = make_prompt_cache(model)
+    def __init__(self, model: nn.Module, bits: int | None = None) -> None:
+        """With `bits`, the plain layers are quantised."""
+        self.bits = bits
+        self._empty = quantize(make_prompt_cache(model), bits) if bits else make_prompt_cache(model)
+        layers = copy.deepcopy(self._empty)
         model(mx.zeros((1, _PROBE_TOKENS), mx.uint32), cache=layers)
         leaves = list(_leaves(layers))
         self.unknown = sorted({type(leaf).__name__ for leaf in leaves if not _is_known(leaf)})
@@ -129,15 +133,15 @@ class KV:
             rows = mx.concatenate([part.reshape(shape[0], -1).view(mx.uint8) for part in parts], axis=1)
         return Tensor("U8", shape, _as_bytes(rows))
 
-    def import_rows(self, pieces: Iterable[Any], num_tokens: int) -> None:
-        """Append what `export_rows` gave, as flat buffers of bytes, to a lone sequence."""
+    def import_rows(self, data: mx.array, num_tokens: int) -> None:
+        """Append to a lone sequence what `export_rows` gave. Afterwards the buffer may be used again."""
         self.reserve(num_tokens)
         if self.layout.token_bytes:
-            data = mx.concatenate([mx.array(piece) for piece in pieces]).reshape(num_tokens, -1)
+            typed = functools.cache(data.reshape(num_tokens, -1).view)
             columns, offset = [], 0
             for heads, width, dtype in self.layout.columns:
                 first = offset // dtype.size
-                column = data.view(dtype)[:, first : first + heads * width]
+                column = typed(dtype)[:, first : first + heads * width]
                 columns.append(column.reshape(1, num_tokens, heads, width).swapaxes(1, 2))
                 offset += heads * width * dtype.size
             for leaf, keys, values in zip(self._plain(), columns[::2], columns[1::2], strict=True):
@@ -145,15 +149,28 @@ class KV:
             self.evaluate()
         self.advance(num_tokens)
 
+    def state(self) -> State:
+        """A lone sequence's state as it is now. It costs nothing unless it is evaluated."""
+        leaves = list(_leaves(self.layers))
+        slots = ((n, slot, array) for n in self.layout.stateful for slot, array in enumerate(_state_arrays(leaves[n])))
+        return {f"state.{number}.{slot}": mx.contiguous(array) for number, slot, array in slots if array is not None}
+
+    def rewind(self, length: int, state: State) -> None:
+        """Take a lone sequence back to an earlier length, and to the state that it had there."""
+        for leaf in self._plain():
+            leaf.offset = length
+        self.lengths = [length]
+        self.resume(state)
+
     def snapshot(self) -> State:
         """A compact, evaluated copy of a lone sequence's state."""
-        state = self._state()
+        state = self.state()
         mx.eval(state)
         return state
 
     def compact(self) -> None:
         """After a chunk, a window's buffers and a convolution's tail would keep the whole chunk alive."""
-        self.resume(self._state())
+        self.resume(self.state())
 
     def resume(self, state: State) -> None:
         """Adopt the state that was saved at this sequence's length."""
@@ -207,11 +224,6 @@ class KV:
         self.lengths = [self.lengths[row] for row in staying]
         return parts
 
-    def _state(self) -> State:
-        leaves = list(_leaves(self.layers))
-        slots = ((n, slot, array) for n in self.layout.stateful for slot, array in enumerate(_state_arrays(leaves[n])))
-        return {f"state.{number}.{slot}": mx.contiguous(array) for number, slot, array in slots if array is not None}
-
     def _plain(self) -> list[Any]:
         leaves = list(_leaves(self.layers))
         return [leaves[number] for number in self.layout.plain]
@@ -229,6 +241,13 @@ class KV:
             grown.append(mx.concatenate([old[:, :, :used], new], axis=2) if used else new)
         leaf.keys, leaf.values = grown
         return leaf
+
+
+def row_buffers(layout: Layout, count: int) -> list[mx.array]:
+    """Evaluated arrays that other threads can read a block's rows straight into, which saves a copy."""
+    buffers = [mx.zeros(max(1, BLOCK * layout.token_bytes), mx.uint8) for _ in range(count)]
+    mx.eval(buffers)
+    return buffers
 
 
 def export_state(state: State) -> dict[str, Tensor]:
@@ -251,7 +270,7 @@ def _as_bytes(array: mx.array) -> mx.array:
 
 def _leaves(layers: Iterable[Any]) -> Iterator[Any]:
     for layer in layers:
-        if type(layer) is CacheList:
+        if type(layer) in (CacheList, QuantizedKV):
             yield from _leaves(layer.caches)
         else:
             yield layer

@@ -11,8 +11,8 @@ from omlx.core.cache.counts import Counts, Restored
 from omlx.core.cache.disk import DiskTier, Unreadable
 from omlx.core.cache.files import Entry, Topic
 from omlx.core.cache.index import Match
-from omlx.core.cache.keys import BLOCK, COPY_BYTES, EXCERPT_TOKENS, Origin, Tokens, as_tokens
-from omlx.core.cache.layers import Layout, import_state
+from omlx.core.cache.keys import BLOCK, EXCERPT_TOKENS, READ_AHEAD, Origin, Tokens, as_tokens
+from omlx.core.cache.layers import Layout, import_state, row_buffers
 from omlx.core.cache.ram import RamTier
 from omlx.core.cache.sequence import Checkpoint, Sequence
 from omlx.core.chat.prompt import Prompt
@@ -163,12 +163,11 @@ class PrefixCache:
         if not self._disk:
             return
         spans = _spans(plan.disk, plan.num_in_ram, plan.length)
-        loaded = zip(spans, self._disk.read([entry for entry, _, _ in spans]), strict=True)
-        width = self._layout.token_bytes
-        while piece := list(itertools.islice(loaded, max(1, COPY_BYTES // max(1, BLOCK * width)))):
-            rows = [tensors["kv"].data[first * width : last * width] for (_, first, last), tensors in piece]
-            sequence.kv.import_rows(rows, sum(last - first for (_, first, last), _ in piece))
-            del piece, rows
+        num_buffers = min(READ_AHEAD, len(spans), (plan.length - plan.num_in_ram) // BLOCK + 1)
+        buffers, width = row_buffers(self._layout, num_buffers), self._layout.token_bytes
+        loaded = self._disk.read([entry for entry, _, _ in spans], buffers)
+        for (_, first, last), buffer, _ in zip(spans, itertools.cycle(buffers), loaded):
+            sequence.kv.import_rows(buffer[first * width : last * width], last - first)
             if sequence.length < plan.length:
                 yield
         # Last, or a bad checkpoint would hide the bad segments under it, and they would not be written again.

@@ -45,6 +45,7 @@ class ChatModel:
         self._template = template
         self._chosen_format = tool_format
         self.vocab_size = vocabulary.size
+        self.end_tokens = vocabulary.end_tokens
 
     @property
     def tool_format(self) -> str | None:

@@ -31,9 +31,16 @@ class Usage:
     cached_tokens: int
     output_tokens: int
     reasoning_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
     time_to_first_token: float
     prefill_tokens_per_second: float
     decode_tokens_per_second: float
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        """The share of speculation's guesses that held."""
+        return self.accepted_tokens / self.drafted_tokens if self.drafted_tokens else None
 
 
 @dataclass(frozen=True)

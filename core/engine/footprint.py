@@ -1,12 +1,16 @@
 """What a model takes in memory, by arithmetic. No MLX."""
 
 import bisect
+import dataclasses
 from collections import deque
 from dataclasses import dataclass, field
 
-from omlx.core.cache.keys import BLOCK, COPY_BYTES
+from omlx.core.cache.keys import BLOCK, COPY_BYTES, READ_AHEAD
 
 MIN_CHUNK = 16
+# The output head runs on every token of a prompt's last chunk, so that one is short.
+LAST_CHUNK = 32
+DRAFT_CHUNK = 256
 # A longer step risks the GPU's watchdog, and keeps a cancelled request running.
 MAX_CHUNK_BY_CONTEXT = 2048 * 32768
 # The checkpoints that a prompt always gets: after the system text, the last two messages and the reply.
@@ -31,7 +35,10 @@ class _Seen:
 
 @dataclass
 class Footprint:
-    """Bytes. Scratch is estimated per token of a chunk, and per pair of such a token and one of its context."""
+    """Bytes. Scratch is estimated per token of a chunk, per token of its context, and per pair of the two.
+
+    `max_positions` is the most tokens that a step of decoding may run for one request.
+    """
 
     weights: int
     token_bytes: int = 0
@@ -40,9 +47,11 @@ class Footprint:
     window_token_bytes: int = 0
     token_scratch: int = 0
     pair_scratch: int = 0
+    context_scratch: int = 0
     vocab_size: int = 0
     num_layers: int = 1
     batchable: bool = False
+    max_positions: int = 1
     _seen: deque[_Seen] = field(default_factory=lambda: deque(maxlen=128), repr=False)
     _worst: float = 1.0
 
@@ -71,14 +80,26 @@ class Footprint:
 
     def stepping(self, num_rows: int, length: int) -> int:
         """What decoding holds beside the KV, with one step in flight and the next being built."""
-        return (
-            2
-            * num_rows
-            * (self.token_scratch + length * self.pair_scratch + self.vocab_size * _LOGIT_BYTES + self.state(length))
+        per_token = self.token_scratch + length * self.pair_scratch + self.vocab_size * _LOGIT_BYTES
+        per_row = length * self.context_scratch + 2 * self.state(length)
+        return max(2 * num_rows, self.max_positions) * per_token + num_rows * per_row
+
+    def restoring(self, num_tokens: int) -> int:
+        """The buffers that files are read into."""
+        return min(READ_AHEAD * BLOCK, _capacity(num_tokens)) * self.token_bytes + self.state(num_tokens)
+
+    def with_draft(self, draft: "Footprint") -> "Footprint":
+        """Both models, with the draft's scratch counted as always held."""
+        return dataclasses.replace(
+            self,
+            weights=self.weights + draft.weights + draft._estimate(DRAFT_CHUNK, 0),
+            token_bytes=self.token_bytes + draft.token_bytes,
+            context_scratch=self.context_scratch + draft.context_scratch + DRAFT_CHUNK * draft.pair_scratch,
+            recurrent_bytes=self.recurrent_bytes + draft.state(draft.window),
         )
 
     def copying(self, num_rows: int, length: int) -> int:
-        """The extra while rows are restored, merged, split or grown, which happens a piece at a time."""
+        """The extra while rows are merged, split or grown, which happens a piece at a time."""
         resident = self.resident(num_rows, length)
         piece = max(COPY_BYTES, resident // self.num_layers, BLOCK * self.token_bytes)
         return 3 * min(resident, piece)
@@ -86,7 +107,8 @@ class Footprint:
     def passing(self, length: int) -> int:
         """The most that a lone request of this length must hold for a moment, with a file on its way to the disk."""
         growing = BLOCK * self.token_bytes + self.copying(1, length + 1) + self.stepping(1, length)
-        return max(self._estimate(MIN_CHUNK, length), growing) + max(BLOCK * self.token_bytes, self.state(length))
+        writing = max(BLOCK * self.token_bytes, self.state(length))
+        return max(self._estimate(MIN_CHUNK, length), growing, self.restoring(length)) + writing
 
     def alone(self, length: int) -> int:
         """The least that a request of this length needs, beside the weights. Measurements never change it."""
@@ -107,9 +129,9 @@ class Footprint:
 
     def _estimate(self, chunk: int, context: int) -> int:
         per_token = self.token_scratch + self.window_token_bytes + context * self.pair_scratch
-        logits = (4 * min(chunk, MIN_CHUNK) + _LOGIT_BYTES) * self.vocab_size
+        logits = (4 * min(chunk, LAST_CHUNK) + _LOGIT_BYTES) * self.vocab_size
         # A step builds the new state while the old one is still there, and may then copy it to a checkpoint.
-        return chunk * per_token + logits + 2 * self.state(context)
+        return chunk * per_token + context * self.context_scratch + logits + 2 * self.state(context)
 
 
 def _capacity(length: int) -> int:

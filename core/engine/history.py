@@ -22,6 +22,8 @@ class History:
         self.outcomes: dict[str, int] = {}
         self.num_prefilled = 0
         self.num_decoded = 0
+        self.num_drafted = 0
+        self.num_accepted = 0
         self.time_to_first_token: dict[str, Any] = {"median": None, "p95": None, "count": 0, "sum": 0.0}
         self._waits: deque[float] = deque(maxlen=NUM_RECENT)
 
@@ -36,6 +38,8 @@ class History:
         self.counts[name] = self.counts.get(name, Counts()) + counts_of(request)
         self.outcomes[summary["phase"]] = self.outcomes.get(summary["phase"], 0) + 1
         self.recent.append(summary)
+        self.num_drafted += request.num_drafted
+        self.num_accepted += request.num_accepted
         if request.first_token:
             self._add_wait(summary["time_to_first_token"])
         log.info(
@@ -90,5 +94,6 @@ def summarise(request: Request) -> dict[str, Any]:
         "time_to_first_token": usage.time_to_first_token if request.first_token else None,
         "prefill_tokens_per_second": usage.prefill_tokens_per_second,
         "decode_tokens_per_second": usage.decode_tokens_per_second,
+        "acceptance_rate": usage.acceptance_rate,
         "seconds": {"queue": max(0.0, waited - sum(request.seconds.values())), **request.seconds},
     }

@@ -62,11 +62,12 @@ class Ledger:
     def make_room(self, need: int, model: Model | None = None, spare: "Sequence | None" = None) -> bool:
         """Free MLX's pool, then the RAM cache, then idle models, as far as it takes. `model` and `spare` stay."""
         self._follow_other_programs()
-        self._device.limit_pool(self.room() - need)
+        self._device.confine(self.ceiling, self.ceiling - self.room(), need)
         if self._ram and self.room() < need:
             self._ram.spill(need - self.room(), spare)
         if self.room() < need and not self.is_draining:
             idle = [other for other in self._pool.idle(self._scheduler.busy_models) if other is not model]
+            idle.sort(key=self._scheduler.wanted_models.__contains__)
             # Models stay when even all of them would not be enough.
             if self.room() + sum(other.footprint.weights for other in idle) >= need:
                 while self.room() < need and idle:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import re
 import threading
 from pathlib import Path
@@ -18,12 +19,14 @@ from omlx.core.models.architectures import Kind
 from omlx.core.models.encoder_text import EncoderText, load_encoder_text
 from omlx.core.models.find import discover, find
 from omlx.core.models.fingerprint import fingerprint
-from omlx.core.models.info import ModelInfo
+from omlx.core.models.info import ModelInfo, share_vocabulary
 from omlx.core.settings import Settings
 from omlx.core.units import format_size
 
 if TYPE_CHECKING:
     from omlx.core.chat.model import ChatModel
+
+log = logging.getLogger(__name__)
 
 # Clients send these whatever the server is, and agents for side tasks even when told another name.
 _VENDOR_NAMES = {
@@ -197,9 +200,23 @@ class Library:
     def _measure(self, info: ModelInfo) -> Model:
         footprint = self._engine.call(lambda loop: loop.pool.measure(info)).result()
         capacity = self._engine.loop.device.capacity
-        if info.kind == "chat":
-            return Model(info, "", footprint, footprint.longest(capacity, info.context_length))
-        return Model(info, "", footprint, longest_input(info, capacity - footprint.weights))
+        if info.kind != "chat":
+            return Model(info, "", footprint, longest_input(info, capacity - footprint.weights))
+        draft = self._draft_for(info) if footprint.max_positions > 1 else None
+        footprint = footprint.with_draft(draft.footprint) if draft else footprint
+        return Model(info, "", footprint, footprint.longest(capacity, info.context_length), draft)
+
+    def _draft_for(self, target: ModelInfo) -> Model | None:
+        if not (name := self._settings.draft_model):
+            return None
+        info = self._look(self.tables().target(str(name)) or str(name), True)
+        if info.path.resolve() == target.path:
+            return None
+        footprint = self._engine.call(lambda loop: loop.pool.measure(info)).result()
+        if footprint.max_positions == 1 or not share_vocabulary(info, target):
+            log.warning("%s cannot draft for %s: it needs the same tokenizer and known layers.", info.name, target.name)
+            return None
+        return Model(info, fingerprint(info), footprint, info.context_length)
 
     def _configure(self, models: list[Opened]) -> None:
         tables, folders = self._config.tables, {}

@@ -38,7 +38,7 @@ class Loop:
             if settings.paged_ssd_cache_max_size is None or settings.paged_ssd_cache_max_size.amount:
                 self.disk = DiskTier(Store(settings.cache_dir, settings.paged_ssd_cache_max_size), wake)
             self.ram = RamTier((settings.hot_cache_max_size or DEFAULT_RAM_CAP).of(self.device.capacity), self.disk)
-        self.pool = Pool(self.device, self.ram, self.disk, settings.trust_remote_code)
+        self.pool = Pool(self.device, self.ram, self.disk, settings)
         self.scheduler = Scheduler(settings.max_concurrent_requests, self.device.prefill_chunk)
         self.ledger = Ledger(self.device, self.pool, self.scheduler, self.ram, self.disk)
         self.history = History()
@@ -50,7 +50,7 @@ class Loop:
         self.pool.expire(self.scheduler.wanted_models)
         self._admit()
         started = time.monotonic()
-        step = self.scheduler.choose(started)
+        step = self.scheduler.choose()
         num_tokens = 0
         if isinstance(step, Batch):
             self._decode(step)
@@ -108,8 +108,10 @@ class Loop:
                 self.scheduler.start(request)
                 request.phase = "restore"
                 self.pool.runner(request.model).begin(request, plan)
-                copying = request.model.footprint.copying(1, len(request.tokens)) if plan.length else 0
-                self.ledger.spend(copying - plan.reused_bytes)
+                footprint = request.model.footprint
+                copying = footprint.copying(1, len(request.tokens)) if plan.in_place else 0
+                restoring = footprint.restoring(plan.length - plan.num_in_ram) if plan.length else 0
+                self.ledger.spend(max(copying, restoring) - plan.reused_bytes)
                 self._restore(request)
 
     def _restore(self, request: Request) -> None:
@@ -129,7 +131,6 @@ class Loop:
                 self._restore(request)
             else:
                 num_tokens = self._run_chunk(request, max_tokens)
-        request.served = time.monotonic()
         if request.phase == "decode" and not request.is_over:
             self._join(request)
         return num_tokens
@@ -182,8 +183,9 @@ class Loop:
                 return
             self.ledger.spend(need)
         with self._isolated(*batch.requests, batch=batch):
+            before = sum(request.num_output for request in batch.requests)
             runner.decode(batch)
-            self.history.add_work(decoded=num_rows)
+            self.history.add_work(decoded=sum(request.num_output for request in batch.requests) - before)
 
     def _relieve(self) -> None:
         """Memory ran out in the middle: wait for the disk, or else pause the newest request into the cache."""

@@ -17,8 +17,7 @@ def weight_bytes(model: nn.Module) -> int:
     return sum(array.nbytes for array in dict(tree_flatten(model.parameters())).values())
 
 
-def measure(model: nn.Module, info: ModelInfo, device: Device) -> Footprint:
-    layout = Layout(model)
+def measure(model: nn.Module, layout: Layout, info: ModelInfo, device: Device) -> Footprint:
     logits = model(mx.zeros((1, 1), mx.uint32), cache=layout.empty().layers)
     size = logits.dtype.size
 
@@ -30,15 +29,19 @@ def measure(model: nn.Module, info: ModelInfo, device: Device) -> Footprint:
     head_size = stated("head_dim", "global_head_dim") or hidden // max(1, num_heads)
     experts = stated("num_experts_per_tok", "top_k_experts") * stated("moe_intermediate_size", "intermediate_size")
     inner = max(stated("intermediate_size", "intermediate_size_mlp"), experts) or 4 * hidden
+    num_kv_heads = stated("num_key_value_heads") or max(1, num_heads)
+    unpacked = 4 * num_kv_heads * head_size * size * device.layers_in_flight if layout.bits else 0
     return Footprint(
         weights=weight_bytes(model),
         token_bytes=layout.token_bytes + layout.unknown_bytes,
         recurrent_bytes=layout.recurrent_bytes,
         window=layout.window,
         window_token_bytes=layout.window_token_bytes,
-        token_scratch=size * (8 * inner + 16 * hidden),
+        token_scratch=size * (4 * inner + 8 * hidden) * device.layers_in_flight,
         pair_scratch=0 if device.fuses_attention(head_size, logits.dtype) else _SCORE_COPIES * num_heads * size,
+        context_scratch=unpacked + device.max_unfused_queries * num_heads * size * _SCORE_COPIES,
         vocab_size=logits.shape[-1],
-        num_layers=max(1, len(layout.plain)),
+        num_layers=max(1, len(layout.plain) // (3 if layout.bits else 1)),
         batchable=layout.batchable,
+        max_positions=1 if layout.unknown else device.max_positions(max(1, num_heads // num_kv_heads)),
     )

@@ -1,5 +1,6 @@
 """The loaded models."""
 
+import functools
 import gc
 import logging
 import time
@@ -15,13 +16,16 @@ from omlx.core.cache.layers import Layout
 from omlx.core.cache.prefix import PrefixCache
 from omlx.core.cache.ram import RamTier
 from omlx.core.engine.devices.device import Device
+from omlx.core.engine.draft import Draft
 from omlx.core.engine.footprint import Footprint
 from omlx.core.engine.measure import measure, weight_bytes
 from omlx.core.engine.request import Model
 from omlx.core.engine.runner import Runner
+from omlx.core.errors import ModelUnusable
 from omlx.core.models.encoder import Encoder, load_encoder
 from omlx.core.models.info import ModelInfo
 from omlx.core.models.load import blaming, load_lazily
+from omlx.core.settings import Settings
 from omlx.core.units import format_size
 
 log = logging.getLogger(__name__)
@@ -38,12 +42,12 @@ class Loaded:
 class Pool:
     """Loads and unloads on the engine thread. Its callers see to it that no model is unloaded under a request."""
 
-    def __init__(self, device: Device, ram: RamTier | None, disk: DiskTier | None, trust_remote_code: bool) -> None:
+    def __init__(self, device: Device, ram: RamTier | None, disk: DiskTier | None, settings: Settings) -> None:
         self.loaded: dict[Model, Loaded] = {}
         self._device = device
         self._ram = ram
         self._disk = disk
-        self._trust_remote_code = trust_remote_code
+        self._settings = settings
 
     @property
     def nbytes(self) -> int:
@@ -52,8 +56,12 @@ class Pool:
     def measure(self, info: ModelInfo) -> Footprint:
         if info.kind != "chat":
             return Footprint(info.weight_bytes)
+        module = self._build(info)[0]
         with blaming(info):
-            return measure(self._build(info)[0], info, self._device)
+            footprint = measure(module, self._layout(module, info), info, self._device)
+        if self._settings.no_speculation:
+            footprint.max_positions = 1
+        return footprint
 
     def runner(self, model: Model) -> Runner:
         runner: Runner = self.worker(model)
@@ -91,7 +99,7 @@ class Pool:
                 self.unload(model)
 
     def _build(self, info: ModelInfo) -> tuple[nn.Module, str]:
-        module = load_lazily(info, self._trust_remote_code)
+        module = load_lazily(info, self._settings.trust_remote_code)
         return module, self._device.tune(module)
 
     def _load(self, model: Model) -> Runner | Encoder:
@@ -99,14 +107,31 @@ class Pool:
             encoder = load_encoder(model.info)
             model.footprint.weights = weight_bytes(encoder.model)
             return encoder
+        draft = None
+        if model.draft:
+            vocab_size = min(model.footprint.vocab_size, model.draft.footprint.vocab_size)
+            draft = functools.partial(Draft, *self._read(model.draft), vocab_size)
+        return Runner(*self._read(model), draft)
+
+    def _read(self, model: Model) -> tuple[nn.Module, PrefixCache]:
         module, numerics = self._build(model.info)
         # One tensor at a time, so that converted weights never all exist twice.
         for part in module.modules():
             mx.eval([value for value in part.values() if isinstance(value, mx.array)])
         mx.eval(module.parameters())
-        layout, name = Layout(module), model.info.name
+        layout, name = self._layout(module, model.info), model.info.name
         if layout.unknown and self._ram:
             log.warning("%s keeps its KV in a %s, so its prompts are not cached.", name, " and a ".join(layout.unknown))
-        numerics = f"{numerics} {layout.dtypes}"
+        numerics = f"{numerics} {layout.dtypes}" + (f" {layout.bits}-bit KV" if layout.bits else "")
         origin = Origin(name, str(model.info.path), model.weights, runtime(), numerics, bool(layout.stateful))
-        return Runner(module, PrefixCache(origin, layout, None if layout.unknown else self._ram, self._disk))
+        return module, PrefixCache(origin, layout, None if layout.unknown else self._ram, self._disk)
+
+    def _layout(self, module: nn.Module, info: ModelInfo) -> Layout:
+        layout = Layout(module)
+        if not self._settings.kv_bits:
+            return layout
+        try:
+            return Layout(module, int(self._settings.kv_bits))
+        except (ValueError, TypeError, AttributeError, IndexError) as error:
+            cause = "it has attention sinks" if "sinks" in str(error) else "its attention cannot read quantised KV"
+            raise ModelUnusable(f"Model {info.name!r} cannot take --kv-bits, since {cause}. Leave it out.") from error

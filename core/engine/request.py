@@ -38,12 +38,16 @@ class Sampling:
 
 @dataclass(eq=False)
 class Model:
-    """A model that may be loaded. `weights` is its fingerprint; `window` the longest context that it can be given."""
+    """A model that may be loaded. `weights` is its fingerprint; `window` the longest context that it can be given.
+
+    The footprint includes the `draft` model's.
+    """
 
     info: ModelInfo
     weights: str
     footprint: Footprint
     window: int
+    draft: "Model | None" = None
     pinned: bool = False
     idle_timeout: float = float("inf")
 
@@ -88,12 +92,12 @@ class Request:
     def __post_init__(self) -> None:
         self.tokens = as_tokens(self.prompt.tokens)
         self.num_prompt = len(self.tokens)
-        self.num_computed = self.num_prefilled = 0
+        self.num_computed = self.num_prefilled = self.num_drafted = self.num_accepted = 0
         self.restored = Restored()
         self.deltas: list[Delta] = []
         self.phase: Phase = "queue"
         self.seconds = {"load": 0.0, "restore": 0.0, "prefill": 0.0}
-        self.served = self.arrived
+        self.passed_over = 0.0
         self.first_token: float | None = None
         self.last_token = self.arrived
         self.blocked_since: float | None = None
@@ -143,12 +147,14 @@ class Request:
                 self.emit(Finished(self.outcome, self.usage(), self.reply.stop_string))
 
     def usage(self) -> Usage:
-        first_token = self.first_token or self.served
+        first_token = self.first_token or time.monotonic()
         return Usage(
             prompt_tokens=self.num_prompt,
             cached_tokens=self.restored.num_tokens,
             output_tokens=self.num_output,
             reasoning_tokens=self.reply.num_reasoning_tokens,
+            drafted_tokens=self.num_drafted,
+            accepted_tokens=self.num_accepted,
             time_to_first_token=first_token - self.arrived,
             prefill_tokens_per_second=_rate(self.num_prefilled, self.seconds["prefill"]),
             decode_tokens_per_second=_rate(self.num_output - 1, self.last_token - first_token),

@@ -1,6 +1,7 @@
 """Runs one loaded model: a chunk of one prompt, or a token for each row of a batch."""
 
-from collections.abc import Generator
+import time
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -11,10 +12,12 @@ from omlx.core.cache.keys import BLOCK
 from omlx.core.cache.layers import KV
 from omlx.core.cache.prefix import Plan, PrefixCache
 from omlx.core.cache.sequence import Sequence
-from omlx.core.engine.footprint import MIN_CHUNK
+from omlx.core.engine.draft import Draft
+from omlx.core.engine.footprint import LAST_CHUNK
 from omlx.core.engine.request import Request
 from omlx.core.engine.sampling import Draw, Sampler
 from omlx.core.engine.scheduler import Batch
+from omlx.core.engine.speculator import Speculator
 
 
 @dataclass
@@ -29,12 +32,14 @@ class _Rows:
 class Runner:
     """If a method raises, the KV that it worked on is spoilt, and its requests must be dropped."""
 
-    def __init__(self, model: nn.Module, cache: PrefixCache) -> None:
+    def __init__(self, model: nn.Module, cache: PrefixCache, draft: Callable[[Request], Draft] | None = None) -> None:
         self.cache = cache
         self._model = model
         self._sequences: dict[Request, Sequence] = {}
         self._restoring: dict[Request, Generator[None, None, Restored]] = {}
         self._samplers: dict[Request, Sampler] = {}
+        self._draft = draft
+        self._speculators: dict[Request, Speculator] = {}
         self._rows: dict[Batch, _Rows] = {}
 
     def begin(self, request: Request, plan: Plan) -> None:
@@ -61,8 +66,7 @@ class Runner:
     def next_chunk(self, request: Request, max_tokens: int) -> int:
         """How many tokens to prefill next. Chunks end on checkpoints."""
         remaining = request.num_remaining
-        # The output head runs on every token of the last chunk, so that one is short.
-        if request.max_tokens and remaining > MIN_CHUNK:
+        if request.max_tokens and remaining > LAST_CHUNK:
             remaining -= 1
         mark = self._sequences[request].next_mark() or len(request.tokens)
         return min(max_tokens, remaining, mark - request.num_computed)
@@ -77,6 +81,9 @@ class Runner:
         if request.max_tokens and end == len(request.tokens):
             sampler = self._samplers[request] = Sampler(request, logits.shape[-1])
             Draw(logits[:, -1], [sampler], [end]).deliver()
+            if (max_positions := request.model.footprint.max_positions) > 1:
+                draft = self._draft(request) if self._draft else None
+                self._speculators[request] = Speculator(self._model, sampler, max_positions, draft)
         del logits
         sequence.kv.evaluate()
         request.num_computed = end
@@ -96,11 +103,54 @@ class Runner:
         return self._rows[batch].kv.spare() == 0
 
     def decode(self, batch: Batch) -> None:
+        """Run a step. A lone request's may check several guessed tokens."""
+        rows, request = self._rows[batch], batch.requests[0]
+        speculator = self._speculators.get(request) if len(batch.requests) == 1 else None
+        if speculator and (request.num_remaining > 1 or speculator.is_hopeful()):
+            self._deliver(rows)
+            if request.is_over or speculator.step(rows.kv):
+                return
+        was_busy, started = rows.draw is not None, time.perf_counter()
+        self._step(batch)
+        if speculator and was_busy:
+            speculator.pacer.stepped(time.perf_counter() - started)
+
+    def settle(self, batch: Batch) -> None:
+        """Deliver the draw in flight, so that rows can join or leave."""
+        if rows := self._rows.get(batch):
+            self._deliver(rows)
+            if len(batch.requests) == 1 and (speculator := self._speculators.get(batch.requests[0])):
+                speculator.catch_up(rows.kv)
+
+    def leave(self, batch: Batch, leaving: list[Request]) -> None:
+        """Give some rows of a settled batch KV of their own."""
+        parts = self._rows[batch].kv.split([batch.requests.index(request) for request in leaving])
+        for request, part in zip(leaving, parts, strict=True):
+            self._sequences[request].kv, self._sequences[request].row = part, 0
+        staying = [request for request in batch.requests if request not in leaving]
+        for row, request in enumerate(staying):
+            self._sequences[request].row = row
+        if not staying:
+            del self._rows[batch]
+
+    def release(self, request: Request) -> None:
+        """Hand a lone request's KV to the cache."""
+        self.cache.release(self._sequences[request])
+        self._forget(request, keep_draft=True)
+
+    def drop(self, request: Request, batch: Batch | None = None) -> None:
+        """Forget a request, and its batch's KV."""
+        if sequence := self._forget(request, keep_draft=False):
+            self.cache.discard(sequence)
+        if batch:
+            self._rows.pop(batch, None)
+
+    def _step(self, batch: Batch) -> None:
         """Start the next step, and only then wait for the last one's tokens, so that the device is never idle."""
         rows, requests = self._rows[batch], batch.requests
         previous = rows.draw
         if previous and all(request.num_output + 1 >= request.max_tokens for request in requests):
-            self.settle(batch)
+            self._deliver(rows)
             return
         rows.kv.reserve(1)
         tokens = previous.tokens if previous else mx.array([request.tokens[-1] for request in requests], mx.uint32)
@@ -117,34 +167,10 @@ class Runner:
             previous.deliver()
         self._advance(batch)
 
-    def settle(self, batch: Batch) -> None:
-        """Deliver the draw in flight, so that rows can join or leave."""
-        if (rows := self._rows.get(batch)) and rows.draw:
+    def _deliver(self, rows: _Rows) -> None:
+        if rows.draw:
             rows.draw.deliver()
             rows.draw = None
-
-    def leave(self, batch: Batch, leaving: list[Request]) -> None:
-        """Give some rows of a settled batch KV of their own."""
-        parts = self._rows[batch].kv.split([batch.requests.index(request) for request in leaving])
-        for request, part in zip(leaving, parts, strict=True):
-            self._sequences[request].kv, self._sequences[request].row = part, 0
-        staying = [request for request in batch.requests if request not in leaving]
-        for row, request in enumerate(staying):
-            self._sequences[request].row = row
-        if not staying:
-            del self._rows[batch]
-
-    def release(self, request: Request) -> None:
-        """Hand a lone request's KV to the cache."""
-        self.cache.release(self._sequences[request])
-        self._forget(request)
-
-    def drop(self, request: Request, batch: Batch | None = None) -> None:
-        """Forget a request, and its batch's KV."""
-        if sequence := self._forget(request):
-            self.cache.discard(sequence)
-        if batch:
-            self._rows.pop(batch, None)
 
     def _advance(self, batch: Batch) -> None:
         rows = self._rows[batch]
@@ -156,7 +182,9 @@ class Runner:
             # Some layers keep counters that no output depends on, whose lazy graphs would grow for ever.
             rows.kv.evaluate()
 
-    def _forget(self, request: Request) -> Sequence | None:
+    def _forget(self, request: Request, keep_draft: bool) -> Sequence | None:
+        if (speculator := self._speculators.pop(request, None)) and speculator.draft:
+            speculator.draft.close(keep_draft)
         self._restoring.pop(request, None)
         self._samplers.pop(request, None)
         return self._sequences.pop(request, None)

@@ -64,7 +64,9 @@ class Sampler:
             tokens = np.array(request.tokens)
             self._in_prompt = mx.array(np.bincount(tokens[: request.num_prompt], minlength=vocab_size)) > 0
             self._counts = mx.array(np.bincount(tokens[request.num_prompt :], minlength=vocab_size), mx.float32)
-        self.adjusts = self._bias is not None or self._counts is not None or request.reply.constrained
+        # Whether a token's choice needs the one before it to have been observed.
+        self.is_sequential = self._counts is not None or request.reply.constrained
+        self.adjusts = self.is_sequential or self._bias is not None
 
     def observe(self, tokens: mx.array, row: int) -> None:
         """Count the output token that is being fed to the model."""
@@ -94,6 +96,7 @@ class Draw:
 
     def __init__(self, logits: mx.array, samplers: Sequence[Sampler], positions: Sequence[int]) -> None:
         self._requests = [sampler.request for sampler in samplers]
+        self._values: list[int] = []
         self.tokens = _sample(logits, samplers, positions)
         self._logprobs = {
             row: _logprobs(logits[row], self.tokens[row], request.sampling.logprobs)
@@ -103,11 +106,16 @@ class Draw:
         mx.async_eval(self.tokens, *self._logprobs.values())
 
     def deliver(self) -> None:
-        """Wait for the tokens, and give each to its request unless that is over. Only the first call does so."""
-        requests, self._requests = self._requests, []
-        for row, (request, token) in enumerate(zip(requests, cast(list[int], self.tokens.tolist()), strict=False)):
-            if not request.is_over:
-                request.accept(token, self._read(row, token) if row in self._logprobs else None)
+        """Wait for the tokens, and give each to its request. Only the first call does so."""
+        if not self._values:
+            for row in range(len(self._requests)):
+                self.deliver_row(row)
+
+    def deliver_row(self, row: int) -> None:
+        self._values = self._values or cast(list[int], self.tokens.tolist())
+        request, token = self._requests[row], self._values[row]
+        if not request.is_over:
+            request.accept(token, self._read(row, token) if row in self._logprobs else None)
 
     def _read(self, row: int, token: int) -> Logprob:
         value, top, top_values = (np.array(array).tolist() for array in self._logprobs[row])

@@ -8,7 +8,7 @@ from omlx.core.engine.request import Job, Model, Request
 
 # The longest that a chunk of prefill should keep a decoding request waiting.
 PAUSE_SECONDS = 0.15
-# A prefill that has waited this long competes as if it were half as long.
+# A prefill that others have kept waiting this long competes as if it were half as long.
 AGEING_SECONDS = 5.0
 # A shorter common prefix is not worth waiting for.
 MIN_SHARED = 16
@@ -92,7 +92,7 @@ class Scheduler:
         self.waiting.remove(request)
         self.prefilling.append(request)
 
-    def choose(self, now: float) -> Step | None:
+    def choose(self) -> Step | None:
         jobs = [job for job in self.jobs if job.blocked_since is None]
         if self.batches and (self._owed_to_decode > 0 or not (self.prefilling or jobs)):
             self.batches.append(self.batches.pop(0))
@@ -101,7 +101,7 @@ class Scheduler:
             return next((job for job in jobs if job.progress), jobs[0])
         if not self.prefilling:
             return None
-        request = min(self.prefilling, key=lambda r: r.num_remaining * 0.5 ** ((now - r.served) / AGEING_SECONDS))
+        request = min(self.prefilling, key=lambda r: r.num_remaining * 0.5 ** (r.passed_over / AGEING_SECONDS))
         return Prefill(request, self._chunk(request))
 
     def record(self, step: Step, seconds: float, num_tokens: int = 0) -> None:
@@ -111,7 +111,11 @@ class Scheduler:
         # Capped, so that a model's loading or a kernel's compiling does not then starve prefill.
         self._owed_to_decode = min(seconds, 1.0) if self.batches else 0
         self._job_went_last = isinstance(step, Job)
-        if isinstance(step, Prefill) and num_tokens >= MIN_CHUNK:
+        if not isinstance(step, Prefill):
+            return
+        for request in self.prefilling:
+            request.passed_over += 0 if request is step.request else seconds
+        if num_tokens >= MIN_CHUNK:
             self._seconds_per_token[step.request.model.weights] = seconds / num_tokens
 
     def batch_for(self, request: Request) -> Batch | None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import math
 import threading
 import time
 from collections.abc import Mapping
@@ -31,13 +32,14 @@ log = logging.getLogger(__name__)
 
 _TITLE_LENGTH = 80
 _REREAD_SECONDS = 1.0
+_ENORMOUS = 2**20
 
 
 @dataclass(frozen=True)
 class Query:
     """What any protocol asks. `source` is a conversation, raw text or token ids.
 
-    `sampling` holds fields of Sampling; one that is absent or None takes the model's default.
+    `sampling` holds fields of Sampling, and `ignore_eos`; one that is absent or None takes the model's default.
     """
 
     model: str
@@ -102,6 +104,7 @@ class Service:
         return False
 
     def prompt(self, opened: Opened, source: Conversation | str | list[int]) -> Prompt:
+        self._refuse_enormous(opened, source)
         if isinstance(source, Conversation):
             return self._rewriter.prompt(opened.chat, _with_options(source, opened))
         if isinstance(source, str):
@@ -115,6 +118,8 @@ class Service:
         prompt = self.prompt(opened, query.source)
         self._check_length(opened, len(prompt.tokens))
         given = {name: value for name, value in query.sampling.items() if value is not None}
+        if given.pop("ignore_eos", False):
+            given["logit_bias"] = {**given.get("logit_bias", {}), **dict.fromkeys(opened.chat.end_tokens, -math.inf)}
         sampling = Sampling(**{**opened.info.generation_defaults, **opened.settings.sampling, **given})
         _check_tokens(list(sampling.logit_bias), opened, "logit_bias")
         room = opened.model.window - len(prompt.tokens)
@@ -163,6 +168,18 @@ class Service:
                 f"{format_size(loop.device.capacity)}. Pin fewer, or {loop.device.how_to_raise}."
             )
         self.load(opened)
+
+    def _refuse_enormous(self, opened: Opened, source: Conversation | str | list[int]) -> None:
+        """Tokenising takes hundreds of bytes a token, so text many times over the window is judged by a sample."""
+        texts = [source] if isinstance(source, str) else []
+        if isinstance(source, Conversation):
+            is_trimmed = self.settings.max_tool_result_tokens is not None
+            texts = [each.content for each in source.messages if not (is_trimmed and each.role == "tool")]
+        if (size := sum(map(len, texts))) > _ENORMOUS:
+            text = "".join(texts)
+            sample = "".join(text[start : start + 1000] for start in range(0, size, size // 100))
+            if (estimate := len(opened.chat.encode(sample)) * size // len(sample)) > 2 * opened.context_length:
+                raise ContextOverflow(estimate, opened.model.window, "That count is an estimate. Shorten it.")
 
     def _check_length(self, opened: Opened, num_tokens: int) -> None:
         model, device = opened.model, self.engine.loop.device

@@ -51,6 +51,8 @@ def snapshot(engine: Engine) -> dict[str, Any]:
         "totals": {
             "prefilled_tokens": history.num_prefilled,
             "decoded_tokens": history.num_decoded,
+            "drafted_tokens": history.num_drafted + sum(request.num_drafted for request in requests),
+            "accepted_tokens": history.num_accepted + sum(request.num_accepted for request in requests),
             "outcomes": dict(history.outcomes),
         },
         "time_to_first_token": history.time_to_first_token,

@@ -92,6 +92,15 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**config, **nested} if isinstance(nested, dict) else config
 
 
+def share_vocabulary(a: ModelInfo, b: ModelInfo) -> bool:
+    """Whether the two give ordinary text the same ids."""
+
+    def vocabulary(info: ModelInfo) -> object:
+        return files.read_object(info.path / "tokenizer.json").get("model", {}).get("vocab")
+
+    return vocabulary(a) == vocabulary(b)
+
+
 def wrong_format(names: list[str]) -> str | None:
     """Why these files, of a folder or a repository, hold no weights that MLX can read."""
     if any(files.is_shard(name) or name == files.INDEX for name in names):

@@ -1,7 +1,10 @@
 """A language model's modules, from its folder."""
 
+import glob
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import mlx.nn as nn
 from mlx_lm.utils import load_model
@@ -16,9 +19,20 @@ def load_lazily(info: ModelInfo, trust_remote_code: bool) -> nn.Module:
         raise ModelUnusable(
             f"Model {info.name!r} needs its own Python code to run. If you trust it, pass --trust-remote-code."
         )
-    with blaming(info):
-        model: nn.Module = load_model(info.path, lazy=True, trust_remote_code=trust_remote_code)[0]
+    with blaming(info), _globbable(info.path) as folder:
+        model: nn.Module = load_model(folder, lazy=True, trust_remote_code=trust_remote_code)[0]
     return model
+
+
+@contextmanager
+def _globbable(folder: Path) -> Iterator[Path]:
+    """mlx-lm reads a folder's path as a pattern, so one with brackets is given to it through a link."""
+    if glob.escape(str(folder)) == str(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "model").symlink_to(folder)
+        yield Path(scratch, "model")
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """What OpenAI's protocols share: content parts, sampling fields, errors, log-probabilities and usage."""
 
 from operator import attrgetter
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StringConstraints
 
@@ -50,6 +50,8 @@ class Sampled(Generating):
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    ignore_eos: bool | None = None
+    min_tokens: Literal[0] | None = None
 
     def sampling(self, logprobs: int | None) -> dict[str, Any]:
         names = ("seed", "temperature", "top_p", "top_k", "min_p")
@@ -59,6 +61,7 @@ class Sampled(Generating):
             **{name: getattr(self, name) for name in (*names, *penalties)},
             "logit_bias": bias,
             "logprobs": logprobs,
+            "ignore_eos": self.ignore_eos,
         }
 
 
@@ -124,12 +127,19 @@ def usage_body(choices: list[Usage], per_prompt: int) -> dict[str, Any]:
     first = min(prompts, key=wait)
     num_prompt = sum(usage.prompt_tokens for usage in prompts)
     num_output = sum(usage.output_tokens for usage in choices)
+    num_drafted = sum(usage.drafted_tokens for usage in choices)
+    num_accepted = sum(usage.accepted_tokens for usage in choices)
     return {
         "prompt_tokens": num_prompt,
         "completion_tokens": num_output,
         "total_tokens": num_prompt + num_output,
         "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
-        "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning_tokens for usage in choices)},
+        "completion_tokens_details": {
+            "reasoning_tokens": sum(usage.reasoning_tokens for usage in choices),
+            "accepted_prediction_tokens": num_accepted,
+            "rejected_prediction_tokens": num_drafted - num_accepted,
+        },
+        "acceptance_rate": round(num_accepted / num_drafted, 4) if num_drafted else None,
         "time_to_first_token": round(first.time_to_first_token, 4),
         "prompt_tokens_per_second": round(first.prefill_tokens_per_second, 2),
         "generation_tokens_per_second": round(first.decode_tokens_per_second, 2),

@@ -241,7 +241,8 @@ def test_half_precision_kv_comes_back_bit_for_bit(tiny, family, dtype):
     original, copy = layout.empty(), layout.empty()
     model(tokens, cache=original.layers)
     original.advance(70)
-    copy.import_rows([original.export_rows(0, start, end).flat() for start, end in ((0, 9), (9, 70))], 70)
+    for start, end in ((0, 9), (9, 70)):
+        copy.import_rows(original.export_rows(0, start, end).data, end - start)
     copy.resume(import_state(export_state(original.snapshot())))
     assert mx.array_equal(*(model(tokens[:, :5], cache=kv.layers) for kv in (original, copy)))
 

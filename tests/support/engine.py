@@ -97,6 +97,8 @@ class Rig:
         if folder not in self._models:
             info = describe(folder)
             self._models[folder] = Model(info, fingerprint(info), self.loop.pool.measure(info), info.context_length)
+            if (draft := self.settings.draft_model) and folder == self.folder:
+                self._models[folder].draft = self.model(draft)
         return self._models[folder]
 
     def submit(self, source, max_tokens=6, folder=None, stop=(), **sampling):

@@ -11,5 +11,7 @@ def prepare() -> None:
     if kind == "cpu":
         blas.load()
     elif kind == "cuda":
+        # Capturing and updating a step's CUDA graphs takes the host longer than launching its kernels.
+        os.environ.setdefault("MLX_USE_CUDA_GRAPHS", "0")
         # MLX would raise once it has seen a few hundred shapes of attention, as any server does within hours.
         os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")

@@ -2,7 +2,6 @@
 
 import mlx.core as mx
 from mlx import nn
-from mlx.utils import tree_map
 from mlx_lm.models import llama, qwen2, qwen3, qwen3_5, qwen3_next, rope_utils, switch_layers
 
 from omlx.core.engine.devices import blas, kernels, layers
@@ -40,20 +39,8 @@ def tune(model: nn.Module, capacity: int) -> str:
     if not kernels.available():
         return "stock"
     widened = _widen_the_rest(model, blas.widening_budget(capacity))
-    _swap_children(model, {})
+    layers.swap(model, _stand_in)
     return "float32" if widened else "mixed"
-
-
-def _swap_children(parent: nn.Module, swapped: dict[int, tuple[nn.Module, nn.Module]]) -> None:
-    """`swapped` maps each module met so far, by its id, to itself and its stand-in: one may have several parents."""
-
-    def swap(module: nn.Module) -> nn.Module:
-        if id(module) not in swapped:
-            _swap_children(module, swapped)
-            swapped[id(module)] = module, _stand_in(module)
-        return swapped[id(module)][1]
-
-    parent.update_modules(tree_map(swap, parent.children(), is_leaf=nn.Module.is_module))
 
 
 def _stand_in(module: nn.Module) -> nn.Module:

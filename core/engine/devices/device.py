@@ -6,7 +6,7 @@ from collections.abc import Callable
 import mlx.core as mx
 import mlx.nn as nn
 
-from omlx.core.engine.devices import ceiling, cpu, host
+from omlx.core.engine.devices import ceiling, cpu, cuda, host
 from omlx.core.engine.devices.ceiling import Reading
 from omlx.core.settings import Settings
 from omlx.core.units import GB
@@ -24,6 +24,9 @@ class Device:
         self.kind: host.DeviceKind = "cpu" if not on_gpu else "metal" if mx.metal.is_available() else "cuda"
         self.name = str(mx.device_info().get("device_name", self.kind))
         self.prefill_chunk = _GPU_CHUNK if on_gpu else cpu.PREFILL_CHUNK
+        # A step's temporary arrays live until the device has caught up with the host.
+        self.layers_in_flight = 16 if self.kind == "cuda" else 2
+        self.max_unfused_queries = cuda.MAX_UNFUSED_QUERIES if self.kind == "cuda" else 0
         self._guard = (settings.memory_guard, settings.memory_guard_gb)
         self.capacity = ceiling.capacity(self._read_memory(), *self._guard)
         self._pool_bytes = min(self.capacity // 8, 4 * GB)
@@ -47,13 +50,22 @@ class Device:
 
     def tune(self, model: nn.Module) -> str:
         """Fit a lazily loaded model to the device, and name the numerics that it will then have."""
+        if self.kind == "cuda":
+            cuda.tune(model)
         return f"cpu {cpu.tune(model, self.capacity)}" if self.kind == "cpu" else self.kind
+
+    def max_positions(self, heads_per_kv_head: int) -> int:
+        """How many tokens speculation may check at once. On Metal, more would leave its fast attention kernel."""
+        return min(8, 32 // heads_per_kv_head) if self.kind == "metal" else 16
 
     def fuses_attention(self, head_size: int, dtype: mx.Dtype) -> bool:
         return head_size in _FUSED_HEAD_SIZES[self.kind] and (self.kind == "metal" or dtype != mx.float32)
 
-    def limit_pool(self, room: int) -> None:
-        """Keep the freed buffers that MLX holds for reuse within `room`."""
+    def confine(self, ceiling: int, held: int, need: int) -> None:
+        """Keep MLX's pool of freed buffers, and its running ahead of the device, within what `need` leaves."""
+        # Past this limit MLX waits for the device before it allocates more.
+        mx.set_memory_limit(max(held, ceiling - need // 2))
+        room = ceiling - held - need
         limit = max(0, min(room, self._pool_bytes))
         mx.set_cache_limit(limit)
         if mx.get_cache_memory() > limit:

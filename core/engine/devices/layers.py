@@ -4,11 +4,13 @@
 # mypy: disable-error-code="no-untyped-call, no-any-return"
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
+from mlx.utils import tree_map
 from mlx_lm.models import gated_delta, qwen3_5
 from mlx_lm.models.base import scaled_dot_product_attention
 
@@ -22,6 +24,22 @@ class StandIn(nn.Module):
         super().__init__()
         dict.update(self, original)
         self.__dict__.update(vars(original))
+
+
+def swap(model: nn.Module, stand_in: Callable[[nn.Module], nn.Module]) -> None:
+    """Replace each module, children first, and once even if it has several parents."""
+    swapped: dict[int, tuple[nn.Module, nn.Module]] = {}
+
+    def replaced(module: nn.Module) -> nn.Module:
+        if id(module) not in swapped:
+            swap_children(module)
+            swapped[id(module)] = module, stand_in(module)
+        return swapped[id(module)][1]
+
+    def swap_children(parent: nn.Module) -> None:
+        parent.update_modules(tree_map(replaced, parent.children(), is_leaf=nn.Module.is_module))
+
+    swap_children(model)
 
 
 class Linear(StandIn):
@@ -119,13 +137,15 @@ class Attention(StandIn):
         values = values.swapaxes(1, 2)
         if cache is not None:
             keys, values = cache.update_and_fetch(keys, values)
-        if _is_plain(keys, mask):
-            # The heads of a group become rows of one product, which reads their keys once.
-            scores = queries.reshape(batch, keys.shape[1], -1, dims) @ keys.swapaxes(2, 3)
-            output = (kernels.softmax(scores, self.scale, length, mask) @ values).reshape(queries.shape)
-        else:
-            output = scaled_dot_product_attention(queries, keys, values, cache, self.scale, mask)
-        return output.swapaxes(1, 2).reshape(batch, length, -1)
+        return self.mix(queries, keys, values, mask, cache).swapaxes(1, 2).reshape(batch, length, -1)
+
+    def mix(self, queries: mx.array, keys: Any, values: Any, mask: mx.array | str | None, cache: Any) -> mx.array:
+        if not _is_plain(keys, mask):
+            return scaled_dot_product_attention(queries, keys, values, cache, self.scale, mask)
+        batch, _, length, dims = queries.shape
+        # The heads of a group become rows of one product, which reads their keys once.
+        scores = queries.reshape(batch, keys.shape[1], -1, dims) @ keys.swapaxes(2, 3)
+        return (kernels.softmax(scores, self.scale, length, mask) @ values).reshape(queries.shape)
 
 
 class GatedAttention(Attention):

@@ -1,0 +1,66 @@
+"""Plain KV at 8 or 4 bits, for a lone sequence and for a batch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.cache import CacheList, KVCache
+
+# Attention reads packed KV only through unfused products, which lose to unpacking once there are many queries.
+_MAX_PACKED_QUERIES = 16
+
+
+class QuantizedKV(CacheList):  # type: ignore[misc]
+    """Three plain layers: the packed values, their scales and their biases.
+
+    So it is batched, cut, saved and restored by the code that does all that for plain layers.
+    """
+
+    def __init__(self, num_bits: int, parts: Sequence[Any] = ()) -> None:
+        super().__init__(*(parts or [KVCache() for _ in range(3)]))
+        self._num_bits = num_bits
+        self._is_packed = True
+        self.group_size = 64
+
+    @property
+    def bits(self) -> int:
+        """mlx-lm chooses its attention by whether this exists, right after `update_and_fetch`."""
+        if not self._is_packed:
+            raise AttributeError("bits")
+        return self._num_bits
+
+    @property
+    def offset(self) -> Any:
+        return self.caches[0].offset
+
+    def make_mask(self, *args: Any, **kwargs: Any) -> Any:
+        return self.caches[0].make_mask(*args, **kwargs)
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> list[Any]:
+        self.group_size = 32 if keys.shape[3] % 64 or values.shape[3] % 64 else 64
+        self._is_packed = keys.shape[2] <= _MAX_PACKED_QUERIES
+        packed = [mx.quantize(array, self.group_size, self._num_bits) for array in (keys, values)]
+        fetched = [part.update_and_fetch(k, v) for part, k, v in zip(self.caches, *packed, strict=True)]
+        triples = list(zip(*fetched, strict=True))
+        if self._is_packed:
+            return triples
+        return [
+            mx.dequantize(data, scales, biases, self.group_size, self._num_bits) for data, scales, biases in triples
+        ]
+
+    def merge(self, layers: Sequence["QuantizedKV"]) -> "QuantizedKV":
+        return QuantizedKV(self._num_bits, CacheList.merge(layers).caches)
+
+    def extract(self, row: int) -> "QuantizedKV":
+        return QuantizedKV(self._num_bits, super().extract(row).caches)
+
+
+def quantize(layers: Sequence[Any], num_bits: int) -> list[Any]:
+    """Replace the plain layers among empty ones."""
+
+    def converted(layer: Any) -> Any:
+        if type(layer) is CacheList:
+            return CacheList(*map(converted, layer.caches))
+        return QuantizedKV(num_bits) if type(layer) is KVCache else layer
+
+    return list(map(converted, layers))

@@ -1,0 +1,50 @@
+import mlx.core as mx
+import pytest
+from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import QuantizedKVCache
+from mlx_lm.utils import load_model
+
+from omlx.core.errors import ModelUnusable
+from support.engine import conversation, words
+from support.models import random_model
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_it_equals_mlx_lms_quantised_cache_and_takes_less_memory(tiny, rigs, bits):
+    rig, model = rigs(tiny(), kv_bits=str(bits)), load_model(tiny())[0]
+    run = rig.ask([70], 30)
+    cache = [QuantizedKVCache(group_size=32, bits=bits) for _ in model.layers]
+    assert run.tokens == [token for token, _ in generate_step(mx.array([70]), model, max_tokens=30, prompt_cache=cache)]
+    # Each group of 32 also has a scale and a bias in float32.
+    assert rig.model().footprint.token_bytes == rigs(tiny()).model().footprint.token_bytes * (bits + 2) // 32
+
+
+@pytest.mark.parametrize("family", ["dense", "window", "hybrid", "listed"])
+def test_batched_and_restored_equal_alone(tiny, rigs, family):
+    rig, alone = rigs(tiny(family), kv_bits="8"), rigs(tiny(family), kv_bits="8", no_cache=True)
+    questions = [conversation(words(length, length)) for length in (230, 20, 100)]
+    expected = [alone.ask(question, 8) for question in questions]
+    runs = [rig.submit(question, 5000) for question in questions]
+    rig.turn_until(lambda: all(len(run.tokens) >= 8 for run in runs))
+    assert max(len(batch.requests) for batch in rig.loop.scheduler.batches) > 1
+    rig.loop.cancel_all(RuntimeError("Enough."))
+    from_ram = rig.ask(questions[0], 8)
+    rig.restart()
+    from_ssd = rig.ask(questions[0], 8)
+    assert min(from_ram.request.restored.num_from_ram, from_ssd.request.restored.num_from_ssd) > 230
+    for run, wanted in zip([*runs, from_ram, from_ssd], [*expected, expected[0], expected[0]], strict=True):
+        assert run.tokens[:8] == wanted.tokens
+        assert run.logprobs[:8] == pytest.approx(wanted.logprobs, abs=0.05)
+
+
+def test_kv_of_another_width_is_a_miss(tiny, rigs):
+    for bits in (None, "8", "4"):
+        rig = rigs(tiny(), kv_bits=bits)
+        assert rig.ask(words(100)).cached == 0
+        rig.restart()
+
+
+def test_a_model_with_attention_sinks_is_told_so(rigs, tmp_path):
+    shape = {"model_type": "gpt_oss", "num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 48}
+    with pytest.raises(ModelUnusable, match="cannot take --kv-bits, since it has attention sinks"):
+        rigs(random_model(tmp_path / "sinks", **shape), kv_bits="8").model()
