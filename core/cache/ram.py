@@ -66,6 +66,15 @@ class RamTier:
                 num_bytes -= _nbytes([sequence])
         self.pump()
 
+    def shed(self, num_bytes: int, num_kept: int) -> None:
+        """Free about that much of running sequences' checkpoints, but for each one's latest and those due to the disk."""
+        for sequence in (sequence for sequence in self.sequences if not sequence.idle):
+            due = [] if self.is_saved(sequence) else sequence.unsaved_checkpoints()
+            for position in sorted(sequence.checkpoints)[:-num_kept]:
+                if num_bytes > 0 and position not in due:
+                    num_bytes -= sequence.checkpoints.pop(position).nbytes
+        self.recount()
+
     def dismiss(self, origin: Origin | None = None) -> None:
         """Send the idle sequences of one model, or of all, to the disk."""
         for sequence in self._idle():

@@ -60,11 +60,15 @@ class Ledger:
         )
 
     def make_room(self, need: int, model: Model | None = None, spare: "Sequence | None" = None) -> bool:
-        """Free MLX's pool, then the RAM cache, then idle models, as far as it takes. `model` and `spare` stay."""
+        """Free the RAM cache, then idle models, as far as it takes. `model` and `spare` stay.
+
+        MLX's pool is never in the way, since it gets only what nothing else wants.
+        """
         self._follow_other_programs()
-        self._device.confine(self.ceiling, self.ceiling - self.room(), need)
         if self._ram and self.room() < need:
             self._ram.spill(need - self.room(), spare)
+        if self._ram and self.room() < need and not self._ram.is_spilling:
+            self._ram.shed(need - self.room(), NUM_CHECKPOINTS - 1)
         if self.room() < need and not self.is_draining:
             idle = [other for other in self._pool.idle(self._scheduler.busy_models) if other is not model]
             idle.sort(key=self._scheduler.wanted_models.__contains__)
@@ -72,6 +76,7 @@ class Ledger:
             if self.room() + sum(other.footprint.weights for other in idle) >= need:
                 while self.room() < need and idle:
                     self._pool.unload(idle.pop(0))
+        self._confine(0)
         return self.room() >= need
 
     @property
@@ -88,6 +93,10 @@ class Ledger:
     def spend(self, need: int) -> None:
         """Note that this much is about to be used, beside what is held."""
         self.peak = max(self.peak, sum(self.shares().values()) + need)
+        self._confine(need)
+
+    def _confine(self, need: int) -> None:
+        self._device.confine(self.ceiling - self.room(), self.ceiling - max(need, self.promised()))
 
     def _follow_other_programs(self) -> None:
         if time.monotonic() - self._read_at > _READING_SECONDS:

@@ -1,7 +1,6 @@
 """The loaded models."""
 
 import functools
-import gc
 import logging
 import time
 from dataclasses import dataclass, field
@@ -72,6 +71,8 @@ class Pool:
         if model not in self.loaded:
             started = time.monotonic()
             self.loaded[model] = Loaded(self._load(model))
+            # A module draws first weights that are never used. Until this, MLX's random key keeps each draw's graph.
+            mx.eval(mx.random.state)
             size = format_size(model.footprint.weights)
             log.info("Loaded %s (%s) in %.1f s", model.info.name, size, time.monotonic() - started)
         self.loaded[model].used = time.monotonic()
@@ -84,8 +85,7 @@ class Pool:
         if self._ram and isinstance(worker, Runner):
             self._ram.dismiss(worker.cache.origin)
         del worker
-        gc.collect()
-        mx.clear_cache()
+        self._device.give_back()
         log.info("Unloaded %s", model.info.name)
 
     def idle(self, busy: set[Model]) -> list[Model]:

@@ -7,6 +7,7 @@ def prepare() -> None:
     """Do what must be done before MLX is first imported."""
     from omlx.core.engine.devices import blas, host
 
+    host.share_heaps()
     kind = host.device_kind()
     if kind == "cpu":
         blas.load()

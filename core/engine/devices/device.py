@@ -1,6 +1,7 @@
 """The device that MLX computes on. Importing this imports MLX, so `devices.prepare()` comes first."""
 
 import dataclasses
+import gc
 from collections.abc import Callable
 
 import mlx.core as mx
@@ -61,15 +62,20 @@ class Device:
     def fuses_attention(self, head_size: int, dtype: mx.Dtype) -> bool:
         return head_size in _FUSED_HEAD_SIZES[self.kind] and (self.kind == "metal" or dtype != mx.float32)
 
-    def confine(self, ceiling: int, held: int, need: int) -> None:
-        """Keep MLX's pool of freed buffers, and its running ahead of the device, within what `need` leaves."""
+    def confine(self, held: int, most: int) -> None:
+        """Let MLX's pool of freed buffers, and its running ahead of the device, take it from `held` to `most`."""
         # Past this limit MLX waits for the device before it allocates more.
-        mx.set_memory_limit(max(held, ceiling - need // 2))
-        room = ceiling - held - need
-        limit = max(0, min(room, self._pool_bytes))
+        mx.set_memory_limit(max(held, most))
+        limit = max(0, min(most - held, self._pool_bytes))
         mx.set_cache_limit(limit)
         if mx.get_cache_memory() > limit:
             mx.clear_cache()
+
+    def give_back(self) -> None:
+        """Return to the system all that has been freed, which MLX and malloc would keep for reuse."""
+        gc.collect()
+        mx.clear_cache()
+        host.trim_heap()
 
     def leave_thread(self) -> None:
         """Call last. MLX otherwise cleans up after the thread is joined, and aborts if Python is exiting by then."""

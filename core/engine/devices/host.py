@@ -14,6 +14,7 @@ from omlx.core.engine.devices.ceiling import Reading, container_limit
 
 DeviceKind = Literal["metal", "cuda", "cpu"]
 
+_M_ARENA_MAX = -8  # From glibc's <malloc.h>.
 # For each version of Linux's control groups: the folder, the limit, the usage, and its reclaimable parts.
 _CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file")),
@@ -47,6 +48,18 @@ def read_memory() -> Reading:
         limit, used = container
         return Reading(memory.total, memory.available, ours, limit=container_limit(limit), limit_free=limit - used)
     return Reading(memory.total, memory.available, ours)
+
+
+def share_heaps() -> None:
+    """glibc gives each thread a heap of its own, and a server's many threads each leave theirs fragmented."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
+
+
+def trim_heap() -> None:
+    """Give malloc's free pages back to the system. psutil cannot with every C library."""
+    if hasattr(psutil, "heap_trim"):
+        psutil.heap_trim()
 
 
 def _container() -> tuple[int, int] | None:
