@@ -62,7 +62,8 @@ async def unload(http: Request) -> Json:
     def begin(loop: "Loop") -> int:
         _hold(loop, model, pinned=False, is_leaving=True)
         loop.pool.expire(loop.scheduler.wanted_models)
-        return sum(work.model is model for work in (*loop.scheduler.requests, *loop.scheduler.jobs))
+        users = [request.model for request in loop.scheduler.requests] + [job.model for job in loop.scheduler.jobs]
+        return users.count(model)
 
     num_users = await _call(engine, begin)
     status = "unloading" if num_users else "unloaded"

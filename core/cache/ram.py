@@ -67,7 +67,7 @@ class RamTier:
         self.pump()
 
     def shed(self, num_bytes: int, num_kept: int) -> None:
-        """Free about that much of running sequences' checkpoints, but for each one's latest and those due to the disk."""
+        """Free about that much of running sequences' checkpoints, but for their latest and those due to the disk."""
         for sequence in (sequence for sequence in self.sequences if not sequence.idle):
             due = [] if self.is_saved(sequence) else sequence.unsaved_checkpoints()
             for position in sorted(sequence.checkpoints)[:-num_kept]:
