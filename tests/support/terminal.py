@@ -12,9 +12,8 @@ import time
 
 from support.server import OMLX
 
-# The new session takes the terminal that is its stderr for its own. A suite run with & has SIGINT ignored.
-_ATTACH = """import fcntl, os, signal, sys, termios
-signal.signal(signal.SIGINT, signal.SIG_DFL)
+# The new session takes the terminal that is its stderr for its own.
+_ATTACH = """import fcntl, os, sys, termios
 os.setsid()
 fcntl.ioctl(2, termios.TIOCSCTTY)
 os.execv(sys.argv[1], sys.argv[1:])"""
