@@ -82,3 +82,7 @@ def report(answer: Answer, load_seconds: float = 0) -> None:
         f"time to first token: {format_duration(usage['time_to_first_token'])}\n"
         f"output: {usage['completion_tokens']} tokens, {usage['generation_tokens_per_second']:.1f} tokens/s"
     )
+    if usage["acceptance_rate"] is not None:
+        details = usage["completion_tokens_details"]
+        accepted, rejected = details["accepted_prediction_tokens"], details["rejected_prediction_tokens"]
+        note(f"speculation: {accepted} of {accepted + rejected} guesses accepted ({usage['acceptance_rate']:.0%})")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from omlx.cli.engine import warn_if_slow
-from omlx.cli.fetch import ensure_chat_model
+from omlx.cli.fetch import ensure_chat_model, ensure_draft
 from omlx.cli.options import ENGINE_SETTINGS, Parsed, current_choices, given_flags, json_option, with_settings
 from omlx.cli.output import note, print_json
 from omlx.core.errors import OmlxError
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from omlx.cli.benchmark.target import Target
 
 _MAX_BATCH = 256
+_SETTINGS = [name for name in ENGINE_SETTINGS if name not in ("keepalive", "mcp_config", "no_speculation")]
 
 
 def _counts(text: str) -> list[int]:
@@ -42,17 +43,23 @@ _COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N", "show_d
 @click.option("--batch", "batches", default="1,2,4,8", help="Requests at once, or none.", **_COUNTS)
 @click.option("--runs", default=3, help="Runs of each test, after the warm-up.", **_COUNT)
 @click.option("--max-tokens", default=64, help="Length of the replies.", **_COUNT)
+@click.option(
+    "--speculation/--no-speculation",
+    default=None,
+    help="Let the server guess tokens ahead, which flatters replies that repeat. Default: only with --draft-model.",
+)
 @click.option("--url", "urls", metavar="URL[#MODEL]", multiple=True, help="Measure this server. Repeat to compare.")
 @click.option("--api-key", "key", type=Parsed(secret), metavar="KEY", help="Sent to every --url.")
 @json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-@with_settings(*(name for name in ENGINE_SETTINGS if name not in ("keepalive", "mcp_config")))
+@with_settings(*_SETTINGS)
 def bench(
     model: str | None,
     contexts: list[int],
     batches: list[int],
     runs: int,
     max_tokens: int,
+    speculation: bool | None,
     urls: tuple[str, ...],
     key: str | None,
     as_json: bool,
@@ -73,11 +80,14 @@ def bench(
         raise click.UsageError("Give --json or --csv, not both.")
     if not (contexts or batches) or max(batches, default=0) > _MAX_BATCH:
         raise click.UsageError(f"Give a --context, or a --batch of at most {_MAX_BATCH}.")
-    if urls and (flags := given_flags()):
+    flags = given_flags()
+    if speculation is not None:
+        flags.append("--speculation" if speculation else "--no-speculation")
+    if urls and flags:
         raise click.UsageError(f"{flags[0]} cannot change a server that is already running. Leave out it or --url.")
     thermal = report.thermal_pressure()
     with contextlib.ExitStack() as stack:
-        targets = _others(urls, model, key) if urls else [_own(model, settings, stack)]
+        targets = _others(urls, model, key) if urls else [_own(model, speculation, settings, stack)]
         plan = Plan(targets, contexts, batches, runs, max_tokens)
         about = {"cache": "as it was found"} if urls else _describe_own(settings)
         result = report.result_of(plan, [server | about for server in _carry_out(plan)], thermal)
@@ -96,29 +106,33 @@ def _others(urls: tuple[str, ...], model: str | None, key: str | None) -> list["
     from omlx.cli.benchmark.timer import Timer
 
     named = (url.partition("#") for url in urls)
-    targets = [Target(Timer(url, own or model or "", key, **SAMPLING, ignore_eos=True)) for url, _, own in named]
+    targets = [Target(Timer(url, own or model or "", key, **SAMPLING)) for url, _, own in named]
     if len({target.name for target in targets}) < len(targets):
         for number, target in enumerate(targets, start=1):
             target.name += f" ({number})"
     return targets
 
 
-def _own(model: str | None, settings: Settings, stack: contextlib.ExitStack) -> "Target":
+def _own(model: str | None, speculation: bool | None, settings: Settings, stack: contextlib.ExitStack) -> "Target":
     from omlx.cli import checks
     from omlx.cli.benchmark.scratch import scratch_server
-    from omlx.cli.benchmark.target import SAMPLING, Target, endless
+    from omlx.cli.benchmark.target import SAMPLING, Target
     from omlx.cli.benchmark.timer import Timer
 
     model = model or _smallest_model(settings)
     info = ensure_chat_model(model, settings)
+    if speculation is None:
+        speculation = any(flag.startswith("--draft-model=") for flag in given_flags())
+    if speculation:
+        ensure_draft(settings)
     warn_if_slow()
     if held := sum(loaded["weight_bytes"] for loaded in (checks.running_engine() or {}).get("models", ())):
         note(f"Another engine holds {format_size(held)} of models, which may slow this one. `omlx stop` ends it.")
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             stack.callback(signal.signal, number, signal.signal(number, lambda number, frame: sys.exit(128 + number)))
-    server = stack.enter_context(scratch_server(model, given_flags(), settings))
-    return Target(Timer(server.restart(keep_cache=False), info.name, server.key, **SAMPLING, **endless(info)), server)
+    server = stack.enter_context(scratch_server(model, given_flags(), speculation, settings))
+    return Target(Timer(server.restart(keep_cache=False), info.name, server.key, **SAMPLING), server)
 
 
 def _smallest_model(settings: Settings) -> str:
@@ -128,7 +142,7 @@ def _smallest_model(settings: Settings) -> str:
 
 
 def _describe_own(settings: Settings) -> dict[str, Any]:
-    chosen = {name: list(choice.texts) for name, choice in current_choices().items() if name in ENGINE_SETTINGS}
+    chosen = {name: list(choice.texts) for name, choice in current_choices().items() if name in _SETTINGS}
     return {"cache": "off" if settings.no_cache else "empty at first", "settings": chosen}
 
 

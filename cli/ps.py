@@ -1,6 +1,6 @@
 """omlx ps"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
@@ -12,7 +12,7 @@ from omlx.core.units import format_size
 from omlx.server import address
 from omlx.server.client import Client, Unreachable
 from omlx.tui import words
-from omlx.tui.source import Row, Status, memory_shares, read_status, requests_of
+from omlx.tui.source import Row, Status, memory_shares, ranks_of, read_status, requests_of
 
 _TIMEOUT = 10.0
 _NUM_RECENT = 5
@@ -55,6 +55,7 @@ def print_snapshot(url: str | None, api_key: str | None, as_json: bool) -> None:
         print_json({"running": status is not None, **(status or {})})
     elif status:
         print_facts({name: words.literal(fact) for name, fact in _facts(status).items()})
+        _print_ranks(ranks_of(status))
         _print_models(status["models"])
         _print_requests(requests_of(status)[: len(status["requests"]) + _NUM_RECENT])
     else:
@@ -74,7 +75,21 @@ def _facts(status: Status) -> dict[str, str]:
         "Hits": f"{hits}, about {words.duration(cache['seconds_saved'])} saved",
         "Batch": f"{batch['running']} of {batch['limit']} running, {batch['waiting']} queued",
         "TTFT": words.first_tokens(status),
+        "Decode": "; ".join(filter(None, (words.decoding(status["decoding"]), words.accepted(status["totals"])))),
     }
+
+
+def _print_ranks(ranks: list[Row]) -> None:
+    rows = [
+        (
+            rank["rank"],
+            rank["host"],
+            rank["device"],
+            *(format_size(rank[name]) for name in ("weight_bytes", "held", "ceiling")),
+        )
+        for rank in ranks
+    ]
+    _print_table(("RANK", "HOST", "DEVICE", "WEIGHTS", "HELD", "CEILING"), rows, ("WEIGHTS", "HELD", "CEILING"))
 
 
 def _print_models(models: list[Row]) -> None:
@@ -88,9 +103,7 @@ def _print_models(models: list[Row]) -> None:
         )
         for model in models
     ]
-    if rows:
-        click.echo()
-        print_table(("MODEL", "KIND", "SIZE", "CONTEXT", "STATE"), rows, right=("SIZE", "CONTEXT"))
+    _print_table(("MODEL", "KIND", "SIZE", "CONTEXT", "STATE"), rows, ("SIZE", "CONTEXT"))
 
 
 def _print_requests(requests: list[Row]) -> None:
@@ -103,10 +116,15 @@ def _print_requests(requests: list[Row]) -> None:
             *(f"{request[f'{part}_tokens']:,}" for part in ("prompt", "cached", "output")),
             words.duration(request["time_to_first_token"]),
             words.speed(request["decode_tokens_per_second"]),
+            words.share(request["acceptance_rate"]),
         )
         for request in requests
     ]
+    figures = ("PROMPT", "CACHED", "OUTPUT", "TTFT", "TOK/S", "ACCEPTED")
+    _print_table(("ID", "CLIENT", "MODEL", "PHASE", *figures), rows, figures)
+
+
+def _print_table(header: Sequence[str], rows: Sequence[Sequence[object]], figures: Sequence[str]) -> None:
     if rows:
         click.echo()
-        figures = ("PROMPT", "CACHED", "OUTPUT", "TTFT", "TOK/S")
-        print_table(("ID", "CLIENT", "MODEL", "PHASE", *figures), rows, right=figures)
+        print_table(header, rows, right=figures)

@@ -22,7 +22,7 @@ class _Collector:
     status: dict[str, Any]
 
     def collect(self) -> Iterator[Metric]:
-        for part in (_engine, _memory, _work, _cache):
+        for part in (_engine, _memory, _ranks, _work, _cache):
             yield from part(self.status)
 
 
@@ -46,6 +46,21 @@ def _memory(status: dict[str, Any]) -> Iterator[Metric]:
     yield _plain("memory_capacity_bytes", "The limit when other programs hold nothing.", memory["capacity"])
 
 
+def _ranks(status: dict[str, Any]) -> Iterator[Metric]:
+    if not (ranks := status.get("ranks")):
+        return
+    for name, key, text in (
+        ("rank_held_bytes", "held", "Memory held on a machine of the cluster."),
+        ("rank_ceiling_bytes", "ceiling", "That machine's limit now."),
+        ("rank_weight_bytes", "weight_bytes", "Its share of the weights."),
+    ):
+        family = _family(name, text)
+        for rank in ranks:
+            labels = {label: str(rank[label]) for label in ("rank", "host", "device")}
+            family.add_sample(family.name, labels, rank[key])
+        yield family
+
+
 def _work(status: dict[str, Any]) -> Iterator[Metric]:
     batch, totals, waits = status["batch"], status["totals"], status["time_to_first_token"]
     yield _plain("requests_running", "Requests in the batch.", batch["running"])
@@ -54,6 +69,8 @@ def _work(status: dict[str, Any]) -> Iterator[Metric]:
     yield _labelled("requests_total", "Requests, by how they ended.", "outcome", totals["outcomes"])
     yield _plain("prefilled_tokens_total", "Prompt tokens computed.", totals["prefilled_tokens"])
     yield _plain("decoded_tokens_total", "Tokens decoded.", totals["decoded_tokens"])
+    yield _plain("drafted_tokens_total", "Tokens that speculation guessed.", totals["drafted_tokens"])
+    yield _plain("accepted_tokens_total", "Guessed tokens that held.", totals["accepted_tokens"])
     summary = Metric("omlx_time_to_first_token_seconds", "Quantiles are of the recent requests.", "summary")
     for quantile, key in (("0.5", "median"), ("0.95", "p95")):
         summary.add_sample(summary.name, {"quantile": quantile}, float("nan") if waits[key] is None else waits[key])

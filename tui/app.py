@@ -22,8 +22,8 @@ from omlx.server.client import Client, Unreachable
 from omlx.tui import words
 from omlx.tui.dialogs import Confirm, Detail, Help, keys
 from omlx.tui.draw import GREEN, RED, YELLOW, Ascii, content, dim, text
-from omlx.tui.panels import Batch, Cache, Memory, Panel, Speed
-from omlx.tui.source import Row, Status, Trends, read_status
+from omlx.tui.panels import Batch, Cache, Memory, Panel, Ranks, Speed
+from omlx.tui.source import Row, Status, Trends, ranks_of, read_status
 from omlx.tui.tables import Models, Requests
 
 T = TypeVar("T")
@@ -66,6 +66,7 @@ class Top(App[None]):
         self._board = Vertical(
             Horizontal(Memory(), Cache(), id="stores"),
             Horizontal(Speed(id="prefill"), Speed(id="decode"), Batch(), id="speeds"),
+            Ranks(),
             self._models,
             self._requests,
             id="board",
@@ -108,6 +109,7 @@ class Top(App[None]):
         if not self._board.display:
             self._board.display, self._notice.display = True, False
             self._requests.focus()
+        self._board.set_class(bool(ranks_of(status)), "cluster")
         for panel in self._board.query(Panel).remove_class("stale"):
             panel.show(self.trends)
         if isinstance(self.screen, Detail):

@@ -33,6 +33,7 @@ _HELP = {
 _NOTES = (
     "TTFT is the time to first token, from the request's arrival.",
     "Its median and p95 are of the last 200 requests that got a token.",
+    "Accepted is the share of speculation's guessed tokens that held.",
     "Hit rates are shares of the prompt tokens since the engine started.",
     "Charts move a column each second; the cache's, each request.",
 )

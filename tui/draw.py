@@ -47,9 +47,13 @@ def title(name: str, summary: str = "") -> Line:
     return text((name, "bold"), f"  {summary}" if summary else "")
 
 
+def width_of(line: Line) -> int:
+    return sum(cell_len(run) for run, _ in line)
+
+
 def fit(line: Line, width: int, right: bool = False) -> Line:
     """Exactly `width` cells."""
-    if (gap := width - sum(cell_len(run) for run, _ in line)) >= 0:
+    if (gap := width - width_of(line)) >= 0:
         return [(" " * gap, ""), *line] if right else [*line, (" " * gap, "")]
     if width <= 0:
         return []

@@ -1,6 +1,7 @@
 """The summary panels: memory, cache, the two speeds and the batch."""
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 
 from textual.geometry import Region
@@ -26,12 +27,14 @@ from omlx.tui.draw import (
     strip,
     text,
     title,
+    width_of,
 )
-from omlx.tui.source import Rate, Trends
+from omlx.tui.source import Rate, Row, Trends, ranks_of
 
 _LEGEND_WIDTH = 19
 # Wider than this, a panel has room for the longer captions.
 _ROOMY = 45
+_LEAST_RANK_WIDTH = 36
 
 
 class Panel(Widget):
@@ -126,9 +129,7 @@ class Speed(Panel):
         samples = self._samples(trends)
         now = f"{words.speed(samples[-1]):>4} tok/s" if samples and samples[-1] else "idle"
         peak = f"peak {words.speed(max(samples))}" if any(samples) else ""
-        totals = trends.status["totals"]
-        if self.id == "decode" and totals["drafted_tokens"]:
-            accepted = f"{totals['accepted_tokens'] / totals['drafted_tokens']:.0%} accepted"
+        if self.id == "decode" and (accepted := words.accepted(trends.status["totals"])):
             peak = f"{accepted}, {peak}" if peak and self.size.width > _ROOMY else accepted
         return title(str(self.id).title(), now), dim(peak)
 
@@ -151,6 +152,44 @@ class Batch(Panel):
         samples = list(trends.batch)[-max(1, width) :]
         top = max(trends.status["batch"]["limit"], *map(sum, samples))
         return self.stack(MAGENTA, YELLOW).chart(samples, top, width, height)
+
+
+class Ranks(Panel):
+    """Each machine of a cluster, with its memory. Where lines are short they stand side by side, with less said."""
+
+    def captions(self, trends: Trends) -> tuple[Line, Line]:
+        ranks = ranks_of(trends.status)
+        devices = ", ".join(f"{count} x {name}" for name, count in Counter(rank["device"] for rank in ranks).items())
+        weights = f"weights {format_size(sum(rank['weight_bytes'] for rank in ranks))} in all"
+        num_columns, num_lines = self._grid(len(ranks))
+        num_hidden = len(ranks) - num_columns * num_lines
+        return title("Ranks", devices), dim(weights + f"; {num_hidden} more in omlx ps" * (num_hidden > 0))
+
+    def draw(self, trends: Trends, width: int, height: int) -> list[Line]:
+        ranks = ranks_of(trends.status)
+        num_columns, num_lines = self._grid(len(ranks))
+        self.styles.height = 2 + num_lines
+        size = (width + 2) // num_columns - 2
+        cells = [text(fit(_rank(rank, ranks, size), size), "  ") for rank in ranks[: num_columns * num_lines]]
+        return [text(*cells[start : start + num_columns])[:-1] for start in range(0, len(cells), num_columns)]
+
+    def _grid(self, num_ranks: int) -> tuple[int, int]:
+        width, height = self.app.size
+        room = max(2, height // 6 - 2)
+        num_columns = max(1, min(-(-num_ranks // room), (width - 2) // (_LEAST_RANK_WIDTH + 2)))
+        return num_columns, min(-(-num_ranks // num_columns), room + 2)
+
+
+def _rank(rank: Row, ranks: list[Row], width: int) -> Line:
+    def column(key: str, most: int) -> Line:
+        return fit(text(rank[key]), min(most, max(len(each[key]) for each in ranks)))
+
+    is_roomy, used = width >= 2 * _LEAST_RANK_WIDTH, rank["held"] / max(1, rank["ceiling"])
+    line = text(dim(f"{rank['rank']:>{len(str(len(ranks) - 1))}} "), column("host", max(10, width // 6)), " ")
+    if is_roomy:
+        line += text(" ", column("device", width // 5), dim("  weights"), f"{format_size(rank['weight_bytes']):>9}  ")
+    figures = fit(text(words.out_of(rank["held"], rank["ceiling"])), 19, right=True)
+    return text(line, bar(used, width - 19 - width_of(line), pressure(used)), figures)
 
 
 def _gauge(name: str, used: float, whole: float, width: int, colour: str) -> Line:

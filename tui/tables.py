@@ -55,7 +55,7 @@ def clock(request: Row) -> str:
 class Requests(Table):
     KEY, EMPTY = "id", "No requests yet."
     COLUMNS = (
-        Column("ID", 12, _plain(lambda r: r["id"], "dim"), needs=150),
+        Column("ID", 12, _plain(lambda r: r["id"], "dim"), needs=155),
         Column("ARRIVED", 8, _plain(clock, "dim"), needs=110),
         Column("CLIENT", 12, _client, grow=2),
         Column("MODEL", 9, lambda r, width: _name(r["model"], width), grow=4, needs=76),
@@ -64,8 +64,9 @@ class Requests(Table):
         Column("CACHED", 7, _cached, right=True, needs=60),
         Column("OUTPUT", 7, _plain(lambda r: f"{r['output_tokens']:,}"), right=True, needs=95),
         Column("TTFT", 8, _first_token, right=True),
-        Column("PREFILL/S", 9, _plain(lambda r: words.speed(r["prefill_tokens_per_second"])), right=True, needs=130),
+        Column("PREFILL/S", 9, _plain(lambda r: words.speed(r["prefill_tokens_per_second"])), right=True, needs=135),
         Column("TOK/S", 5, _plain(lambda r: words.speed(r["decode_tokens_per_second"])), right=True),
+        Column("ACCEPTED", 8, _plain(lambda r: words.share(r["acceptance_rate"])), right=True, needs=120),
     )
 
     def show(self, trends: Trends) -> None:

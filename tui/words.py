@@ -39,6 +39,21 @@ def first_tokens(status: Status) -> str:
     return f"median {duration(waits['median'])}, p95 {duration(waits['p95'])}"
 
 
+def accepted(totals: Row) -> str:
+    """The share of speculation's guesses that held, once there are any."""
+    return f"{totals['accepted_tokens'] / totals['drafted_tokens']:.0%} accepted" if totals["drafted_tokens"] else ""
+
+
+def decoding(settings: Row) -> str:
+    sources = " and ".join(filter(None, ("the prompt", settings["draft_model"])))
+    speculation = f"speculation from {sources}" if settings["speculation"] else "no speculation"
+    return speculation + (f", {settings['kv_bits']}-bit KV" if settings["kv_bits"] else "")
+
+
+def share(fraction: float | None) -> str:
+    return "-" if fraction is None else f"{fraction:.0%}"
+
+
 def phase(request: Row) -> str:
     name: str = request["phase"]
     return _ENDINGS.get(name, name)

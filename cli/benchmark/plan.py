@@ -11,6 +11,7 @@ from omlx.cli.benchmark.timer import Messages, Refused, Timing, decode_rate
 from omlx.core.errors import OmlxError
 
 COLD, NEXT_TURN, WARM, RESTART, BATCH = "cold", "next turn", "warm", "restart", "batch"
+COUNTS = ("prompt_tokens", "cached_tokens", "output_tokens", "accepted_tokens")
 
 # Enough to get some text where only the first token is timed: a reasoning model begins with a marker.
 _FEW_TOKENS = 8
@@ -107,13 +108,15 @@ class Plan:
             values = [getattr(timing, name) for timing in timings]
             return None if None in values else statistics.median_low(values)
 
-        run = {
-            name: median(name) for name in ("prompt_tokens", "cached_tokens", "output_tokens", "time_to_first_token")
-        }
+        run = {name: median(name) for name in (*COUNTS, "time_to_first_token")}
         run["prefill_tokens_per_second"] = median("prefill_tokens_per_second") if test == COLD else None
         run["decode_tokens_per_second"] = decode_rate(list(timings)) if test in (COLD, BATCH) else None
         if test in (COLD, BATCH) and any(timing.output_tokens < self.max_tokens for timing in timings):
             self._note(f"{target.name} ended some replies before {self.max_tokens} tokens. Speeds count what it sent.")
+        if run["decode_tokens_per_second"] and run["accepted_tokens"]:
+            self._note(
+                f"{target.name} guessed tokens ahead, so its decode speed depends on how much its replies repeat."
+            )
         row = self.rows.setdefault((target.name, test, size), Row(target.name, test, size))
         row.runs.append(run)
         return row

@@ -11,13 +11,14 @@ from typing import Any
 
 import click
 
-from omlx.cli.benchmark.plan import BATCH, Plan, Row
+from omlx.cli.benchmark.plan import BATCH, COUNTS, Plan, Row
+from omlx.cli.benchmark.target import DECODING
 from omlx.cli.checks import output_of
 from omlx.cli.output import print_facts, print_table, write
 from omlx.core.engine.devices import host
 from omlx.core.units import format_size
+from omlx.tui import words
 
-_COUNTS = ("prompt_tokens", "cached_tokens", "output_tokens")
 _FIGURES = _WAIT, _PREFILL, _DECODE = "time_to_first_token", "prefill_tokens_per_second", "decode_tokens_per_second"
 _THERMAL_LEVELS = {"0": "nominal", "1": "moderate", "2": "heavy", "3": "trapping", "4": "sleeping"}
 _BAR_WIDTH = 32
@@ -52,9 +53,10 @@ def result_of(plan: Plan, servers: list[dict[str, Any]], thermal_before: str | N
 def _summary(row: Row, baseline: Row | None) -> dict[str, Any]:
     """`speedup` is the median over the rounds of how many times faster this server was than the first."""
     summary: dict[str, Any] = {"server": row.server, "test": row.test, "size": row.size, "peak_memory": row.peak_memory}
-    for name in (*_COUNTS, *_FIGURES):
+    summary["speculated"] = any(run[_DECODE] and run["accepted_tokens"] for run in row.runs)
+    for name in (*COUNTS, *_FIGURES):
         values = [run[name] for run in row.runs if run[name] is not None]
-        if not values or name in _COUNTS:
+        if not values or name in COUNTS:
             summary[name] = statistics.median_low(values) if values else None
             continue
         pairs = zip(row.runs, baseline.runs if baseline and baseline is not row else (), strict=False)
@@ -77,11 +79,11 @@ def print_csv(result: dict[str, Any]) -> None:
     shared["thermal_pressure"] = " to ".join(map(str, (result["thermal_pressure"] or {}).values()))
     lines = []
     for row in result["rows"]:
-        line = {name: row[name] for name in ("server", "test", "size", *_COUNTS, "peak_memory")}
+        line = {name: row[name] for name in ("server", "test", "size", *COUNTS, "speculated", "peak_memory")}
         for name in _FIGURES:
             line |= {f"{name}_{part}": (row[name] or {}).get(part) for part in ("median", "min", "max", "speedup")}
         server = servers[row["server"]]
-        line |= {"runs": len(row["runs"]), "model": server["model"], "device": server["device"]}
+        line |= {"runs": len(row["runs"]), **{name: server[name] for name in ("model", "device", *DECODING)}}
         lines.append(line | {"sampling": _pairs(server["sampling"]), "cache": server["cache"]} | shared)
     text = io.StringIO()
     csv.writer(text).writerows([lines[0], *([_inert(cell) for cell in line.values()] for line in lines)])
@@ -106,7 +108,11 @@ def print_report(result: dict[str, Any]) -> None:
         facts["Figures"] += f", and how many times faster than {result['servers'][0]['name']}"
     for server in result["servers"]:
         device = f" on {server['device']}" if server["device"] else ""
-        facts[server["name"]] = f"{server['model']}{device}; {_pairs(server['sampling'])}; cache: {server['cache']}"
+        decoding = words.decoding(server) if server["omlx"] else "speculation and KV bits unknown"
+        about = (f"{server['model']}{device}", _pairs(server["sampling"]), decoding, f"cache: {server['cache']}")
+        facts[server["name"]] = "; ".join(about)
+    if any(row["speculated"] for row in result["rows"]):
+        facts["*"] = "sped up by speculation"
     print_facts(facts)
     click.echo()
     _print_rows(result["rows"], name_servers=len(result["servers"]) > 1)
@@ -115,7 +121,7 @@ def print_report(result: dict[str, Any]) -> None:
 def _print_rows(rows: list[dict[str, Any]], name_servers: bool) -> None:
     def title(row: dict[str, Any]) -> str:
         test = f"batch of {row['size']}" if row["test"] == BATCH else f"{row['size']:,} {row['test']}"
-        return f"{test} @ {row['server']}" if name_servers else test
+        return (f"{test} @ {row['server']}" if name_servers else test) + (" *" if row["speculated"] else "")
 
     header = ("TEST", "PROMPT", "CACHED", "FIRST TOKEN", "PREFILL/S", "DECODE/S", "PEAK")
     print_table(header, ([title(row), *_cells(row)] for row in rows), right=header[1:])
@@ -129,7 +135,7 @@ def _print_rows(rows: list[dict[str, Any]], name_servers: bool) -> None:
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
-    counts = ["-" if row[name] is None else f"{row[name]:,}" for name in _COUNTS[:2]]
+    counts = ["-" if row[name] is None else f"{row[name]:,}" for name in COUNTS[:2]]
     peak = format_size(row["peak_memory"]) if row["peak_memory"] else "-"
     return [*counts, *(_figure(name, **row[name]) if row[name] else "-" for name in _FIGURES), peak]
 

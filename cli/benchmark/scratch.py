@@ -22,9 +22,15 @@ _STOP_SECONDS = 120
 
 
 class Scratch:
-    def __init__(self, home: Path, model: str, flags: list[str]) -> None:
+    def __init__(self, home: Path, model: str, flags: list[str], speculation: bool) -> None:
         self.key = secrets.token_hex(16)
         self._home = home
+        self._variables = {
+            "OMLX_HOME": str(home),
+            "OMLX_API_KEY": self.key,
+            "OMLX_MCP_CONFIG": "",
+            "OMLX_NO_SPECULATION": "false" if speculation else "true",
+        }
         own = ["--host=127.0.0.1", "--port=0", f"--paged-ssd-cache-dir={home / 'cache'}"]
         self._command = [sys.executable, "-P", "-m", "omlx.cli", "serve", *flags, *own, "--", model]
         self._process: subprocess.Popen[bytes] | None = None
@@ -35,10 +41,9 @@ class Scratch:
         if not keep_cache:
             shutil.rmtree(self._home / "cache", ignore_errors=True)
         output = self._home / "output"
-        environment = {"OMLX_HOME": str(self._home), "OMLX_API_KEY": self.key, "OMLX_MCP_CONFIG": ""}
         with output.open("wb") as file:
             self._process = subprocess.Popen(
-                self._command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=os.environ | environment
+                self._command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=os.environ | self._variables
             )
         while self._process.poll() is None:
             with contextlib.suppress(Unreachable):
@@ -57,7 +62,7 @@ class Scratch:
 
 
 @contextlib.contextmanager
-def scratch_server(model: str, flags: list[str], settings: Settings) -> Iterator[Scratch]:
+def scratch_server(model: str, flags: list[str], speculation: bool, settings: Settings) -> Iterator[Scratch]:
     # Beside the user's cache, so that the same disk is measured. /tmp is often RAM.
     beside = next(folder for folder in settings.cache_dir.parents if folder.is_dir())
     with tempfile.TemporaryDirectory(prefix="omlx-bench-", dir=beside if os.access(beside, os.W_OK) else None) as home:
@@ -66,7 +71,7 @@ def scratch_server(model: str, flags: list[str], settings: Settings) -> Iterator
         for table in config.get("models", {}).values():
             table.pop("pin", None)
         Path(home, "config.toml").write_text(tomlkit.dumps(config), encoding="utf-8")
-        server = Scratch(Path(home), model, flags)
+        server = Scratch(Path(home), model, flags, speculation)
         try:
             yield server
         finally:

@@ -7,10 +7,10 @@ from typing import Any
 from omlx.cli.benchmark.scratch import Scratch
 from omlx.cli.benchmark.timer import Messages, Refused, Timer
 from omlx.core.errors import OmlxError
-from omlx.core.models.files import read_object
-from omlx.core.models.info import ModelInfo
 
-SAMPLING = {"temperature": 0}
+SAMPLING = {"temperature": 0, "ignore_eos": True}
+# What an omlx server says of how it decodes. Others do not say.
+DECODING = ("speculation", "draft_model", "kv_bits")
 
 # All are equally long, and one token in the usual vocabularies, so a prompt's length follows from their number.
 _WORDS = (
@@ -38,8 +38,8 @@ class Target:
         try:
             self.warm_up()
         except Refused:
-            # It may be the way of fixing the replies' length that it does not know.
-            self.timer.options = dict(SAMPLING)
+            # It may be this field that it does not know.
+            del self.timer.options["ignore_eos"]
         short, long = (
             self.timer.time(_prompt(count), _WARM_UP_TOKENS).prompt_tokens for count in (0, _NUM_PROBE_WORDS)
         )
@@ -68,8 +68,8 @@ class Target:
         about = {"name": self.name, "model": self.timer.model, "sampling": self.timer.options}
         with contextlib.suppress(Refused, LookupError, TypeError):
             status = self.timer.get("/omlx/status")
-            return about | {"omlx": status["version"], "device": status["device"]["name"]}
-        return about | {"omlx": None, "device": None}
+            return about | {"omlx": status["version"], "device": status["device"]["name"], **status["decoding"]}
+        return about | dict.fromkeys(("omlx", "device", *DECODING))
 
     def _read_card(self) -> None:
         cards, why = {}, "it lists none"
@@ -83,14 +83,6 @@ class Target:
             raise OmlxError(f"Cannot tell which model to ask {self.name} for ({why}). Name one: omlx bench MODEL.")
         card = cards.get(self.timer.model, {})
         self.window = card.get("context_length") or card.get("max_model_len")
-
-
-def endless(info: ModelInfo) -> dict[str, Any]:
-    """Options that keep a model from ending its reply."""
-    configs = (info.text_config, read_object(info.path / "generation_config.json"))
-    stated = [config.get("eos_token_id") for config in configs]
-    tokens = [token for each in stated for token in (each if isinstance(each, list) else [each])]
-    return {"logit_bias": {str(token): -100 for token in tokens if token is not None}}
 
 
 def _prompt(num_words: int) -> Messages:

@@ -34,6 +34,8 @@ class Timing:
     prompt_tokens: int | None
     cached_tokens: int | None
     completion_tokens: int | None
+    accepted_tokens: int | None = None
+    """Those of the reply that the server had guessed ahead."""
 
     @property
     def output_tokens(self) -> int:
@@ -99,7 +101,8 @@ class Timer:
         if not arrivals:
             raise Refused(f"{self.url} streamed no text.")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        counts = usage.get("prompt_tokens") or None, cached, usage.get("completion_tokens")
+        accepted = (usage.get("completion_tokens_details") or {}).get("accepted_prediction_tokens")
+        counts = usage.get("prompt_tokens") or None, cached, usage.get("completion_tokens"), accepted
         return Timing(sent, tuple(arrivals), "".join(pieces), *counts)
 
     def _chunks(self, response: httpx2.Response) -> Iterator[dict[str, Any]]:

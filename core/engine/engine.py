@@ -30,6 +30,7 @@ class Engine:
     """`loop` may be read from any thread, and changed only through `call`."""
 
     def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         self._inbox: queue.SimpleQueue[Request | Job | tuple[Callable[[Loop], Any], Future[Any]] | None]
         self._inbox = queue.SimpleQueue()
         self._lock = threading.Lock()

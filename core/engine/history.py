@@ -27,9 +27,12 @@ class History:
         self.time_to_first_token: dict[str, Any] = {"median": None, "p95": None, "count": 0, "sum": 0.0}
         self._waits: deque[float] = deque(maxlen=NUM_RECENT)
 
-    def add_work(self, prefilled: int = 0, decoded: int = 0) -> None:
+    def add_work(self, prefilled: int = 0, decoded: int = 0, drafted: int = 0, accepted: int = 0) -> None:
+        """Each step adds its own, so that a total never falls, which Prometheus would take for a restart."""
         self.num_prefilled += prefilled
         self.num_decoded += decoded
+        self.num_drafted += drafted
+        self.num_accepted += accepted
 
     def add(self, request: Request) -> None:
         if request.background:
@@ -38,8 +41,6 @@ class History:
         self.counts[name] = self.counts.get(name, Counts()) + counts_of(request)
         self.outcomes[summary["phase"]] = self.outcomes.get(summary["phase"], 0) + 1
         self.recent.append(summary)
-        self.num_drafted += request.num_drafted
-        self.num_accepted += request.num_accepted
         if request.first_token:
             self._add_wait(summary["time_to_first_token"])
         log.info(
@@ -58,6 +59,14 @@ class History:
             "count": before["count"] + 1,
             "sum": before["sum"] + seconds,
         }
+
+
+def decoded_by(requests: list[Request]) -> dict[str, int]:
+    return {
+        "decoded": sum(request.num_output for request in requests),
+        "drafted": sum(request.num_drafted for request in requests),
+        "accepted": sum(request.num_accepted for request in requests),
+    }
 
 
 def counts_of(request: Request) -> Counts:

@@ -14,7 +14,7 @@ from omlx.core.cache.ram import RamTier
 from omlx.core.cache.store import Store
 from omlx.core.engine.admission import Admission
 from omlx.core.engine.devices.device import Device
-from omlx.core.engine.history import History, counts_of
+from omlx.core.engine.history import History, counts_of, decoded_by
 from omlx.core.engine.ledger import Ledger
 from omlx.core.engine.pool import Pool
 from omlx.core.engine.request import Job, Request
@@ -183,9 +183,9 @@ class Loop:
                 return
             self.ledger.spend(need)
         with self._isolated(*batch.requests, batch=batch):
-            before = sum(request.num_output for request in batch.requests)
+            before = decoded_by(batch.requests)
             runner.decode(batch)
-            self.history.add_work(decoded=sum(request.num_output for request in batch.requests) - before)
+            self.history.add_work(**{name: count - before[name] for name, count in decoded_by(batch.requests).items()})
 
     def _relieve(self) -> None:
         """Memory ran out in the middle: wait for the disk, or else pause the newest request into the cache."""

@@ -1,6 +1,7 @@
 """One snapshot of the engine, as JSON. It only reads, so it never waits for a step."""
 
 import time
+from pathlib import Path
 from typing import Any
 
 from omlx.core.cache import counts
@@ -9,12 +10,19 @@ from omlx.core.engine.history import summarise
 
 
 def snapshot(engine: Engine) -> dict[str, Any]:
-    loop = engine.loop
+    loop, settings = engine.loop, engine.settings
     scheduler, history, ram, disk = loop.scheduler, loop.history, loop.ram, loop.disk
     requests = [request for request in scheduler.requests if not request.background]
+    is_guessing = not settings.no_speculation
     return {
         "problem": engine.problem,
         "device": {"kind": loop.device.kind, "name": loop.device.name},
+        "decoding": {
+            "speculation": is_guessing,
+            "draft_model": Path(settings.draft_model).name if settings.draft_model and is_guessing else None,
+            "kv_bits": int(settings.kv_bits) if settings.kv_bits else None,
+        },
+        "ranks": [],
         "memory": {
             "capacity": loop.device.capacity,
             "ceiling": loop.ledger.ceiling,
@@ -51,8 +59,8 @@ def snapshot(engine: Engine) -> dict[str, Any]:
         "totals": {
             "prefilled_tokens": history.num_prefilled,
             "decoded_tokens": history.num_decoded,
-            "drafted_tokens": history.num_drafted + sum(request.num_drafted for request in requests),
-            "accepted_tokens": history.num_accepted + sum(request.num_accepted for request in requests),
+            "drafted_tokens": history.num_drafted,
+            "accepted_tokens": history.num_accepted,
             "outcomes": dict(history.outcomes),
         },
         "time_to_first_token": history.time_to_first_token,

@@ -138,7 +138,8 @@ class Loop:
     def _total(self) -> Finished:
         """Counts are summed over the rounds. Times and speeds are the first's."""
         counts = ("prompt_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")
-        sums = {name: sum(getattr(each.usage, name) for each in self._rounds) for name in counts}
+        guesses = ("drafted_tokens", "accepted_tokens")
+        sums = {name: sum(getattr(each.usage, name) for each in self._rounds) for name in (*counts, *guesses)}
         reason = self._rounds[-1].reason
         usage = dataclasses.replace(self._rounds[0].usage, **sums)
         return Finished("length" if reason == "tool_calls" else reason, usage)

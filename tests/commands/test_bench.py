@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from omlx.cli.benchmark.plan import Plan, Row
+from omlx.cli.benchmark.plan import COUNTS, Plan, Row
 from omlx.cli.benchmark.report import result_of
 from omlx.cli.benchmark.timer import Timer, Timing, decode_rate
 from support.models import puppet
@@ -124,7 +124,7 @@ def test_what_was_measured_outlives_a_server(cli):
 
 def test_a_speedup_is_the_median_of_the_rounds_ratios():
     def row(server, *seconds):
-        blank = dict.fromkeys(("prompt_tokens", "cached_tokens", "output_tokens", "prefill_tokens_per_second"))
+        blank = dict.fromkeys((*COUNTS, "prefill_tokens_per_second"))
         runs = [{**blank, "time_to_first_token": wait, "decode_tokens_per_second": 1 / wait} for wait in seconds]
         return (server, "cold", 1), Row(server, "cold", 1, runs)
 
