@@ -13,7 +13,7 @@ run: .venv/installed
 	@$(BIN)/omlx run "$$MODEL" "$$PROMPT"
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
