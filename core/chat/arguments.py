@@ -1,6 +1,7 @@
 """The ways that a call's arguments are written. Each reads its own, and writes a JSON object as it goes."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,8 @@ from omlx.core.chat.schema import Schema
 from omlx.core.chat.source import Malformed, Sink, Source, Step, lead, starts_of
 
 _TEXT_KINDS = ({"string"}, {"string", "null"})
+
+_IsNext = Callable[[str, bool], bool]
 
 
 @dataclass(frozen=True)
@@ -76,14 +79,21 @@ class Tags:
         return source.ahead(self.head, *ends)
 
     def read(self, source: Source, schema: Schema, ends: list[str], write: Sink) -> Step[None]:
-        keys: list[str] = []
+        keys: set[str] = set()
+        declared = schema.properties()
+        has_lines = "\n" in source.since(max(source.position - 1, 0)) + (yield from source.peek())
+
+        def is_next(key: str, starts_line: bool) -> bool:
+            """A tag that repeats a key is text, and so is an unknown one that is not laid out like the first."""
+            return key not in keys and (key in declared or not declared or starts_line or not has_lines)
+
         write("{")
         while holes := (yield from source.match(self.head)):
             write(", " * bool(keys) + quoted(holes["key"]) + ": ")
-            keys.append(holes["key"])
-            yield from self._value(source, schema.member(holes["key"]), holes, ends, write)
+            keys.add(holes["key"])
+            yield from self._value(source, schema.member(holes["key"]), holes, ends, is_next, write)
         # Without its closing tag, only the schema can tell that a call is whole.
-        if not (yield from source.ahead(*ends)) and (source.truncated or schema.required() - {*keys}):
+        if not (yield from source.ahead(*ends)) and (source.truncated or schema.required() - keys):
             raise Malformed
         write("}")
 
@@ -92,7 +102,9 @@ class Tags:
         padding = self.frame[0] if self.frame[0].isspace() else ""
         return head.replace("$key", key) + padding, padding + self.tail.replace("$key", key)
 
-    def _value(self, source: Source, schema: Schema, holes: dict[str, str], ends: list[str], write: Sink) -> Step[None]:
+    def _value(
+        self, source: Source, schema: Schema, holes: dict[str, str], ends: list[str], is_next: _IsNext, write: Sink
+    ) -> Step[None]:
         said_string = holes.get("string") == "true" or holes.get("type") == "string"
         kinds = schema.kinds()
         if said_string and ("string" in kinds or not kinds):
@@ -103,21 +115,23 @@ class Tags:
         may_be_null = "null" in kinds and (yield from source.ahead("null", "None"))
         if kinds in _TEXT_KINDS and not may_be_null:
             write('"')
-            yield from self._raw(source, padding, tail, ends, lambda text: write(quoted(text)[1:-1]))
+            yield from self._raw(source, padding, tail, ends, is_next, lambda text: write(quoted(text)[1:-1]))
             write('"')
         else:
             pieces: list[str] = []
-            yield from self._raw(source, padding, tail, ends, pieces.append)
+            yield from self._raw(source, padding, tail, ends, lambda *_: True, pieces.append)
             raw = "".join(pieces)
             write(conform(_tree(raw, self.nesting), schema) if self.nesting else typed(raw, kinds))
 
-    def _raw(self, source: Source, padding: str, tail: str, ends: list[str], sink: Sink) -> Step[None]:
+    def _raw(
+        self, source: Source, padding: str, tail: str, ends: list[str], is_next: _IsNext, sink: Sink
+    ) -> Step[None]:
         last = ends[0] + " $end"
         stop = starts_of(padding + tail, tail, padding + lead(last), lead(last))
         while (yield from source.until(stop, sink)):
             start = source.position
             if (yield from source.take(padding + tail)) or (yield from source.take(tail)):
-                if (yield from self._closes(source, tail, ends)):
+                if (yield from self._closes(source, tail, ends, is_next)):
                     return
             elif (yield from source.ahead(last)) and not source.truncated:
                 return  # The model left out the last closing tag.
@@ -125,14 +139,17 @@ class Tags:
             sink((yield from source.next()))
         raise Malformed
 
-    def _closes(self, source: Source, tail: str, ends: list[str]) -> Step[bool]:
+    def _closes(self, source: Source, tail: str, ends: list[str], is_next: _IsNext) -> Step[bool]:
         """Values have no escapes, so a closing tag counts only before another argument or the end of the call.
 
         Even that end is part of the value, if the value is closed once more before another is opened.
         """
-        if (yield from source.ahead(self.head, "$end")):
-            return True
         start = source.position
+        gap = yield from source.run()
+        holes = yield from source.match(self.head, "$end")
+        source.seek(start)
+        if holes is not None:
+            return not holes or is_next(holes["key"], "\n" in gap)
         closes = yield from source.skip(*ends)
         stop = starts_of(lead(self.head), tail)
         while closes and (yield from source.until(stop, lambda _: None)) and not (yield from source.ahead(self.head)):

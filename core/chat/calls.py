@@ -118,8 +118,8 @@ class CallReader:
         held: list[Delta] = []
         try:
             if not row.head:
-                name, arguments = yield from read_described(self._source, self._tools, bool(row.marker))
-                held += [CallStart(name), CallArguments(arguments)]
+                for name, arguments in (yield from read_described(self._source, self._tools, bool(row.marker))):
+                    held += [CallStart(name), CallArguments(arguments)]
             elif not (name := (yield from self._head(row, wrapped, streams and wrapped and bool(row.marker)))):
                 return False
             elif streams:

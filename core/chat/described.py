@@ -17,16 +17,25 @@ _NAMES = ("name", "tool", "tool_name", "function")
 _ARGUMENTS = ("arguments", "parameters", "args", "input", "params")
 _WRAPPERS = ("function", "tool_call", "tool_use")
 _KEYS = (*_NAMES, *_ARGUMENTS, *_WRAPPERS, "id", "tool_call_id", "type")
-_JSON_STARTS = [f"{{{quote}{key}{quote}" for key in _KEYS for quote in "\"'"]
+_LIST = "tool_calls"
+_JSON_STARTS = [f"{{{quote}{key}{quote}" for key in (*_KEYS, _LIST) for quote in "\"'"]
+_ITEMS = [f"- {key}:" for key in _KEYS]
 _LINE = re.compile(r"[^\n]*")
 
-YAML_STARTS = ("name:", "tool:", "tool_name:", "tool_call:", "tool_use:", "function:")
+YAML_STARTS = ("name:", "tool:", "tool_name:", "tool_call:", "tool_use:", "function:", _LIST + ":")
 
 
-def read_described(source: Source, tools: Mapping[str, Schema], marked: bool) -> Step[tuple[str, str]]:
-    """A declared tool's name and its arguments as JSON. Only a call that is `marked` as one may leave them out."""
+def read_described(source: Source, tools: Mapping[str, Schema], marked: bool) -> Step[list[tuple[str, str]]]:
+    """Each declared tool's name and its arguments as JSON. Only a call that is `marked` as one may leave them out."""
     is_json = yield from source.ahead("{")
     data = yield from (_json(source) if is_json else _yaml(source, tools))
+    calls = data[_LIST] if isinstance(data, dict) and data.keys() == {_LIST} else data
+    return [_call(each, tools, marked, is_json) for each in (calls if calls and isinstance(calls, list) else [calls])]
+
+
+def _call(data: Any, tools: Mapping[str, Schema], marked: bool, is_json: bool) -> tuple[str, str]:
+    if not isinstance(data, dict):
+        raise Malformed
     while inner := next((data[key] for key in _WRAPPERS if isinstance(data.get(key), dict)), None):
         data = inner
     name = next((data[key] for key in _NAMES if key in data), None)
@@ -54,8 +63,9 @@ def _json(source: Source) -> Step[dict[str, Any]]:
     raise Malformed
 
 
-def _yaml(source: Source, tools: Mapping[str, Schema]) -> Step[dict[str, Any]]:
-    if not (yield from source.ahead(*YAML_STARTS)):
+def _yaml(source: Source, tools: Mapping[str, Schema]) -> Step[Any]:
+    is_list = yield from source.ahead(_LIST + ":", *_ITEMS)
+    if not is_list and not (yield from source.ahead(*YAML_STARTS)):
         raise Malformed
     yield from source.run()
     start = source.position
@@ -66,7 +76,7 @@ def _yaml(source: Source, tools: Mapping[str, Schema]) -> Step[dict[str, Any]]:
         end = source.position
         gap = yield from source.run()
         indented = not gap.endswith("\n") and (yield from source.peek())
-        if not indented and not (yield from source.ahead(*(key + ":" for key in _KEYS))):
+        if not indented and not (yield from source.ahead(*(_ITEMS if is_list else (key + ":" for key in _KEYS)))):
             break
     # YAML has no closing mark, so a block that the token limit ended may be short of arguments.
     cut_short = source.truncated and not (yield from source.peek())
@@ -76,7 +86,7 @@ def _yaml(source: Source, tools: Mapping[str, Schema]) -> Step[dict[str, Any]]:
         with suppress(yaml.YAMLError, RecursionError, ValueError, OverflowError):
             # An alias can blow a few lines up to gigabytes.
             if not any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(block, yaml.BaseLoader)):
-                return dict(yaml.load(block, yaml.BaseLoader))
+                return yaml.load(block, yaml.BaseLoader)
     raise Malformed
 
 

@@ -83,6 +83,7 @@ _LLAMA = '{"name": "$name", "parameters": '
 _COHERE = '{"tool_name": "$name", "parameters": '
 _PYTHON = Bracketed("(", ")", "=", separator=", ")
 _PARAMETER = Tags("<parameter=$key>", "</parameter>")
+_MCP = "<server_name>tools</server_name>\n<tool_name>$name</tool_name>\n<arguments>\n"
 _M3 = "]<]minimax[>["
 
 FORMATS = {
@@ -173,6 +174,10 @@ FORMATS = {
     "functionary32": Format("", "$name\n", separator=">>>", other_heads=(">>>$name\n",)),
     "minicpm": Format(
         "", '<function name="$name">', Tags('<param name="$key">', "</param>", ("<![CDATA[", "]]>")), "</function>"
+    ),
+    "mirothinker": replace(
+        _each("<use_mcp_tool>\n", _MCP, JSON, "\n</arguments>", "\n</use_mcp_tool>"),
+        other_heads=(_MCP.replace("tools", "$id"),),
     ),
     "solar": Format(
         "<|tool_calls|>", "<|tool_call:begin|>$id<|tool_call:name|>$name<|tool_call:args|>", JSON, "<|tool_call:end|>"

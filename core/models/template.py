@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from omlx.core.chat.normalise import Entry, Template
 from omlx.core.errors import InvalidRequest
@@ -55,7 +56,14 @@ def _reserved() -> set[str]:
 
 def _apply(tokenizer: Any, messages: list[Entry], /, tools: list[Entry] | None = None, **variables: Any) -> str:
     messages = [each | {"thinking": each["reasoning"]} if "reasoning" in each else each for each in messages]
-    return _compiled(tokenizer.get_chat_template(None, tools)).render(variables, messages=messages, tools=tools)
+    render = partial(_compiled(tokenizer.get_chat_template(None, tools)).render, variables, tools=tools)
+    try:
+        return render(messages=messages)
+    except jinja2.TemplateRuntimeError as error:
+        if "non-namespace" not in str(error):
+            raise
+        # Templates written for llama.cpp assign to a message's fields, which Jinja allows only on a namespace.
+        return render(messages=[Namespace(each) for each in messages])
 
 
 @cache

@@ -43,8 +43,7 @@ def test_every_record_is_read(name):
             assert (reasoning, text.strip(), calls) == expected(record), record["case"]
 
 
-# MiroThinker's template assigns to messages, which Jinja does not allow.
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "MiroThinker"])
+@pytest.mark.parametrize("name", NAMES)
 def test_an_agents_history_is_rendered_whole_and_its_checkpoints_hold(name):
     chat = model(name)
     calls = (ToolCall("x", "read", '{"path": "Five"}'), ToolCall("y", "read", '{"path": "Six"}'))
@@ -100,3 +99,11 @@ def test_any_setting_of_thinking_is_taken(name):
         prompt = chat.prompt(conversation, checkpoints=False)
         assert "Hello" in prompt.text
     assert collected(play(chat.reply(conversation, prompt), spelled("Hi"))) == ("", "Hi", [])
+
+
+def test_mirothinker_is_read_in_the_format_that_its_template_teaches():
+    chat, conversation = model("MiroThinker"), Conversation((Message("user", "Hi"),), (tool("read", path="string"),))
+    call = '<server_name>generic-extras</server_name>\n<tool_name>read</tool_name>\n<arguments>\n{"path": "a"}\n'
+    text = f"Looking.\n<use_mcp_tool>\n{call}</arguments>\n</use_mcp_tool>"
+    reply = chat.reply(conversation, chat.prompt(conversation))
+    assert collected(play(reply, spelled(text))) == ("", "Looking.", [("read", {"path": "a"})])

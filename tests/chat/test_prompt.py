@@ -232,6 +232,12 @@ def test_an_effort_that_the_template_refuses_becomes_the_nearest():
     assert "Effort: xhigh" in prompt(chat_model(choosy), *HISTORY, thinking=Thinking(effort="high")).text
 
 
+def test_a_template_may_assign_to_a_message_as_llama_cpp_allows():
+    marking = "{% for each in messages %}{% set each.content = '» ' + each.content %}{% endfor %}"
+    text = prompt(chat_model(marking + CHATML), *HISTORY).text
+    assert text.count("» Two") == text.count("» Nine") == 1 and "» »" not in text
+
+
 def test_a_schema_that_trips_the_template_is_described_instead():
     brittle = "{% for t in tools or [] %}{% for p in t.function.parameters.properties.values() %}"
     chat = chat_model(brittle + "{{ p.description + '.' }}{% endfor %}{% endfor %}" + HERMES)

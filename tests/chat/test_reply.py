@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 from dataclasses import replace
@@ -12,6 +13,7 @@ from omlx.core.chat.deltas import CallArguments, CallStart, Reasoning, Text
 from omlx.core.chat.formats import FORMATS, LAYOUTS
 from omlx.core.chat.scanner import joined
 from omlx.core.errors import InvalidRequest
+from omlx.server.blocks import Block
 from support.chat import chat_model, collected, play, spelled, tool
 from support.models import CHATML, END
 from support.templates import HARMONY, HARMONY_MARKERS, HERMES, HERMES_MARKERS, QWEN_MARKERS, QWEN_XML
@@ -266,3 +268,25 @@ def test_what_cannot_be_enforced_is_refused_with_the_reason(options, field, caus
 def test_a_tool_that_is_not_strict_can_be_required_whatever_its_schema():
     reply = reply_to(tools=(tool("f", v={"type": "array", "uniqueItems": True}),), tool_choice="required")
     assert collected(play(reply, spelled(FORMATS["hermes"].write([("f", {"v": [1]})]))))[2] == [("f", {"v": [1]})]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_reason_is_tool_calls_only_when_every_call_is_whole(format):
+    rng, chat = random.Random(format), chat_model(*MODELS["hermes"], tool_parser=format)
+    good = FORMATS[format].write([("read", {"path": "a b", "n": [1, {"k": 2.5}]})] * 2)
+    conversation = Conversation((Message("user", "Hello"),), (READ,))
+    prompt, reasons = chat.prompt(conversation), set()
+    for _ in range(40):
+        start = rng.randrange(len(good))
+        junk = rng.choice(["", '"', "}", "]", "\\ud800", "1e999", "\0", "<", "STOP"])
+        text = good[:start] + junk + good[start + rng.choice([0, 1, 5, len(good)]) :]
+        reply = chat.reply(replace(conversation, parallel_tool_calls=rng.random() < 0.5), prompt, ["STOP"])
+        deltas = [*play(reply, spelled(text)), Text("")]
+        whole = [
+            isinstance(following, CallArguments) and not Block("call", pieces=[following.text]).is_broken
+            for delta, following in itertools.pairwise(deltas)
+            if isinstance(delta, CallStart)
+        ]
+        assert (reply.finish_reason == "tool_calls") == (bool(whole) and all(whole)), text
+        reasons.add(reply.finish_reason)
+    assert reasons == {"stop", "tool_calls"}

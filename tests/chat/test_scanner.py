@@ -63,6 +63,38 @@ def test_a_string_may_hold_closing_markers(format):
         assert read(row.write(calls), syntax(format)) == ("", "", calls)
 
 
+@pytest.mark.parametrize("format", ["qwen_xml", "seed", "glm", "minimax_m2", "deepseek_v4"])
+def test_a_string_may_hold_what_looks_like_another_argument(format):
+    row, tools = FORMATS[format], {"write": Schema.of(tool("write", path="string", text="string").parameters)}
+    inline = f"a{row.codec.tail}{row.codec.around('x', 'string')[0]}b"
+    for value in (inline, row.write([("write", {"path": "other", "text": "c"})])):
+        calls = [("write", {"path": "p", "text": value})]
+        assert read(row.write(calls), syntax(format, tools)) == ("", "", calls)
+
+
+@pytest.mark.parametrize("gap", ["\n", ""])
+@pytest.mark.parametrize("format", ["qwen_xml", "glm", "minimax_m2"])
+def test_an_undeclared_argument_is_not_joined_to_the_string_before_it(format, gap):
+    calls = [("read", {"path": "a.py", "mode": "r"})]
+    assert read(FORMATS[format].write(calls).replace("\n", gap), syntax(format)) == ("", "", calls)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```yaml\n- tool: set\n  args:\n    v:\n    - 1\n    - 2\n- tool: set\n  args: {v: []}\n```",
+        "tool_calls:\n- name: set\n  arguments:\n    v: [1, 2]\n- name: set\n  arguments:\n    v: []",
+        "```yaml\ntool_calls:\n  - name: set\n    args:\n      v:\n        - 1\n        - 2\n"
+        "  - name: set\n    args: {v: []}\n```",
+        '{"tool_calls": [{"name": "set", "args": {"v": [1, 2]}}, {"name": "set", "args": {"v": []}}]}',
+    ],
+)
+def test_described_calls_and_their_values_may_be_lists(text):
+    rules = syntax(tools=with_value({"type": "array", "items": {"type": "integer"}}))
+    assert read(text + "\nDone.", rules) == ("", "Done.", [("set", {"v": [1, 2]}), ("set", {"v": []})])
+    assert read(text, syntax()) == ("", text, [])
+
+
 @pytest.mark.parametrize("format", ["hermes", "qwen_xml", "glm", "gemma4", "pythonic"])
 def test_a_key_need_not_be_an_identifier(format):
     calls = [("ls", {"text/html": 1, "é k": 2})]
@@ -212,6 +244,9 @@ def test_a_stray_call_to_an_undeclared_tool_is_text(call):
         "filename: read\nargs: {path: a.py}",
         "tool: read\narguments: &a\n  path: *a",
         "TOOL: read ARGS: none",
+        "tool_calls: read",
+        '{"tool_calls": []}',
+        "```yaml\n- name: read\n- name: ls\n```",
         'tool: read\nargs: {path: "\\ud800"}',
         'tool: read\nargs: {path: "\\UFFFFFFFF"}',
         '{"name": "read", "arguments": ' + "[" * 200,
@@ -317,6 +352,8 @@ def markers(layout):
         ("qwen_xml", "<tool_call><function=read><parameter=path>", "</parameter></function></tool_call> x"),
         ("hermes", "", '{"name": '),
         ("hermes", "", "name: read\n"),
+        ("hermes", "tool_calls:\n", "- name: read\n"),
+        ("qwen_xml", "<tool_call><function=read><parameter=path>", "</parameter><parameter=path>"),
         ("qwen_xml", "<think>", "<tool_call><function=ls></function></tool_call>"),
         ("gemma4", "", "<function=read><parameter=path>"),
     ],
