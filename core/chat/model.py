@@ -57,10 +57,12 @@ class ChatModel:
         return self._writer.write(conversation, checkpoints)
 
     @_refusing_depth()
-    def reply(self, conversation: Conversation | None, prompt: Prompt, stop: Sequence[str] = ()) -> Reply:
+    def reply(
+        self, conversation: Conversation | None, prompt: Prompt, stop: Sequence[str] = (), min_tokens: int = 0
+    ) -> Reply:
         """Compiles the reply's grammar, if it has one. With no conversation, it is a raw completion."""
         if conversation is None:
-            return Reply(self._vocabulary, stop)
+            return Reply(self._vocabulary, stop, rules=Rules(min_tokens=min_tokens))
         conversation = _checked(conversation)
         dialect = self._dialect
         tools = () if conversation.tool_choice == "none" else conversation.tools
@@ -83,6 +85,7 @@ class ChatModel:
             self._budget(conversation) if may_think or syntax.starts_thinking else None,
             self._closing,
             single_call=not conversation.parallel_tool_calls,
+            min_tokens=min_tokens,
         )
         return Reply(self._vocabulary, stop, Scanner(syntax), rules)
 

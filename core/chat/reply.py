@@ -14,13 +14,17 @@ from omlx.core.chat.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class Rules:
-    """What a reply is held to. After `budget` tokens of reasoning come the tokens of `closing`."""
+    """What a reply is held to. After `budget` tokens of reasoning come the tokens of `closing`.
+
+    Its first `min_tokens` hold no end token, unless a grammar allows nothing else, and stop strings in them are text.
+    """
 
     matcher: Matcher | None = None
     mask: Mask | None = None
     budget: int | None = None
     closing: tuple[int, ...] = ()
     single_call: bool = False
+    min_tokens: int = 0
 
 
 class Reply:
@@ -41,8 +45,9 @@ class Reply:
         # How many tokens of the closing marker the thought ends with.
         self._num_closing = 0
         self._drops_space = scanner is not None and vocabulary.adds_space
-        self._num_calls = 0
-        self.constrained = any(rule is not None for rule in (rules.matcher, rules.mask, rules.budget))
+        self._num_calls = self._num_tokens = 0
+        limits = (rules.matcher, rules.mask, rules.budget)
+        self.constrained = rules.min_tokens > 0 or any(rule is not None for rule in limits)
         self.finish_reason: Literal["stop", "tool_calls"] | None = None
         self.num_reasoning_tokens = 0
 
@@ -57,6 +62,7 @@ class Reply:
     def feed(self, token: int) -> list[Delta]:
         if self.finish_reason:
             return []
+        self._num_tokens += 1
         if token in self._vocabulary.end_tokens:
             deltas = self._flush(truncated=False)
             self._finish()
@@ -83,9 +89,14 @@ class Reply:
         """The tokens that may come next, or None for any. Raises InvalidRequest if a grammar proves too complex."""
         if self._is_over_budget() and (rest := self._rules.closing[self._num_closing :]):
             return only(rest[:1], self._vocabulary.size)
-        if self._rules.matcher:
-            return self._rules.matcher.allowed()
-        return self._rules.mask
+        mask = self._rules.matcher.allowed() if self._rules.matcher else self._rules.mask
+        if self._num_tokens >= self._rules.min_tokens:
+            return mask
+        size = self._vocabulary.size
+        going_on = ~only([token for token in self._vocabulary.end_tokens if token < size], size)
+        if mask is not None:
+            going_on &= mask
+        return going_on if going_on.any() else mask
 
     def _is_over_budget(self) -> bool:
         budget, mid_character = self._rules.budget, self._utf8.getstate()[0]
@@ -102,8 +113,9 @@ class Reply:
     def _pass(self, deltas: list[Delta]) -> list[Delta]:
         """Let deltas through until a stop string, or a call that is one too many."""
         passed: list[Delta] = []
+        watch = self._stops.feed if self._num_tokens > self._rules.min_tokens else str
         for delta in deltas:
-            if text := self._stops.feed(delta.text) if isinstance(delta, Text) else self._stops.flush():
+            if text := watch(delta.text) if isinstance(delta, Text) else self._stops.flush():
                 passed.append(Text(text))
             if self.stop_string or (isinstance(delta, CallStart) and self._rules.single_call and self._num_calls):
                 self._finish()

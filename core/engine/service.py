@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import logging
-import math
 import threading
 import time
 from collections.abc import Mapping
@@ -33,13 +32,15 @@ log = logging.getLogger(__name__)
 _TITLE_LENGTH = 80
 _REREAD_SECONDS = 1.0
 _ENORMOUS = 2**20
+# Finite, so that an end token is still chosen where a grammar allows nothing else.
+_LAST_RESORT = -1e9
 
 
 @dataclass(frozen=True)
 class Query:
     """What any protocol asks. `source` is a conversation, raw text or token ids.
 
-    `sampling` holds fields of Sampling, and `ignore_eos`; one that is absent or None takes the model's default.
+    `sampling` holds fields of Sampling, `ignore_eos` and `min_tokens`. One that is absent or None takes its default.
     """
 
     model: str
@@ -118,8 +119,9 @@ class Service:
         prompt = self.prompt(opened, query.source)
         self._check_length(opened, len(prompt.tokens))
         given = {name: value for name, value in query.sampling.items() if value is not None}
+        min_tokens = given.pop("min_tokens", 0)
         if given.pop("ignore_eos", False):
-            given["logit_bias"] = {**given.get("logit_bias", {}), **dict.fromkeys(opened.chat.end_tokens, -math.inf)}
+            given["logit_bias"] = given.get("logit_bias", {}) | dict.fromkeys(opened.chat.end_tokens, _LAST_RESORT)
         sampling = Sampling(**{**opened.info.generation_defaults, **opened.settings.sampling, **given})
         _check_tokens(list(sampling.logit_bias), opened, "logit_bias")
         room = opened.model.window - len(prompt.tokens)
@@ -128,7 +130,7 @@ class Service:
             Request(
                 opened.model,
                 prompt,
-                opened.chat.reply(conversation, prompt, query.stop),
+                opened.chat.reply(conversation, prompt, query.stop, min_tokens),
                 dataclasses.replace(sampling, seed=sampling.seed + (choice << 64)),
                 room if query.max_tokens is None else min(query.max_tokens, room),
                 topic=_topic(conversation and self._rewriter.without_volatile(conversation)[0], prompt),
@@ -175,6 +177,8 @@ class Service:
         if isinstance(source, Conversation):
             is_trimmed = self.settings.max_tool_result_tokens is not None
             texts = [each.content for each in source.messages if not (is_trimmed and each.role == "tool")]
+            texts += [call.arguments for each in source.messages for call in each.tool_calls]
+            texts += [tool.description for tool in source.tools if not tool.deferred]
         if (size := sum(map(len, texts))) > _ENORMOUS:
             text = "".join(texts)
             sample = "".join(text[start : start + 1000] for start in range(0, size, size // 100))

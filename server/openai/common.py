@@ -1,7 +1,7 @@
 """What OpenAI's protocols share: content parts, sampling fields, errors, log-probabilities and usage."""
 
 from operator import attrgetter
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field, StringConstraints
 
@@ -51,7 +51,7 @@ class Sampled(Generating):
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = None
     ignore_eos: bool | None = None
-    min_tokens: Literal[0] | None = None
+    min_tokens: Annotated[int, Field(ge=0)] | None = None
 
     def sampling(self, logprobs: int | None) -> dict[str, Any]:
         names = ("seed", "temperature", "top_p", "top_k", "min_p")
@@ -62,6 +62,7 @@ class Sampled(Generating):
             "logit_bias": bias,
             "logprobs": logprobs,
             "ignore_eos": self.ignore_eos,
+            "min_tokens": self.min_tokens,
         }
 
 

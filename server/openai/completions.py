@@ -27,12 +27,10 @@ class CompletionRequest(Generation):
     logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     suffix: str | None = None
     best_of: int | None = None
-    response_format: Any = None
 
     def queries(self) -> list[Query]:
         num_choices, prompts = self.n or 1, self._prompts()
         self.refuse("suffix", "Put the model's own fill-in-the-middle tokens in the prompt.")
-        self.refuse("response_format", "Use /v1/chat/completions.")
         if self.best_of not in (None, 1, num_choices):
             self.refuse("best_of", "Ask for n choices with logprobs, and pick one.")
         if self.echo and self.logprobs is not None:

@@ -158,6 +158,6 @@ def _usage(usage: Usage) -> dict[str, Any]:
         "output_tokens": usage.output_tokens,
         "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         "total_tokens": usage.prompt_tokens + usage.output_tokens,
-        "acceptance_rate": usage.acceptance_rate,
+        "acceptance_rate": usage.acceptance_rate and round(usage.acceptance_rate, 4),
         "time_to_first_token": round(usage.time_to_first_token, 4),
     }

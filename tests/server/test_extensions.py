@@ -1,0 +1,149 @@
+"""Fields beyond the vendors' own, which are honoured or refused, and prompts far past any window."""
+
+import json
+
+import pytest
+
+from omlx.core.chat.vocabulary import Vocabulary
+from support.protocols import CHAT, MESSAGES, RESPONSES, function
+
+READ = function("read", path="string")
+OPENAI = pytest.mark.parametrize("protocol", [CHAT, RESPONSES], ids=["Chat", "Responses"])
+
+# What coding agents and chat front ends send beside the conversation.
+SENT = {
+    CHAT: {
+        "stream_options": {"include_usage": True},
+        "max_completion_tokens": 99,
+        "store": False,
+        "temperature": 0,
+        "tool_choice": "auto",
+        "reasoning_effort": "medium",
+        "user": "u",
+        "prompt_cache_key": "k",
+    },
+    RESPONSES: {
+        "tool_choice": "auto",
+        "parallel_tool_calls": True,
+        "store": False,
+        "instructions": "Be brief.",
+        "reasoning": {"summary": "auto", "effort": "medium", "context": "all_turns"},
+        "text": {"verbosity": "low"},
+        "include": ["reasoning.encrypted_content"],
+        "prompt_cache_key": "k",
+        "client_metadata": {"a": "b"},
+    },
+    MESSAGES: {
+        "system": [{"type": "text", "text": "Be brief."}],
+        "metadata": {"user_id": "{}"},
+        "safeguards": [{}],
+        "thinking": {"type": "adaptive", "display": "updates"},
+        "output_config": {"effort": "high"},
+        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+    },
+}
+IDLE = {"typical_p": 1.0, "mirostat": 0, "repeat_penalty": 1, "grammar": "", "stop_token_ids": [], "lora": None}
+IDLE |= {"n_predict": -1, "ignore_eos": False, "min_tokens": 0, "n": 1, "response_format": {"type": "text"}}
+
+
+def test_what_agents_send_and_values_that_ask_for_nothing_are_accepted(http, protocol):
+    reply = http.post(protocol.path, json=protocol.body("plain", tools=[READ]) | SENT[protocol] | IDLE)
+    assert reply.status_code == 200 and "Hello there." in reply.text
+
+
+def test_completions_accept_values_that_ask_for_nothing(http):
+    assert http.post("/v1/completions", json={"prompt": "a", **IDLE}).json()["choices"][0]["text"] == "Hello there."
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "advice"),
+    [
+        ("guided_regex", "a+", "JSON schema"),
+        ("typical_p", 0.9, "top_p"),
+        ("repeat_penalty", 1.1, "repetition_penalty"),
+        ("stop_token_ids", [7], "stop strings"),
+        ("add_generation_prompt", False, "/v1/completions"),
+        ("truncate_prompt_tokens", 9, "never cuts"),
+        ("n_predict", 0, "max_tokens"),
+    ],
+)
+def test_another_servers_field_is_refused_with_advice(http, protocol, field, value, advice):
+    reply = http.post(protocol.path, json=protocol.body("plain") | {field: value, "stream": True})
+    message = reply.json()["error"]["message"]
+    assert reply.status_code == 400 and message.startswith(f"{field}: ") and advice in message
+
+
+@pytest.mark.parametrize(
+    ("protocol", "change"),
+    [
+        (CHAT, {"stop_sequences": ["a"]}),
+        (CHAT, {"system": "Be brief."}),
+        (CHAT, {"max_output_tokens": 5}),
+        (RESPONSES, {"max_tokens": 5}),
+        (RESPONSES, {"stop": "a"}),
+        (MESSAGES, {"seed": 0}),
+        (MESSAGES, {"ignore_eos": True}),
+        (MESSAGES, {"min_tokens": 5}),
+        (MESSAGES, {"enable_thinking": False}),
+    ],
+)
+def test_another_protocols_field_is_refused(http, protocol, change):
+    reply = http.post(protocol.path, json=protocol.body("plain") | change)
+    assert reply.status_code == 400 and reply.json()["error"]["message"].startswith(f"{next(iter(change))}: ")
+
+
+@OPENAI
+def test_ignore_eos_runs_to_the_limit(served, protocol):
+    said = protocol.ask(served, protocol.body("plain", max_tokens=20) | {"extra_body": {"ignore_eos": True}})
+    assert said.end == "length" and said.text.startswith("Hello there.")
+
+
+@OPENAI
+@pytest.mark.parametrize(("least", "end"), [(4, "stop"), (5, "length")])
+def test_min_tokens_puts_off_the_end(served, protocol, least, end):
+    """The puppet's fifth token is its end token."""
+    said = protocol.ask(served, protocol.body("plain", max_tokens=5) | {"extra_body": {"min_tokens": least}})
+    assert said.end == end and said.text.startswith("Hello there.")
+
+
+@pytest.mark.parametrize(("least", "text"), [(0, "H"), (1, "Hello th"), (3, "Hello ther"), (4, "Hello there.")])
+def test_a_stop_string_within_min_tokens_is_text(http, least, text):
+    reply = http.post("/v1/completions", json={"prompt": "a", "stop": "e", "min_tokens": least})
+    assert reply.json()["choices"][0]["text"] == text
+
+
+@pytest.mark.parametrize("longer", [{"ignore_eos": True}, {"min_tokens": 300}])
+def test_a_finished_grammar_ends_the_reply_all_the_same(served, longer):
+    said = CHAT.ask(served, CHAT.body("babbler", schema={"const": [1]}) | {"extra_body": longer})
+    assert (json.loads(said.text), said.end) == ([1], "stop")
+
+
+@OPENAI
+def test_usage_gives_the_share_of_guesses_that_were_kept(served, protocol, submitted):
+    body = protocol.body("plain", "Hello there. " * 3, max_tokens=200) | {"temperature": 0}
+    usage, request = protocol.ask(served, body | {"extra_body": {"ignore_eos": True}}).raw.usage, submitted[0]
+    assert 0 < usage.acceptance_rate == round(request.num_accepted / request.num_drafted, 4)
+    assert protocol.ask(served, protocol.body("plain", max_tokens=1)).raw.usage.acceptance_rate is None
+
+
+def test_no_output_tokens_only_fills_the_cache(served, stream):
+    body = MESSAGES.body("babbler", f"{stream}: a question to be asked later, and answered then.", max_tokens=0)
+    warming = MESSAGES.ask(served, body, stream).raw
+    assert (warming.content, warming.stop_reason, warming.usage.output_tokens) == ([], "max_tokens", 0)
+    assert warming.usage.input_tokens > MESSAGES.ask(served, body | {"max_tokens": 1}).raw.usage.input_tokens == 1
+
+
+@pytest.mark.parametrize("place", ["question", "tool", "call", "result"])
+def test_an_enormous_prompt_is_refused_without_being_tokenized(served, http, protocol, place, monkeypatch):
+    texts = {each: "word " * (10**6 if each == place else 1) for each in ("question", "tool", "call", "result")}
+    said = protocol.ask(served, protocol.body("caller", tools=[READ]))
+    body = protocol.body("caller", texts["question"], [READ | {"description": texts["tool"]}])
+    content = json.dumps(protocol.answer(body, said, texts["result"])).replace("a.py", texts["call"])
+    sizes, encode = [], Vocabulary.encode
+    monkeypatch.setattr(
+        Vocabulary, "encode", lambda self, text, **rest: sizes.append(len(text)) or encode(self, text, **rest)
+    )
+    reply = http.post(protocol.path, content=content)
+    assert reply.status_code == 400 and "That count is an estimate" in reply.text
+    assert ("prompt is too long" if protocol is MESSAGES else "context_length_exceeded") in reply.text
+    assert 0 < sum(sizes) < 200_000
