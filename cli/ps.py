@@ -12,7 +12,7 @@ from omlx.core.units import format_size
 from omlx.server import address
 from omlx.server.client import Client, Unreachable
 from omlx.tui import words
-from omlx.tui.source import Row, Status, memory_shares, ranks_of, read_status, requests_of
+from omlx.tui.source import Row, Status, memory_shares, read_status, requests_of
 
 _TIMEOUT = 10.0
 _NUM_RECENT = 5
@@ -55,7 +55,7 @@ def print_snapshot(url: str | None, api_key: str | None, as_json: bool) -> None:
         print_json({"running": status is not None, **(status or {})})
     elif status:
         print_facts({name: words.literal(fact) for name, fact in _facts(status).items()})
-        _print_ranks(ranks_of(status))
+        _print_ranks(status["ranks"])
         _print_models(status["models"])
         _print_requests(requests_of(status)[: len(status["requests"]) + _NUM_RECENT])
     else:

@@ -47,7 +47,7 @@ def _memory(status: dict[str, Any]) -> Iterator[Metric]:
 
 
 def _ranks(status: dict[str, Any]) -> Iterator[Metric]:
-    if not (ranks := status.get("ranks")):
+    if not (ranks := status["ranks"]):
         return
     for name, key, text in (
         ("rank_held_bytes", "held", "Memory held on a machine of the cluster."),

@@ -23,7 +23,7 @@ from omlx.tui import words
 from omlx.tui.dialogs import Confirm, Detail, Help, keys
 from omlx.tui.draw import GREEN, RED, YELLOW, Ascii, content, dim, text
 from omlx.tui.panels import Batch, Cache, Memory, Panel, Ranks, Speed
-from omlx.tui.source import Row, Status, Trends, ranks_of, read_status
+from omlx.tui.source import Row, Status, Trends, read_status
 from omlx.tui.tables import Models, Requests
 
 T = TypeVar("T")
@@ -109,7 +109,7 @@ class Top(App[None]):
         if not self._board.display:
             self._board.display, self._notice.display = True, False
             self._requests.focus()
-        self._board.set_class(bool(ranks_of(status)), "cluster")
+        self._board.set_class(bool(status["ranks"]), "cluster")
         for panel in self._board.query(Panel).remove_class("stale"):
             panel.show(self.trends)
         if isinstance(self.screen, Detail):

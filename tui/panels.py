@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from textual.geometry import Region
 from textual.strip import Strip
@@ -29,7 +29,7 @@ from omlx.tui.draw import (
     title,
     width_of,
 )
-from omlx.tui.source import Rate, Row, Trends, ranks_of
+from omlx.tui.source import Rate, Row, Trends
 
 _LEGEND_WIDTH = 19
 # Wider than this, a panel has room for the longer captions.
@@ -158,7 +158,7 @@ class Ranks(Panel):
     """Each machine of a cluster, with its memory. Where lines are short they stand side by side, with less said."""
 
     def captions(self, trends: Trends) -> tuple[Line, Line]:
-        ranks = ranks_of(trends.status)
+        ranks = trends.status["ranks"]
         devices = ", ".join(f"{count} x {name}" for name, count in Counter(rank["device"] for rank in ranks).items())
         weights = f"weights {format_size(sum(rank['weight_bytes'] for rank in ranks))} in all"
         num_columns, num_lines = self._grid(len(ranks))
@@ -166,7 +166,7 @@ class Ranks(Panel):
         return title("Ranks", devices), dim(weights + f"; {num_hidden} more in omlx ps" * (num_hidden > 0))
 
     def draw(self, trends: Trends, width: int, height: int) -> list[Line]:
-        ranks = ranks_of(trends.status)
+        ranks = trends.status["ranks"]
         num_columns, num_lines = self._grid(len(ranks))
         self.styles.height = 2 + num_lines
         size = (width + 2) // num_columns - 2
@@ -181,15 +181,17 @@ class Ranks(Panel):
 
 
 def _rank(rank: Row, ranks: list[Row], width: int) -> Line:
-    def column(key: str, most: int) -> Line:
-        return fit(text(rank[key]), min(most, max(len(each[key]) for each in ranks)))
+    def column(describe: Callable[[Row], str], most: int = width, right: bool = False) -> Line:
+        return fit(text(describe(rank)), min(most, max(width_of(text(describe(each))) for each in ranks)), right)
 
-    is_roomy, used = width >= 2 * _LEAST_RANK_WIDTH, rank["held"] / max(1, rank["ceiling"])
-    line = text(dim(f"{rank['rank']:>{len(str(len(ranks) - 1))}} "), column("host", max(10, width // 6)), " ")
-    if is_roomy:
-        line += text(" ", column("device", width // 5), dim("  weights"), f"{format_size(rank['weight_bytes']):>9}  ")
-    figures = fit(text(words.out_of(rank["held"], rank["ceiling"])), 19, right=True)
-    return text(line, bar(used, width - 19 - width_of(line), pressure(used)), figures)
+    number = dim(f"{rank['rank']:>{len(str(len(ranks) - 1))}} ")
+    line = text(number, column(lambda r: r["host"], max(10, width // 6)), " ")
+    if width >= 2 * _LEAST_RANK_WIDTH:
+        device = column(lambda r: r["device"], width // 5)
+        line += text(" ", device, dim("  weights"), f"{format_size(rank['weight_bytes']):>9}  ")
+    figures = text(" ", column(lambda r: words.out_of(r["held"], r["ceiling"]), right=True))
+    used = rank["held"] / max(1, rank["ceiling"])
+    return text(line, bar(used, width - width_of(line) - width_of(figures), pressure(used)), figures)
 
 
 def _gauge(name: str, used: float, whole: float, width: int, colour: str) -> Line:

@@ -11,7 +11,7 @@ Row = dict[str, Any]
 
 NUM_SAMPLES = 600
 
-_SECTIONS = {"pid", "device", "decoding", "memory", "models", "batch", "cache", "totals", "requests"}
+_SECTIONS = {"pid", "device", "decoding", "ranks", "memory", "models", "batch", "cache", "totals", "requests"}
 
 
 def read_status(client: Client) -> Status:
@@ -31,11 +31,6 @@ def memory_shares(status: Status) -> tuple[int, int, int]:
     """Weights, live KV and cache. What waits for the disk counts as cache."""
     memory = status["memory"]
     return memory["weights"], memory["live_kv"], memory["ram_cache"] + memory["write_queue"]
-
-
-def ranks_of(status: Status) -> list[Row]:
-    """A cluster's machines. One machine alone has none."""
-    return status.get("ranks") or []
 
 
 def requests_of(status: Status) -> list[Row]:

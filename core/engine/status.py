@@ -22,6 +22,7 @@ def snapshot(engine: Engine) -> dict[str, Any]:
             "draft_model": Path(settings.draft_model).name if settings.draft_model and is_guessing else None,
             "kv_bits": int(settings.kv_bits) if settings.kv_bits else None,
         },
+        # For each machine of a cluster: rank, host, device, ceiling, held and weight_bytes.
         "ranks": [],
         "memory": {
             "capacity": loop.device.capacity,

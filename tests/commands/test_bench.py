@@ -2,6 +2,7 @@ import contextlib
 import csv
 import json
 import platform
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -52,7 +53,7 @@ def test_its_own_server(cli, config, home, tmp_path):
     puppet(tmp_path / "models/brief", "Yes, sir.")
     config.write_text(f'model_dir = "{tmp_path}/models"\napi_key = "hunter2"\npaged_ssd_cache_dir = "{home}/kv"\n')
     config.write_text(config.read_text() + '[models.brief]\nalias = "b"\ncontext_limit = 1000\n')
-    done = cli("bench", "b", *QUICK, "--context", "300,2k", "--json")
+    done = cli("bench", "b", *QUICK, "--context", "300,2k", "--kv-bits", 8, "--json")
     result = json.loads(done.stdout)
     rows = {row["test"]: row for row in result["rows"]}
     assert list(rows) == ["cold", "next turn", "warm", "restart", "batch"]
@@ -62,7 +63,9 @@ def test_its_own_server(cli, config, home, tmp_path):
     assert all(run["cached_tokens"] > 290 for test in ("next turn", "warm", "restart") for run in rows[test]["runs"])
     assert rows["cold"]["peak_memory"] > 0 and rows["batch"]["decode_tokens_per_second"]["median"] > 0
     assert result["notes"] == ["2,048 tokens: skipped on omlx, whose window of 1,000 is too short."]
-    assert result["servers"][0]["device"] and "hunter2" not in done.output
+    [server] = result["servers"]
+    assert (server["speculation"], server["kv_bits"], server["sampling"]["ignore_eos"]) == (False, 8, True)
+    assert server["device"] and "hunter2" not in done.output
     assert list(home.iterdir()) == [config]
 
 
@@ -76,6 +79,17 @@ def test_servers_are_compared(cli, tiny, stand_in, monkeypatch):
     assert " ms" in lines[0] and "x " not in lines[0] and lines[1].count("x ") == 2
     assert "█" in lines[2] and "moderate, then moderate" in done.stdout and "restart" not in done.stdout
     assert f"{plain} reports no usage" in done.stderr and f"{plain} reports no cached tokens" in done.stderr
+
+
+def test_speculation_is_recorded_and_marked(cli, tmp_path):
+    model = puppet(tmp_path / "repeater", "Yes, sir.")
+    with serving(model, draft_model=shutil.copytree(model, tmp_path / "twin")) as served:
+        quick = ("bench", "--url", f"{served.url}#repeater", *QUICK, "--runs", 1, "--batch", "none")
+        cold = next(csv.DictReader(cli(*quick, "--csv").stdout.splitlines()))
+        shown = cli(*quick).stdout
+    assert [cold[name] for name in ("speculation", "draft_model", "speculated")] == ["True", "twin", "True"]
+    assert cold["output_tokens"] == "12" and int(cold["accepted_tokens"]) > 0
+    assert "speculation from the prompt and twin" in shown and "300 cold *" in shown
 
 
 def test_rounds_are_interleaved_with_new_prompts_and_no_stored_key(cli, monkeypatch):

@@ -13,6 +13,27 @@ from support.server import OMLX
 SCRIPTS = Path(__file__).parents[2] / "completions"
 FILES = {"bash": "omlx.bash", "zsh": "_omlx", "fish": "omlx.fish"}
 
+# zsh completes only in its line editor, so this types at one, and notes what is added as a match.
+ZSH_TAB = r"""
+zmodload zsh/zpty
+export SCRIPT=$0 SETUP='autoload compinit; compinit -u; source $SCRIPT; unsetopt autolist; bindkey -e; PS1=ready
+compadd() { local -a found; builtin compadd -O found "$@"; print -l -- $found >> ~/offers; builtin compadd "$@" }'
+: > ~/offers
+zpty shell zsh -fi
+zpty -w shell 'eval $SETUP'
+zpty -r shell output '*ready*'
+zpty -w shell "$1"$'\t\C-uexit'
+zpty -r shell > /dev/null
+grep . ~/offers
+"""
+BASH_TAB = '. "$0"; COMP_LINE=$1 COMP_POINT=${#1}; $(complete -p omlx | grep -o "_[a-z_]*") omlx "${1##* }"'
+# Arguments that, given a script and a line, print what Tab offers.
+TAB = {
+    "bash": ("-c", BASH_TAB + '; printf "%s\\n" "${COMPREPLY[@]}"'),
+    "zsh": ("-fc", ZSH_TAB),
+    "fish": ("--no-config", "-c", "source $argv[1]; complete -C $argv[2]"),
+}
+
 
 @pytest.fixture(autouse=True)
 def models(config, tmp_path, monkeypatch):
@@ -39,8 +60,22 @@ def restored_types():
 
 
 @pytest.mark.parametrize("shell", FILES)
-def test_each_shell_gets_its_script(cli, shell):
+def test_each_shell_offers_todays_commands_flags_and_models(cli, shell, tmp_path):
+    if not shutil.which(shell):
+        pytest.skip(f"{shell} is not installed")
     assert cli("completion", shell).stdout == (SCRIPTS / FILES[shell]).read_text()
+
+    def offered(line):
+        command = [shell, *TAB[shell], SCRIPTS / FILES[shell], line]
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | {"HOME": str(tmp_path), "TERM": "xterm"}
+        )
+        return {offer.split("\t")[0] for offer in done.stdout.splitlines()}
+
+    flags = [name for each in main.get_command(click.Context(main), "run").params for name in each.opts]
+    assert offered("omlx ") == set(COMMANDS)
+    assert offered("omlx run --") >= {name for name in flags if name.startswith("--")}
+    assert offered("omlx run acme") == {"acme/zebra-4bit"}
 
 
 @pytest.mark.parametrize(
@@ -88,10 +123,3 @@ def test_bash_without_what_came_after_3_2(line, word, reply):
     script = 'enable -n compopt mapfile; . "$0"; COMP_LINE=$1 COMP_POINT=${#1}; _omlx_completion omlx "$2"'
     command = ["bash", "-c", script + '; echo "${COMPREPLY[@]}"', SCRIPTS / "omlx.bash", line, word]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == f"{reply}\n"
-
-
-@pytest.mark.skipif(not shutil.which("fish"), reason="fish is not installed")
-def test_fish(tmp_path):
-    command = ["fish", "--no-config", "-c", "source $argv[1]; complete -C 'omlx run acme'", SCRIPTS / "omlx.fish"]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HOME": str(tmp_path)})
-    assert done.stdout == "acme/zebra-4bit\n"

@@ -39,6 +39,7 @@ def models(tmp_path_factory):
     puppet(folder / "caller", [*cut(CALL), b"~", b"Done."], HERMES + after_result, HERMES_MARKERS)
     puppet(folder / "looper", CALL, HERMES, HERMES_MARKERS)
     puppet(folder / "greeter", "**Hello** <b>you</b>\x1b[2J")
+    puppet(folder / "speller", [bytes([byte]) for byte in b"abcdefghijkl"])
     return folder
 
 

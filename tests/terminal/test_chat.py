@@ -1,3 +1,4 @@
+import re
 import stat
 
 import psutil
@@ -48,6 +49,16 @@ def test_editing_history_and_commands(models):
         assert chat.process.wait() == 0
     assert questions() == ["Anew"]
     assert "Secret" not in conversations.history_file().read_text()
+
+
+def test_stats_tell_of_speculation_when_there_was_any(models):
+    with on_terminal("run", "speller", "--model-dir", models, "-v") as chat:
+        chat.prompt()
+        assert "speculation" not in chat.say("Hi")
+        chat.say("/clear")
+        for shown in (chat.say("abcdefXYZ"), chat.say("/stats")):
+            accepted, drafted, percent = map(int, re.search(r"(\d+) of (\d+) guesses accepted .(\d+)%", shown).groups())
+            assert 0 < accepted < drafted and percent == round(100 * accepted / drafted)
 
 
 def test_the_chat_outlives_an_interrupt_an_overflow_and_a_dead_engine(tmp_path):

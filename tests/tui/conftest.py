@@ -2,7 +2,8 @@ import contextlib
 
 import pytest
 
-from support.models import END, random_model
+from omlx.core.engine.status import snapshot
+from support.models import END, puppet, random_model
 from support.server import eventually, serving
 
 
@@ -38,6 +39,20 @@ def ask():
 
 
 @pytest.fixture
+def guessed(tmp_path):
+    """An engine that guessed a part of one reply from its prompt, and the numbers of tokens accepted and drafted."""
+    with serving(puppet(tmp_path / "speller", [bytes([byte]) for byte in b"abcdefghijkl"]), kv_bits="8") as served:
+        reply = served.openai.chat.completions.create(
+            model="default", messages=[{"role": "user", "content": "abcdefXYZ"}], temperature=0
+        )
+        eventually(lambda: served.status()["recent"])
+        counts = reply.usage.completion_tokens_details
+        accepted, rejected = counts.accepted_prediction_tokens, counts.rejected_prediction_tokens
+        assert accepted and rejected
+        yield served, accepted, accepted + rejected
+
+
+@pytest.fixture
 def endless():
     """Keeps a request open for the length of a `with`, which gives its id and its stream."""
 
@@ -54,3 +69,19 @@ def endless():
             yield eventually(lambda: ids() - before).pop(), stream
 
     return endless
+
+
+@pytest.fixture
+def ranks(monkeypatch):
+    """Makes the real engine's snapshot list this many machines. The nth holds n + 10 GB, with n + 1 of weights."""
+
+    def ranks(count, host="studio"):
+        listed = [
+            {"rank": n, "host": f"{host}-{n}", "device": "Apple M3 Ultra"}
+            | {"ceiling": 192 << 30, "held": (n + 10) << 30, "weight_bytes": (n + 1) << 30}
+            for n in range(count)
+        ]
+        for user in ("omlx.core.engine.status", "omlx.server.metrics"):
+            monkeypatch.setattr(f"{user}.snapshot", lambda engine: snapshot(engine) | {"ranks": listed})
+
+    return ranks

@@ -78,6 +78,34 @@ async def test_one_screen_holds_it_all_at_every_size(served, ask):
         await sees(pilot, "probe/1.0 +max tokens")
 
 
+async def test_the_acceptance_rate_is_shown(guessed):
+    served, accepted, drafted = guessed
+    rate = f"{accepted / drafted:.0%}"
+    async with watch(served.url) as pilot:
+        await sees(pilot, f" {rate} accepted")
+        await pilot.resize_terminal(200, 50)
+        await sees(pilot, f" {rate} accepted", rf"ACCEPTED │\n.* {rate} │")
+        await pilot.press("enter")
+        await sees(pilot, f" {rate} of guesses accepted")
+
+
+async def test_a_cluster_fits_with_all_else(served, ask, ranks):
+    ask(served)
+    others = ("weights", "disk", "Prefill.*Decode.*Batch", "alpha .* idle", "▶ .*probe", "1 ended", "q quit")
+    async with watch(served.url) as pilot:
+        assert "Ranks" not in await sees(pilot, *others)
+        for size in ((80, 24), (200, 50)):
+            await pilot.resize_terminal(*size)
+            for count in (8, 2):
+                ranks(count)
+                each = (rf"{n} studio-{n} .*? {n + 10}.0 GB of 192.0 GB" for n in range(count))
+                await sees(pilot, f"Ranks +{count} x Apple M3 Ultra", *each, *others)
+        await sees(pilot, "studio-1 +Apple M3 Ultra +weights +2.0 GB", "weights 3.0 GB in all")
+        await pilot.resize_terminal(80, 24)
+        ranks(12, host="[b]\x1b")
+        await sees(pilot, re.escape(r"[b]\x1b-7"), "4 more in omlx ps", *others)
+
+
 async def test_the_selection_stays_and_enter_explains_it(served, ask):
     ask(served, "You keep the time. " * 5 + "\nIt is noon.")
     changed = ask(served, "You keep the time. " * 5 + "\nIt is [b]night\x1b[2J.", client="chosen")

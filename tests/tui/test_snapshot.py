@@ -53,6 +53,25 @@ def test_every_view_tells_the_same(served, ask):
         assert row.split()[1:3] == ["probe/1.0", "alpha"]
 
 
+def test_the_acceptance_rate_is_shown(guessed):
+    served, accepted, drafted = guessed
+    metrics, shown = scrape(served), run("ps", "--url", served.url).stdout
+    assert (metrics["omlx_accepted_tokens_total",], metrics["omlx_drafted_tokens_total",]) == (accepted, drafted)
+    assert f"speculation from the prompt, 8-bit KV; {accepted / drafted:.0%} accepted" in shown
+    assert shown.split()[-1] == f"{accepted / drafted:.0%}"
+
+
+def test_a_clusters_machines_are_listed(served, ranks):
+    assert served.status()["ranks"] == [] and "RANK" not in run("ps", "--url", served.url).stdout
+    assert not any("rank" in name for name, *_ in scrape(served))
+    ranks(2)
+    rows = [" ".join(line.split()) for line in run("ps", "--url", served.url).stdout.splitlines()]
+    assert "1 studio-1 Apple M3 Ultra 2.0 GB 11.0 GB 192.0 GB" in rows
+    metrics = scrape(served)
+    for name, size in (("weight", 2), ("held", 11), ("ceiling", 192)):
+        assert metrics[f"omlx_rank_{name}_bytes", "Apple M3 Ultra", "studio-1", "1"] == size << 30
+
+
 def test_no_engine_here_is_an_answer_and_none_at_a_url_is_an_error():
     result = run("ps")
     assert (result.exit_code, result.stdout) == (0, "") and "No engine is running" in result.stderr
