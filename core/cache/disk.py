@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import numpy as np
@@ -66,16 +66,19 @@ class DiskTier:
         The entries take turns at the buffers of `into`, each keeping its own until the next entry is asked for.
         """
         ahead: deque[Future[dict[str, Tensor]]] = deque()
-        for number, entry in enumerate(entries):
-            for upcoming in range(number + len(ahead), min(len(entries), number + len(into))):
-                buffer = into[upcoming % len(into)]
-                view = None if buffer is None else np.frombuffer(buffer, np.uint8)
-                ahead.append(self._readers.submit(files.read, self.store.path(entries[upcoming].name), view))
-            try:
+        try:
+            for number, entry in enumerate(entries):  # noqa: B007 (it names the file that failed)
+                for upcoming in range(number + len(ahead), min(len(entries), number + len(into))):
+                    buffer = into[upcoming % len(into)]
+                    view = None if buffer is None else np.frombuffer(buffer, np.uint8)
+                    ahead.append(self._readers.submit(files.read, self.store.path(entries[upcoming].name), view))
                 yield ahead.popleft().result()
-            except (Damaged, OSError) as error:
-                self._discard(entry.name, error)
-                raise Unreadable from error
+        except (Damaged, OSError) as error:
+            self._discard(entry.name, error)
+            raise Unreadable from error
+        finally:
+            # No reader may outlive the restore, whose buffers are then no longer counted as memory in use.
+            wait(ahead)
 
     def write_segment(self, origin: Origin, topic: Topic, tokens: Tokens, rows: Tensor) -> Future[bool | None]:
         """Queue the KV of the last tokens, all in one block. The result is true if the disk then holds them."""

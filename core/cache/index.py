@@ -73,37 +73,13 @@ class Index:
 
     def tip(self, chain: Chain) -> tuple[int, Entry | None]:
         """How many of the chain's tokens are stored, and the segment that holds the last of them."""
-        num_blocks = bisect.bisect_left(chain.anchors, True, key=lambda anchor: not self._neighbours(anchor, b""))
-        if not num_blocks:
-            return 0, None
-        start = (num_blocks - 1) * BLOCK
-        wanted = chain.tokens[start : start + BLOCK]
-        # In sorted order, the longest common prefix is always with a neighbour.
-        neighbours = self._neighbours(chain.anchors[num_blocks - 1], wanted.tobytes())
-        scored = [(start + common_prefix(wanted, as_tokens(entry.tokens)), entry) for entry in neighbours]
-        length, entry = max(scored, key=lambda pair: pair[0], default=(0, None))
-        while entry and entry.start >= length:
-            entry = self._parent(entry)
-        return (length, entry) if entry else (0, None)
+        with self._snapshot():
+            return self._tip(chain)
 
     def match(self, chain: Chain) -> Match:
         """The longest stored prefix. Every row is checked against the chain, so a wrong index is only a miss."""
-        length, entry = self.tip(chain)
-        segments, checkpoints, end = [], {}, length
-        while entry:
-            anchor, tokens = chain.locate(end)
-            if entry.anchor != anchor or not entry.tokens.startswith(tokens) or entry.start < block_start(end - 1):
-                raise sqlite3.DatabaseError("a segment is out of place")
-            segments.append(entry)
-            for row in self.db.execute(f"{_SELECT} WHERE parent = ? AND (kind != 'kv') = 1", (entry.name,)):
-                found = Entry(*row)
-                if found.start == found.end <= end and (found.anchor, found.tokens) == chain.locate(found.end):
-                    checkpoints[found.end] = found
-            end, entry = entry.start, self._parent(entry)
-        # The walk ends early when another process removes the parents under it.
-        if end or not segments:
-            return Match()
-        return Match(length, segments[::-1], checkpoints, self._following(segments[0], length))
+        with self._snapshot():
+            return self._match(chain)
 
     def get(self, name: str) -> Entry | None:
         row = self.db.execute(f"{_SELECT} WHERE name = ?", (name,)).fetchone()
@@ -158,6 +134,46 @@ class Index:
     def count(self, model: str, more: Counts) -> None:
         total = self.counts().get(model, Counts()) + more
         self.db.execute("INSERT OR REPLACE INTO counts VALUES (?, ?)", (model, orjson.dumps(total)))
+
+    @contextmanager
+    def _snapshot(self) -> Iterator[None]:
+        """Without one, a tail that is removed in the middle of a walk would hide the sound files above it."""
+        self.db.execute("BEGIN")
+        with self.db:
+            yield
+
+    def _tip(self, chain: Chain) -> tuple[int, Entry | None]:
+        num_blocks = bisect.bisect_left(chain.anchors, True, key=lambda anchor: not self._neighbours(anchor, b""))
+        if not num_blocks:
+            return 0, None
+        start = (num_blocks - 1) * BLOCK
+        wanted = chain.tokens[start : start + BLOCK]
+        # In sorted order, the longest common prefix is always with a neighbour.
+        neighbours = self._neighbours(chain.anchors[num_blocks - 1], wanted.tobytes())
+        scored = [(start + common_prefix(wanted, as_tokens(entry.tokens)), entry) for entry in neighbours]
+        length, entry = max(scored, key=lambda pair: pair[0], default=(0, None))
+        while entry and entry.start >= length:
+            entry = self._parent(entry)
+        return (length, entry) if entry else (0, None)
+
+    def _match(self, chain: Chain) -> Match:
+        length, entry = self._tip(chain)
+        segments, checkpoints, end = [], {}, length
+        while entry:
+            anchor, tokens = chain.locate(end)
+            if entry.anchor != anchor or not entry.tokens.startswith(tokens) or entry.start < block_start(end - 1):
+                raise sqlite3.DatabaseError("a segment is out of place")
+            segments.append(entry)
+            for row in self.db.execute(f"{_SELECT} WHERE parent = ? AND (kind != 'kv') = 1", (entry.name,)):
+                found = Entry(*row)
+                if found.start == found.end <= end and (found.anchor, found.tokens) == chain.locate(found.end):
+                    checkpoints[found.end] = found
+            end, entry = entry.start, self._parent(entry)
+        if end:
+            raise sqlite3.DatabaseError("a parent is missing")
+        if not segments:
+            return Match()
+        return Match(length, segments[::-1], checkpoints, self._following(segments[0], length))
 
     def _parent(self, entry: Entry) -> Entry | None:
         parent = self.get(entry.parent)

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import logging
 import os
 import random
@@ -15,9 +16,11 @@ from safetensors import safe_open
 
 from omlx.core.cache import files, housekeeping
 from omlx.core.cache.disk import QUEUE_BYTES
+from omlx.core.cache.keys import Chain, as_tokens
 from omlx.core.cache.layers import Layout, export_state, import_state
+from omlx.core.cache.store import Store
 from omlx.core.units import Size
-from support.engine import conversation, words
+from support.engine import chat_of, conversation, words
 from support.models import random_model
 
 QUESTION = conversation(words(400), system=words(300, 1))
@@ -71,6 +74,29 @@ def test_a_bad_file_shortens_the_hit_and_is_written_again(filled, kind, damage, 
     rig.restart()
     assert rig.ask(QUESTION).cached >= whole
     assert len(warnings(caplog)) == (damage != "deleted")
+
+
+@pytest.mark.parametrize("family", ["dense"])
+def test_a_tail_that_goes_in_the_middle_of_a_look_up_hides_nothing_above_it(filled, tmp_path):
+    rig, _ = filled
+    entry, origin, _ = files.describe(next(path for entry, path in stored(rig) if entry.start == 256))
+    chain = Chain(origin.root, as_tokens(chat_of(rig.folder).prompt(QUESTION).tokens))
+    rig.loop.close()
+    for moment in itertools.count():
+        folder = shutil.copytree(rig.settings.cache_dir, tmp_path / str(moment))
+        reader, remover, queries = Store(folder), Store(folder), itertools.count()
+
+        def interfere(sql, moment=moment, remover=remover, queries=queries):
+            if next(queries) == moment:
+                remover.remove([entry.name])
+
+        reader.index.db.set_trace_callback(interfere)
+        assert reader.index.match(chain).length in (256, len(chain.tokens))
+        reader.disconnect()
+        remover.disconnect()
+        if next(queries) <= moment:
+            break
+    rig.start()
 
 
 @pytest.mark.parametrize("family", ["hybrid"])
