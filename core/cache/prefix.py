@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from omlx.core.cache import checkpoints
 from omlx.core.cache.checkpoints import HEADER_TOKENS, Mark
@@ -82,6 +82,7 @@ class PrefixCache:
         """Fill a new sequence, pausing between pieces. The first piece must run while the plan is fresh."""
         while True:
             self._take_from_ram(sequence, plan)
+            plan = replace(plan, source=None)  # Or its KV would stay in memory after it is spilled.
             try:
                 yield from self._take_from_disk(sequence, plan)
                 break

@@ -3,7 +3,6 @@
 import time
 
 from omlx.core.cache.prefix import Plan
-from omlx.core.engine.footprint import NUM_CHECKPOINTS
 from omlx.core.engine.ledger import Ledger
 from omlx.core.engine.pool import Pool
 from omlx.core.engine.request import Job, Model, Request
@@ -33,14 +32,13 @@ class Admission:
 
     def admit(self, request: Request) -> Plan | None:
         """Load the model and make room. The plan is None while the request must wait. Raises Unavailable."""
-        model, length = request.model, len(request.tokens)
-        need = model.footprint.resident(1, length) + NUM_CHECKPOINTS * model.footprint.state(length)
-        need += max(self._ledger.promised(), model.footprint.passing(length))
-        if model not in self._pool.loaded and not self._load(request, need):
+        model = request.model
+        if model not in self._pool.loaded and not self._load(request):
             return None
         cache = self._pool.runner(model).cache
         for frugal in (request.background, True):
             plan = cache.plan(request.tokens, frugal)
+            need = self._need(request, reads_disk=plan.length > plan.num_in_ram)
             if self._ledger.make_room(need - plan.reused_bytes, model, spare=plan.source):
                 request.blocked_since = None
                 return plan
@@ -48,7 +46,7 @@ class Admission:
                 break
         else:
             # Not even the source can stay in RAM, so the prefix comes back from the disk.
-            if self._ledger.make_room(need, model):
+            if self._ledger.make_room(need := self._need(request, reads_disk=plan.length > 0), model):
                 return cache.plan(request.tokens, frugal=True)
         self._wait(request, need)
         return None
@@ -66,8 +64,14 @@ class Admission:
     def _unloaded(self, model: Model) -> int:
         return 0 if model in self._pool.loaded else model.footprint.weights
 
-    def _load(self, request: Request, need: int) -> bool:
-        need += request.model.footprint.weights
+    def _need(self, request: Request, reads_disk: bool) -> int:
+        footprint, length = request.model.footprint, len(request.tokens)
+        # Alone, a request restores in the room that it later computes in. Others' steps run between its pieces.
+        restoring = footprint.restoring(length) if reads_disk and self._scheduler.running else 0
+        return footprint.resident(1, length) + self._ledger.promised(request) + restoring
+
+    def _load(self, request: Request) -> bool:
+        need = request.model.footprint.weights + self._need(request, reads_disk=False)
         if not self._ledger.make_room(need):
             self._wait(request, need)
             return False

@@ -37,7 +37,8 @@ class _Seen:
 class Footprint:
     """Bytes. Scratch is estimated per token of a chunk, per token of its context, and per pair of the two.
 
-    `max_positions` is the most tokens that a step of decoding may run for one request.
+    Of `context_scratch`, each further row of a batch needs only `row_scratch`. `max_positions` is the most tokens
+    that a step of decoding may run for one request.
     """
 
     weights: int
@@ -48,8 +49,10 @@ class Footprint:
     token_scratch: int = 0
     pair_scratch: int = 0
     context_scratch: int = 0
+    row_scratch: int = 0
     vocab_size: int = 0
     num_layers: int = 1
+    layers_in_flight: int = 1
     batchable: bool = False
     max_positions: int = 1
     _seen: deque[_Seen] = field(default_factory=lambda: deque(maxlen=128), repr=False)
@@ -78,11 +81,16 @@ class Footprint:
             self._seen.append(_Seen(chunk, context, measured / self._estimate(chunk, context)))
             self._worst = max(self._worst, _MARGIN * self._seen[-1].share)
 
-    def stepping(self, num_rows: int, length: int) -> int:
+    def stepping(self, num_rows: int, length: int, speculating: bool = True) -> int:
         """What decoding holds beside the KV, with one step in flight and the next being built."""
         per_token = self.token_scratch + length * self.pair_scratch + self.vocab_size * _LOGIT_BYTES
-        per_row = length * self.context_scratch + 2 * self.state(length)
-        return max(2 * num_rows, self.max_positions) * per_token + num_rows * per_row
+        per_context = self.context_scratch + (num_rows - 1) * self.row_scratch
+        num_tokens = max(2 * num_rows, self.max_positions if speculating and num_rows == 1 else 0)
+        return num_tokens * per_token + length * per_context + 2 * num_rows * self.state(length)
+
+    def drawing(self, num_rows: int, length: int) -> int:
+        """What a batch holds between its steps, beside the KV: the logits in flight, and the state before them."""
+        return num_rows * (self.vocab_size * _LOGIT_BYTES + self.state(length))
 
     def restoring(self, num_tokens: int) -> int:
         """The buffers that files are read into."""
@@ -101,14 +109,20 @@ class Footprint:
     def copying(self, num_rows: int, length: int) -> int:
         """The extra while rows are merged, split or grown, which happens a piece at a time."""
         resident = self.resident(num_rows, length)
-        piece = max(COPY_BYTES, resident // self.num_layers, BLOCK * self.token_bytes)
-        return 3 * min(resident, piece)
+        layer = max(1, resident // self.num_layers)
+        piece = min(resident, -(-COPY_BYTES // layer) * layer)
+        # Beside its new buffers, a layer that is being merged has padded copies of its old ones.
+        return piece + 3 * min(piece, self.layers_in_flight * layer) // 2
+
+    def writing(self, length: int) -> int:
+        """One file on its way to the disk."""
+        return max(BLOCK * self.token_bytes, self.state(length))
 
     def passing(self, length: int) -> int:
         """The most that a lone request of this length must hold for a moment, with a file on its way to the disk."""
-        growing = BLOCK * self.token_bytes + self.copying(1, length + 1) + self.stepping(1, length)
-        writing = max(BLOCK * self.token_bytes, self.state(length))
-        return max(self._estimate(MIN_CHUNK, length), growing, self.restoring(length)) + writing
+        growing = BLOCK * self.token_bytes + self.copying(1, length + 1)
+        growing += self.stepping(1, length) + self.drawing(1, length)
+        return max(self._estimate(MIN_CHUNK, length), growing, self.restoring(length)) + self.writing(length)
 
     def alone(self, length: int) -> int:
         """The least that a request of this length needs, beside the weights. Measurements never change it."""

@@ -3,8 +3,9 @@
 import time
 from typing import TYPE_CHECKING
 
+from omlx.core.cache.keys import BLOCK
 from omlx.core.engine.footprint import NUM_CHECKPOINTS
-from omlx.core.engine.request import Model
+from omlx.core.engine.request import Model, Request
 from omlx.core.engine.scheduler import Scheduler
 from omlx.core.units import MB
 
@@ -37,8 +38,14 @@ class Ledger:
 
     def shares(self) -> dict[str, int]:
         prefilling, batches = list(self._scheduler.prefilling), list(self._scheduler.batches)
-        live = sum(request.model.footprint.resident(1, len(request.tokens)) for request in prefilling)
-        live += sum(batch.model.footprint.resident(len(batch.requests), batch.longest) for batch in batches)
+        live = 0
+        for request in prefilling:
+            footprint, length = request.model.footprint, len(request.tokens)
+            # A restore keeps its buffers from one piece to the next, while other steps run.
+            live += footprint.resident(1, length) + (footprint.restoring(length) if request.phase == "restore" else 0)
+        for batch in batches:
+            footprint, shape = batch.model.footprint, (len(batch.requests), batch.longest)
+            live += footprint.resident(*shape) + footprint.drawing(*shape)
         live += sum(job.scratch for job in list(self._scheduler.jobs) if job.progress)
         return {
             "weights": self._pool.nbytes,
@@ -50,14 +57,20 @@ class Ledger:
     def room(self) -> int:
         return self.ceiling - sum(self.shares().values())
 
-    def promised(self) -> int:
-        """What the running requests need to go on, beyond what they hold."""
-        requests, batches = self._scheduler.running, self._scheduler.batches
-        passing = max((r.model.footprint.passing(len(r.tokens)) for r in requests), default=0)
-        passing += sum(b.model.footprint.stepping(len(b.requests), b.longest) for b in batches)
-        return passing + sum(
-            NUM_CHECKPOINTS * r.model.footprint.state(len(r.tokens)) for r in self._scheduler.prefilling
-        )
+    def promised(self, *newcomers: Request) -> int:
+        """What the running requests and the writer need to go on, beyond what they hold."""
+        prefilling = [(r.model.footprint, len(r.tokens)) for r in (*self._scheduler.prefilling, *newcomers)]
+        # These take turns, so the largest counts. A batch's plain step is still in flight during the next turn.
+        turns = [2 * self._file_bytes(), *(footprint.passing(length) for footprint, length in prefilling)]
+        lasting = sum(NUM_CHECKPOINTS * footprint.state(length) for footprint, length in prefilling)
+        for batch in self._scheduler.batches:
+            footprint, shape = batch.model.footprint, (len(batch.requests), batch.longest)
+            plain = footprint.stepping(*shape, speculating=False)
+            # A row that ends is split from its batch at once, with no chance to wait for room.
+            copying = BLOCK * footprint.token_bytes + footprint.copying(*shape)
+            turns.append(max(copying, footprint.stepping(*shape) - plain) + footprint.writing(batch.longest))
+            lasting += plain - footprint.drawing(*shape)
+        return max(turns) + lasting
 
     def make_room(self, need: int, model: Model | None = None, spare: "Sequence | None" = None) -> bool:
         """Free the RAM cache, then idle models, as far as it takes. `model` and `spare` stay.
@@ -87,7 +100,8 @@ class Ledger:
     def feed_writer(self) -> None:
         """Copy unsaved KV to the writer's queue, as far as there is room that no request was promised."""
         if self._ram and self._ram.has_work:
-            held = sum(self.shares().values())
+            # A file's bytes exist twice while they are gathered.
+            held = sum(self.shares().values()) + self._file_bytes()
             self.peak = max(self.peak, held + self._ram.pump(self.ceiling - held - self.promised()))
 
     def spend(self, need: int) -> None:
@@ -95,8 +109,13 @@ class Ledger:
         self.peak = max(self.peak, sum(self.shares().values()) + need)
         self._confine(need)
 
+    def _file_bytes(self) -> int:
+        """The largest block of KV that the writer may still be handed."""
+        sequences = self._ram.sequences if self._ram and self._ram.unsaved_bytes else []
+        return BLOCK * max((sequence.kv.layout.token_bytes for sequence in sequences), default=0)
+
     def _confine(self, need: int) -> None:
-        self._device.confine(self.ceiling - self.room(), self.ceiling - max(need, self.promised()))
+        self._device.confine(self.ceiling, self.room(), max(need, self.promised()))
 
     def _follow_other_programs(self) -> None:
         if time.monotonic() - self._read_at > _READING_SECONDS:

@@ -106,12 +106,12 @@ class Loop:
                     # Later requests wait too, or a long one would never get its turn.
                     return
                 self.scheduler.start(request)
-                request.phase = "restore"
                 self.pool.runner(request.model).begin(request, plan)
                 footprint = request.model.footprint
                 copying = footprint.copying(1, len(request.tokens)) if plan.in_place else 0
                 restoring = footprint.restoring(plan.length - plan.num_in_ram) if plan.length else 0
                 self.ledger.spend(max(copying, restoring) - plan.reused_bytes)
+                request.phase = "restore"
                 self._restore(request)
 
     def _restore(self, request: Request) -> None:

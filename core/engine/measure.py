@@ -11,6 +11,7 @@ from omlx.core.models.info import ModelInfo
 
 # Unfused attention holds the scores and their softmax, and the host can be two layers ahead of the device.
 _SCORE_COPIES = 5
+_UNFUSED = ("kv_lora_rank", "attn_logit_softcapping")
 
 
 def weight_bytes(model: nn.Module) -> int:
@@ -27,6 +28,10 @@ def measure(model: nn.Module, layout: Layout, info: ModelInfo, device: Device) -
 
     hidden, num_heads = stated("hidden_size", "d_model", "n_embd"), stated("num_attention_heads", "n_head")
     head_size = stated("head_dim", "global_head_dim") or hidden // max(1, num_heads)
+    # Latent attention has wider keys than values, and capped scores must be written out to be capped.
+    is_fused = device.fuses_attention(head_size, logits.dtype) and not any(map(info.text_config.get, _UNFUSED))
+    attends = layout.token_bytes or layout.window or layout.unknown
+    scores = _SCORE_COPIES * num_heads * size if attends else 0
     experts = stated("num_experts_per_tok", "top_k_experts") * stated("moe_intermediate_size", "intermediate_size")
     inner = max(stated("intermediate_size", "intermediate_size_mlp"), experts) or 4 * hidden
     num_kv_heads = stated("num_key_value_heads") or max(1, num_heads)
@@ -38,10 +43,12 @@ def measure(model: nn.Module, layout: Layout, info: ModelInfo, device: Device) -
         window=layout.window,
         window_token_bytes=layout.window_token_bytes,
         token_scratch=size * (4 * inner + 8 * hidden) * device.layers_in_flight,
-        pair_scratch=0 if device.fuses_attention(head_size, logits.dtype) else _SCORE_COPIES * num_heads * size,
-        context_scratch=unpacked + device.max_unfused_queries * num_heads * size * _SCORE_COPIES,
+        pair_scratch=0 if is_fused else scores,
+        context_scratch=unpacked + device.max_unfused_queries * scores,
+        row_scratch=unpacked + (scores if is_fused else 0),
         vocab_size=logits.shape[-1],
         num_layers=max(1, len(layout.plain) // (3 if layout.bits else 1)),
+        layers_in_flight=device.layers_in_flight,
         batchable=layout.batchable,
         max_positions=1 if layout.unknown else device.max_positions(max(1, num_heads // num_kv_heads)),
     )

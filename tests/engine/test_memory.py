@@ -4,7 +4,7 @@ import math
 import mlx.core as mx
 import pytest
 
-from omlx.core.engine.devices import ceiling
+from omlx.core.engine.devices import ceiling, host
 from omlx.core.engine.devices.ceiling import Reading
 from omlx.core.engine.events import Failed
 from omlx.core.engine.footprint import MAX_CHUNK_BY_CONTEXT, MIN_CHUNK, Footprint
@@ -141,3 +141,114 @@ def test_waiting_for_other_programs_has_a_deadline(tiny, rigs, monkeypatch):
     assert isinstance(long.final.error, Unavailable)
     assert "Close other programs" in str(long.final.error)
     assert len(short.tokens) == 6
+
+
+def test_running_requests_shed_their_older_checkpoints_and_still_answer(tiny, rigs, monkeypatch):
+    rig, prompt = rigs(tiny("hybrid"), paged_ssd_cache_max_size=Size(0)), words(2500)
+    monkeypatch.setattr("omlx.core.cache.checkpoints.grid_stride", lambda *_: 256)
+    run, ram, ledger = rig.submit(prompt), rig.loop.ram, rig.loop.ledger
+    rig.turn_until(lambda: run.tokens)
+    (sequence,) = ram.sequences
+    positions, state = sorted(sequence.checkpoints), rig.model().footprint.state(2500)
+    assert len(positions) > 5
+    squeeze(rig, monkeypatch, sum(ledger.shares().values()))
+    before = mx.get_active_memory()
+    assert ledger.make_room(state)
+    assert sorted(sequence.checkpoints) == positions[1:]
+    assert not ledger.make_room(GB)
+    assert sorted(sequence.checkpoints) == positions[-3:]
+    assert before - mx.get_active_memory() >= (len(positions) - 4) * state
+    squeeze(rig, monkeypatch, GB)
+    rig.finish()
+    assert run.tokens == rigs(tiny("hybrid"), no_cache=True).ask(prompt).tokens
+
+
+def test_a_checkpoint_that_is_due_to_the_disk_is_not_shed(tiny, rigs, monkeypatch):
+    rig, system = rigs(tiny("hybrid")), words(600)
+    with monkeypatch.context() as patch:
+        patch.setattr(rig.loop.disk, "takes", lambda *_: False)
+        run = rig.submit(conversation("One", "Two", "Three", system=system))
+        rig.turn_until(lambda: run.tokens)
+        rig.loop.ram.shed(GB, 1)
+    rig.finish()
+    rig.crash()
+    assert rig.ask(conversation("Another", system=system)).cached > 600
+
+
+def test_the_pool_of_freed_buffers_gets_only_what_nothing_else_wants(tiny, rigs):
+    rig = rigs(tiny(), memory_guard_gb=64 * MB / GB)
+    ledger = rig.loop.ledger
+
+    def pool_after_churn():
+        mx.eval([mx.zeros(64 * 1024 + number, mx.uint8) for number in range(400)])
+        mx.synchronize()
+        return mx.get_cache_memory()
+
+    assert 4 * MB < pool_after_churn() < 8.1 * MB
+    ledger.spend(ledger.room() - MB)
+    assert mx.get_cache_memory() <= MB
+    assert pool_after_churn() < 1.1 * MB
+    ledger.make_room(0)
+    assert pool_after_churn() > 4 * MB
+
+
+def test_finding_room_does_not_wait_for_the_step_in_flight(tiny, rigs, monkeypatch):
+    rig, limits = rigs(tiny()), []
+    monkeypatch.setattr(mx, "set_cache_limit", limits.append)
+    assert len(rig.ask(words(600)).tokens) == 6
+    assert not limits
+
+
+def test_unloading_gives_the_memory_back_to_the_system(rigs, tmp_path):
+    rig = rigs(random_model(tmp_path / "wide", hidden_size=1024, intermediate_size=2048), no_cache=True)
+    rig.ask("hi")
+    mx.clear_cache()
+    weights, active, ours = rig.model().footprint.weights, mx.get_active_memory(), host.read_memory().ours
+    rig.loop.pool.unload(rig.model())
+    assert active - mx.get_active_memory() >= weights
+    assert mx.get_cache_memory() == 0
+    # Metal's driver takes its time.
+    assert rig.loop.device.kind != "cpu" or ours - host.read_memory().ours > 0.8 * weights
+
+
+def test_a_restore_that_is_under_way_holds_nothing_that_the_ledger_misses(tiny, rigs):
+    rig, prompt = rigs(tiny()), words(3000)
+    rig.ask(prompt)
+    rig.crash()
+    rig.ask(prompt[:300] + words(900, 1))
+    rig.loop.flush()
+
+    def uncounted():
+        gc.collect()
+        mx.synchronize()
+        return mx.get_active_memory() - sum(rig.loop.ledger.shares().values())
+
+    before, run = uncounted(), rig.submit(prompt)
+    rig.loop.turn()
+    rig.loop.ram.dismiss()
+    assert run.request.phase == "restore"
+    assert uncounted() - before < 64 * 1024
+    rig.finish()
+    assert run.cached == 2999
+
+
+@pytest.mark.parametrize(
+    ("tier", "fixed_gb", "limit", "kind", "advice"),
+    [
+        ("balanced", None, 96, "metal", f"iogpu.wired_limit_mb={120 * 1024}`"),
+        ("off", None, 96, "metal", f"iogpu.wired_limit_mb={int(125.44 * 1024)}`"),
+        ("balanced", None, 126, "metal", "--memory-guard aggressive"),
+        ("balanced", 8, 96, "metal", "a larger --memory-guard-gb"),
+        ("aggressive", None, 127, "cuda", "a GPU with more memory"),
+        ("balanced", None, 8, "cpu", "the container"),
+    ],
+)
+def test_the_way_to_more_memory_names_the_limit_that_binds(tier, fixed_gb, limit, kind, advice):
+    assert advice in ceiling.how_to_raise(Reading(128 * GB, 0, 0, limit=limit * GB), tier, fixed_gb, kind)
+
+
+@pytest.mark.parametrize(("config", "is_fused"), [({}, True), ({"attn_logit_softcapping": 50.0}, False)])
+def test_scores_are_counted_where_a_model_goes_round_the_fused_kernel(rigs, tmp_path, monkeypatch, config, is_fused):
+    rig = rigs(random_model(tmp_path / "model", **config))
+    monkeypatch.setattr(rig.loop.device, "fuses_attention", lambda *_: True)
+    assert (rig.model().footprint.pair_scratch == 0) == is_fused

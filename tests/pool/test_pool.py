@@ -14,7 +14,7 @@ from support.models import random_model
 from support.server import eventually, serving
 
 # Room for two of the shelf's large models and a request, but not for three.
-TWO = 25 * MB / GB
+TWO = 28 * MB / GB
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -98,7 +98,7 @@ def test_what_cannot_fit_is_refused_before_any_eviction_and_the_next_request_is_
         with pytest.raises(openai.APIStatusError) as refusal:
             ask(served, "whale")
         assert refusal.value.status_code == 507
-        words = r"Model 'whale' \(32\.\d MB\) does not fit under the memory ceiling \(25\.0 MB\)\..*--memory-guard"
+        words = r"Model 'whale' \(32\.\d MB\) does not fit under the memory ceiling \(28\.0 MB\)\..*--memory-guard"
         assert re.match(words, refusal.value.body["message"])
 
         window = served.openai.models.retrieve("cat").context_length

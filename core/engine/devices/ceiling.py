@@ -1,6 +1,6 @@
 """How much memory omlx may use: a fixed capacity, and a live ceiling that follows other programs. No MLX."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from omlx.core.units import GB, MB
 
@@ -59,6 +59,20 @@ def ceiling(reading: Reading, tier: str, fixed_gb: float | None) -> int:
         if reading.limit_free is not None:
             limits.append(reading.ours + reading.limit_free - _RUNTIME_BYTES)
     return max(0, min(limits))
+
+
+def how_to_raise(reading: Reading, tier: str, fixed_gb: float | None, device_kind: str) -> str:
+    """The way to a higher capacity, as the end of a sentence."""
+    now, most = capacity(reading, tier, fixed_gb), reading.total - TIERS["aggressive"].reserve(reading.total)
+    if now >= most:
+        return "use a GPU with more memory" if device_kind == "cuda" else "use a machine with more memory"
+    if now != reading.limit:
+        flags = "--memory-guard aggressive or --memory-guard-gb N" if fixed_gb is None else "a larger --memory-guard-gb"
+        return f"raise the ceiling with {flags}"
+    if device_kind == "metal":
+        wanted = min(most, capacity(replace(reading, limit=None), tier, fixed_gb))
+        return f"raise Metal's limit with `sudo sysctl iogpu.wired_limit_mb={wanted // MB}` and restart omlx"
+    return "give the container more memory"
 
 
 def container_limit(limit: int) -> int:

@@ -1,6 +1,7 @@
 """The device that MLX computes on. Importing this imports MLX, so `devices.prepare()` comes first."""
 
 import dataclasses
+import functools
 import gc
 from collections.abc import Callable
 
@@ -15,6 +16,10 @@ from omlx.core.units import GB
 _GPU_CHUNK = 2048
 # The head sizes for which a GPU's prefill never writes the attention scores out.
 _FUSED_HEAD_SIZES = {"metal": (64, 80, 128), "cuda": (64, 96, 128), "cpu": ()}
+# Even at those sizes a few queries may: Metal's prefill kernel starts at nine, and its other one has narrow limits.
+_MAX_UNFUSED_QUERIES = {"metal": 8, "cuda": cuda.MAX_UNFUSED_QUERIES, "cpu": 0}
+# Unloading runs the garbage collector between two steps, and it need not go through the libraries each time.
+_freeze_once = functools.cache(gc.freeze)
 
 
 class Device:
@@ -27,11 +32,12 @@ class Device:
         self.prefill_chunk = _GPU_CHUNK if on_gpu else cpu.PREFILL_CHUNK
         # A step's temporary arrays live until the device has caught up with the host.
         self.layers_in_flight = 16 if self.kind == "cuda" else 2
-        self.max_unfused_queries = cuda.MAX_UNFUSED_QUERIES if self.kind == "cuda" else 0
+        self.max_unfused_queries = _MAX_UNFUSED_QUERIES[self.kind]
         self._guard = (settings.memory_guard, settings.memory_guard_gb)
         self.capacity = ceiling.capacity(self._read_memory(), *self._guard)
-        self._pool_bytes = min(self.capacity // 8, 4 * GB)
+        self._pool_bytes = self._pool_limit = min(self.capacity // 8, 4 * GB)
         self._peak = 0
+        _freeze_once()
         mx.reset_peak_memory()
         mx.set_cache_limit(self._pool_bytes)
         if self.kind == "metal" and not settings.no_wire:
@@ -43,11 +49,7 @@ class Device:
     @property
     def how_to_raise(self) -> str:
         """The way to a higher capacity, as the end of a sentence."""
-        if self._read_memory().limit != self.capacity:
-            return "raise the ceiling with --memory-guard aggressive or --memory-guard-gb N"
-        if self.kind == "metal":
-            return "raise Metal's limit with `sudo sysctl iogpu.wired_limit_mb=N` and restart omlx"
-        return "use a GPU with more memory" if self.kind == "cuda" else "give the container more memory"
+        return ceiling.how_to_raise(self._read_memory(), *self._guard, self.kind)
 
     def tune(self, model: nn.Module) -> str:
         """Fit a lazily loaded model to the device, and name the numerics that it will then have."""
@@ -62,14 +64,19 @@ class Device:
     def fuses_attention(self, head_size: int, dtype: mx.Dtype) -> bool:
         return head_size in _FUSED_HEAD_SIZES[self.kind] and (self.kind == "metal" or dtype != mx.float32)
 
-    def confine(self, held: int, most: int) -> None:
-        """Let MLX's pool of freed buffers, and its running ahead of the device, take it from `held` to `most`."""
-        # Past this limit MLX waits for the device before it allocates more.
-        mx.set_memory_limit(max(held, most))
-        limit = max(0, min(most - held, self._pool_bytes))
-        mx.set_cache_limit(limit)
-        if mx.get_cache_memory() > limit:
-            mx.clear_cache()
+    def confine(self, ceiling: int, room: int, need: int) -> None:
+        """Keep MLX's pool of freed buffers, and its running ahead of the device, from the room that is needed."""
+        # Past this limit MLX waits for the device, which is slow. It looks only now and then, so it overshoots.
+        mx.set_memory_limit(ceiling - min(room, need // 2))
+        # Setting the pool's limit waits for the step in flight, so it moves seldom: by halves.
+        limit = self._pool_bytes
+        while limit > max(0, room - need):
+            limit //= 2
+        if limit != self._pool_limit:
+            self._pool_limit = limit
+            mx.set_cache_limit(limit)
+            if mx.get_cache_memory() > limit:
+                mx.clear_cache()
 
     def give_back(self) -> None:
         """Return to the system all that has been freed, which MLX and malloc would keep for reuse."""
