@@ -1,6 +1,7 @@
 """Looking at the cache's folder and tidying it. It needs no engine and no model, and is safe beside both."""
 
 import contextlib
+import shutil
 import sqlite3
 import time
 from collections import Counter, defaultdict
@@ -15,10 +16,12 @@ from omlx.core.cache.index import Record
 from omlx.core.cache.keys import Origin
 from omlx.core.cache.store import INDEX_ERRORS, Store, is_damage
 from omlx.core.errors import OmlxError
-from omlx.core.units import Size
+from omlx.core.units import MB, Size
 
 # KV this fresh may belong to a prefill whose checkpoint is still to come.
 _SETTLED_SECONDS = 600
+# With less free than this, a failure to write the index is put down to the disk being full.
+_INDEX_ROOM = 256 * MB
 
 
 @dataclass(frozen=True)
@@ -36,16 +39,14 @@ class Freed:
 @contextlib.contextmanager
 def opened(cache_dir: Path, cap: Size | None) -> Iterator[Store]:
     """A store whose index is sound. Its faults become messages."""
-    store = Store(cache_dir, cap, brief=True)
+    store = Store(cache_dir, cap)
     try:
         try:
-            if store.index.db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
-                store.rebuild()
-            store.index.total()
-        except INDEX_ERRORS as error:
-            if not is_damage(error):
+            _mend(store)
+        except (OSError, sqlite3.OperationalError):
+            if not store.folder.is_dir() or shutil.disk_usage(store.folder).free > _INDEX_ROOM:
                 raise
-            store.rebuild()
+            store.index_in_memory()
         yield store
     except (OSError, sqlite3.Error) as error:
         raise OmlxError(f"Cannot use the cache in {store.folder}: {error}. Check the disk and the folder.") from error
@@ -141,6 +142,17 @@ def clear(store: Store) -> Freed:
     (store.folder / reasons.FILE_NAME).unlink(missing_ok=True)
     sizes = [*(record.size for record in records), *store.sweep()]
     return Freed(len(sizes), {"cleared": sum(sizes)})
+
+
+def _mend(store: Store) -> None:
+    try:
+        if store.index.db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+            store.rebuild()
+        store.index.total()
+    except INDEX_ERRORS as error:
+        if not is_damage(error):
+            raise
+        store.rebuild()
 
 
 class _Tree:

@@ -103,11 +103,11 @@ class Index:
         now = time.time()
         self.db.executemany("UPDATE entries SET used = ? WHERE name = ?", ((now, name) for name in names))
 
-    def subtree(self, name: str) -> list[str]:
-        """The entry and all that depends on it."""
-        query = """WITH RECURSIVE tree(name) AS (
-            VALUES (?) UNION SELECT entries.name FROM entries JOIN tree ON parent = tree.name) SELECT name FROM tree"""
-        return [name for (name,) in self.db.execute(query, (name,))]
+    def subtrees(self, names: Iterable[str]) -> list[str]:
+        """The entries and all that depends on them."""
+        query = """WITH RECURSIVE tree(name) AS (SELECT value FROM json_each(?)
+            UNION SELECT entries.name FROM entries JOIN tree ON parent = tree.name) SELECT name FROM tree"""
+        return [name for (name,) in self.db.execute(query, (orjson.dumps(list(names)).decode(),))]
 
     def stalest_leaf(self, spare: str) -> str | None:
         query = """SELECT name FROM entries AS e WHERE name != ?

@@ -28,12 +28,13 @@ DEFAULT_CAP = Size(20, is_percent=True)
 # What a damaged index raises: SQLite's own errors, and those of a row that holds the wrong type.
 INDEX_ERRORS = (sqlite3.Error, ValueError, TypeError, LookupError, AttributeError)
 
-_INDEX_FILES = ("index.sqlite", "index.sqlite-wal", "index.sqlite-shm")
+_INDEX_FILES = ("index.sqlite", "index.sqlite-journal")
 # More than a file's header and its rows in the index take.
 _ENTRY_OVERHEAD = 64 * KB
 _LOCK_SECONDS = 30
-_PRAGMAS = "PRAGMA synchronous = OFF; PRAGMA wal_autocheckpoint = 32; PRAGMA journal_size_limit = 0"
-_NO_ROOM_TO_SHARE = (sqlite3.SQLITE_IOERR_SHMOPEN, sqlite3.SQLITE_IOERR_SHMSIZE)
+# The index has a rollback journal. A write-ahead log cannot be opened on a full disk, and its mapped file can end
+# the process with SIGBUS when the disk fills. With no spilling, a writer keeps readers out only as it commits.
+_PRAGMAS = "PRAGMA synchronous = OFF; PRAGMA cache_spill = OFF"
 
 
 def is_damage(error: Exception) -> bool:
@@ -44,21 +45,20 @@ def is_damage(error: Exception) -> bool:
 
 
 class Store:
-    """Safe for several threads and processes. Methods raise OSError or one of INDEX_ERRORS.
+    """Safe for several threads and processes. Methods raise OSError or one of INDEX_ERRORS."""
 
-    A `brief` one can open the index on a full disk, by keeping others out of it until it disconnects.
-    """
-
-    def __init__(self, cache_dir: Path, cap: Size | None = None, brief: bool = False) -> None:
+    def __init__(self, cache_dir: Path, cap: Size | None = None) -> None:
         self.folder = cache_dir / f"omlx-kv-v{files.FORMAT_VERSION}"
         self._cap = DEFAULT_CAP if cap is None else cap
         self._index_path = self.folder / _INDEX_FILES[0]
         self._local = threading.local()
-        self._brief = brief
+        self._stand_in: Index | None = None
 
     @property
     def index(self) -> Index:
         """This thread's connection. It follows the index when that is deleted or rebuilt."""
+        if self._stand_in:
+            return self._stand_in
         if not self._index_path.exists():
             self.rebuild(only_if_missing=True)
         inode = self._index_path.stat().st_ino
@@ -69,6 +69,9 @@ class Store:
         return index
 
     def disconnect(self) -> None:
+        if self._stand_in:
+            self._stand_in.db.close()
+            self._stand_in = None
         if getattr(self._local, "inode", None):
             self._local.inode = None
             self._local.index.db.close()
@@ -80,14 +83,17 @@ class Store:
             if only_if_missing and self._index_path.exists():
                 return
             self.disconnect()
-            with self._temporary() as (_, path), contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
-                db.executescript(f"PRAGMA auto_vacuum = FULL; PRAGMA synchronous = OFF; BEGIN; {SCHEMA}")
-                self._fill(Index(db))
-                db.executescript("PRAGMA journal_mode = WAL")
+            with self._temporary() as path, contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
+                self._fill(db)
                 db.close()
-                for name in _INDEX_FILES[1:]:
-                    (self.folder / name).unlink(missing_ok=True)
+                (self.folder / _INDEX_FILES[1]).unlink(missing_ok=True)
                 path.replace(self._index_path)
+
+    def index_in_memory(self) -> None:
+        """Read the files into an index for this thread alone, so that a disk too full to hold one can be freed."""
+        self.disconnect()
+        self._stand_in = Index(sqlite3.connect(":memory:", isolation_level=None))
+        self._fill(self._stand_in.db)
 
     def path(self, name: str) -> Path:
         return files.entry_path(self.folder, name)
@@ -98,8 +104,8 @@ class Store:
         size = sum(len(tensor.flat()) for tensor in tensors.values()) + _ENTRY_OVERHEAD
         if not self.evict(size, spare=entry.parent):
             return False
-        with self._temporary() as (descriptor, path):
-            with os.fdopen(descriptor, "wb", closefd=False) as file:
+        with self._temporary() as path:
+            with path.open("r+b") as file:
                 files.write(file, entry, origin, topic, tensors)
                 size = file.tell()
             with index.transaction():
@@ -115,8 +121,10 @@ class Store:
         """Remove entries with all that depends on them."""
         index = self.index
         with index.transaction():
-            for name in names:
-                self._unlink(index, index.subtree(name))
+            doomed = index.subtrees(names)
+            # The files go first, which on a full disk makes room for the journal.
+            self._unlink(doomed)
+            index.remove(doomed)
 
     def evict(self, room: int = 0, spare: str = "") -> bool:
         """Remove the least recently used leaves until `room` more bytes fit under the limit, and say if they do."""
@@ -129,7 +137,8 @@ class Store:
             with index.transaction():
                 if not (name := index.stalest_leaf(spare)):
                     return False
-                self._unlink(index, [name])
+                self._unlink([name])
+                index.remove([name])
         return True
 
     def used(self) -> int:
@@ -166,23 +175,19 @@ class Store:
                         path.unlink()
         return sizes
 
-    def _connect(self, locking: str = "NORMAL") -> sqlite3.Connection:
-        # A WAL index cannot be opened on a read-only disk, unless SQLite is told that it will not change.
-        mode = "mode=rw" if os.access(self.folder, os.W_OK) else "mode=ro&immutable=1"
-        uri = f"{self._index_path.absolute().as_uri()}?{mode}"
+    def _connect(self) -> sqlite3.Connection:
+        uri = f"{self._index_path.absolute().as_uri()}?mode=rw"
         db = sqlite3.connect(uri, uri=True, isolation_level=None, timeout=_LOCK_SECONDS)
         try:
-            db.executescript(f"PRAGMA locking_mode = {locking}; {_PRAGMAS}")
-        except sqlite3.Error as error:
+            db.executescript(_PRAGMAS)
+        except sqlite3.Error:
             db.close()
-            # Sharing the index takes a new file, for which a full disk has no room.
-            if self._brief and locking == "NORMAL" and error.sqlite_errorcode in _NO_ROOM_TO_SHARE:
-                return self._connect("EXCLUSIVE")
             raise
         return db
 
-    def _fill(self, index: Index) -> None:
-        found = []
+    def _fill(self, db: sqlite3.Connection) -> None:
+        db.executescript(f"PRAGMA auto_vacuum = FULL; {_PRAGMAS}; BEGIN; {SCHEMA}")
+        index, found = Index(db), []
         for path in files.list_files(self.folder):
             try:
                 found.append((files.describe(path), path.stat()))
@@ -196,19 +201,20 @@ class Store:
                 index.add(entry, origin, topic, stat.st_size, stat.st_mtime)
             else:
                 self.path(entry.name).unlink(missing_ok=True)
+        db.commit()
 
-    def _unlink(self, index: Index, names: list[str]) -> None:
-        index.remove(names)
+    def _unlink(self, names: list[str]) -> None:
         for name in names:
             if files.FILE_NAME.fullmatch(self.path(name).name):
                 self.path(name).unlink(missing_ok=True)
 
     @contextlib.contextmanager
-    def _temporary(self) -> Iterator[tuple[int, Path]]:
+    def _temporary(self) -> Iterator[Path]:
         """An owner-only file that is removed afterwards, unless it was renamed."""
         descriptor, name = tempfile.mkstemp(".tmp", f"writing-{os.getpid()}-", self.folder)
+        # Closing it once it had become the index would drop the locks that other threads hold on that.
+        os.close(descriptor)
         try:
-            yield descriptor, Path(name)
+            yield Path(name)
         finally:
-            os.close(descriptor)
             Path(name).unlink(missing_ok=True)

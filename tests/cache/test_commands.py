@@ -99,18 +99,42 @@ def test_only_our_own_files_are_deleted(rig, home, command):
     assert all(path.read_text() == "precious" for path in theirs)
 
 
-@pytest.mark.parametrize("command", ["clear", "prune --max-size 0"])
-def test_a_disk_with_no_byte_free_can_be_freed(rig, home, tmp_path, command):
-    private = ["unshare", "--map-root-user", "--mount"]
-    mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "small", tmp_path]
-    if not shutil.which("unshare") or subprocess.run([*private, *mount], capture_output=True).returncode:
-        pytest.skip("needs a mount namespace")
+@pytest.fixture
+def on_small_disk(rig, home, tmp_path):
+    """Runs a script in a mount namespace, where `small/cache` is a copy of the cache on a disk of its own."""
+    private, mount = ["unshare", "--map-root-user", "--mount", "sh", "-c"], "mount -t tmpfs -o size=8m small small"
     (tmp_path / "small").mkdir()
-    script = f"""mount -t tmpfs -o size=8m small small && cp -r "$1" small/ && rm -f small/cache/*/index.sqlite-*
-        cat /dev/zero > small/filler; "$2" cache {command} --json --paged-ssd-cache-dir small/cache"""
+    if not shutil.which("unshare") or subprocess.run([*private, mount], cwd=tmp_path, capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
     rig.loop.flush()
-    done = subprocess.run([*private, "sh", "-c", script, "sh", home / "cache", OMLX], cwd=tmp_path, capture_output=True)
-    assert json.loads(done.stdout)["files"] == len(on_disk(home)) > 0
+
+    def run(script, *args):
+        script = f'{mount} && cp -r "$1" small/ && shift; {script}; "$@" --json --paged-ssd-cache-dir small/cache'
+        command = [*private, script, "sh", home / "cache", OMLX, *map(str, args)]
+        done = subprocess.run(command, cwd=tmp_path, input="", capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout), done.stderr.splitlines()
+
+    return run
+
+
+FILL = "cat /dev/zero > small/filler 2> /dev/null"
+
+
+@pytest.mark.parametrize("script", [FILL, f"rm small/cache/*/index.sqlite; {FILL}"])
+@pytest.mark.parametrize("command", ["clear", "prune --max-size 0"])
+def test_a_disk_with_no_byte_free_can_be_freed(on_small_disk, home, script, command):
+    assert on_small_disk(script, "cache", *command.split())[0]["files"] == len(on_disk(home)) > 0
+
+
+@pytest.mark.parametrize("script", [FILL, "mount -o remount,ro small"])
+def test_an_engine_that_starts_on_a_full_or_read_only_disk_answers_with_one_warning(on_small_disk, tiny, rig, script):
+    options = ("--local", "--max-tokens", 6, "--temperature", 0)
+    reply, warnings = on_small_disk(script, "run", tiny("hybrid"), words(400), *options)
+    assert reply["text"] == rig.ask(conversation(words(400)), folder=tiny("hybrid")).text
+    # On a full disk the cache gives its space back, so only a read-only one is sure to hit.
+    assert script == FILL or reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 400
+    assert len(warnings) <= 1
 
 
 def test_verify_finds_and_removes_damage(rig, home):

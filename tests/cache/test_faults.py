@@ -88,8 +88,10 @@ def test_a_tail_that_goes_in_the_middle_of_a_look_up_hides_nothing_above_it(fill
 
         def interfere(sql, moment=moment, remover=remover, queries=queries):
             if next(queries) == moment:
-                remover.remove([entry.name])
+                with contextlib.suppress(sqlite3.OperationalError):
+                    remover.remove([entry.name])
 
+        remover.index.db.execute("PRAGMA busy_timeout = 0")
         reader.index.db.set_trace_callback(interfere)
         assert reader.index.match(chain).length in (256, len(chain.tokens))
         reader.disconnect()
