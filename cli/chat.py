@@ -87,6 +87,7 @@ class Chat:
             raise OmlxError(f'There is no command {match[1]}. {hint} To send it as a message, put it in """.')
 
     def _answer(self, question: str) -> None:
+        self._last = None
         try:
             self._last = self._dialogue.say(question, markdown_display)
         except KeyboardInterrupt:
@@ -130,7 +131,7 @@ class Chat:
         if self._last:
             report(self._last, self._dialogue.load_seconds)
         else:
-            note("There is no finished answer yet.")
+            note("There are figures only after an answer that ran to its end.")
 
     def _clear(self, _: str) -> None:
         self._dialogue.conversation = Conversation(system=self._dialogue.conversation.system)

@@ -2,7 +2,9 @@
 
 import os
 import re
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ import orjson
 from omlx.core.errors import OmlxError
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LEAST_ROOM = 20
 
 
 def printable(text: str) -> str:
@@ -64,6 +67,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: 
 
 
 def print_facts(facts: dict[str, str]) -> None:
+    """A line each for a pipe. On a terminal a long one is folded between words, under its own start."""
     width = max(map(len, facts))
+    room = shutil.get_terminal_size().columns - width - 2 if sys.stdout.isatty() else sys.maxsize
     for name, value in facts.items():
-        click.echo(f"{name:<{width}}  {printable(value)}")
+        lines = [printable(value)]
+        if len(lines[0]) > room > _LEAST_ROOM:
+            lines = textwrap.wrap(lines[0], room, break_long_words=False, break_on_hyphens=False)
+        click.echo(f"{name:<{width}}  " + f"\n{'':<{width}}  ".join(lines))

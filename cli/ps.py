@@ -1,12 +1,15 @@
 """omlx ps"""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
 import click
 
 from omlx.cli.options import Parsed, json_option
 from omlx.cli.output import note, print_facts, print_json, print_table
+from omlx.core.errors import OmlxError
 from omlx.core.settings import secret
 from omlx.core.units import format_size
 from omlx.server import address
@@ -18,8 +21,17 @@ _TIMEOUT = 10.0
 _NUM_RECENT = 5
 
 
+def _url(text: str) -> str:
+    """Refused at once, since `top` would wait for ever for an engine there."""
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and "@" not in parts.netloc:
+            return text
+    raise OmlxError("That is not a server's URL. Write it like http://127.0.0.1:8000, and give a key with --api-key.")
+
+
 def engine_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    url = click.option("--url", metavar="URL", help="A server to watch, in place of this machine's engine.")
+    url = click.option("--url", type=Parsed(_url), metavar="URL", help="A server to watch, in place of this machine's.")
     key = click.option(
         "--api-key", type=Parsed(secret), metavar="KEY", envvar="OMLX_API_KEY", help="Its key. Default: OMLX_API_KEY."
     )

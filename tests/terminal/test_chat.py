@@ -4,6 +4,7 @@ import stat
 import psutil
 
 from omlx.cli import conversations
+from omlx.cli.output import print_facts
 from omlx.server import background
 from support.models import random_model
 from support.server import eventually
@@ -51,6 +52,16 @@ def test_editing_history_and_commands(models):
     assert "Secret" not in conversations.history_file().read_text()
 
 
+def test_long_facts_are_folded_on_a_terminal_alone(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "30")
+    facts = {"Name": "one two three four five well-known"}
+    print_facts(facts)
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    print_facts(facts)
+    piped, *folded = capsys.readouterr().out.splitlines()
+    assert (piped, folded) == (f"Name  {facts['Name']}", ["Name  one two three four five", "      well-known"])
+
+
 def test_stats_tell_of_speculation_when_there_was_any(models):
     with on_terminal("run", "speller", "--model-dir", models, "-v") as chat:
         chat.prompt()
@@ -70,9 +81,12 @@ def test_the_chat_outlives_an_interrupt_an_overflow_and_a_dead_engine(tmp_path):
     short = random_model(tmp_path / "short", max_position_embeddings=256)
     with on_terminal("run", random_model(tmp_path / "endless")) as chat:
         chat.prompt()
+        for keys in ("/set max_tokens 1", "Hi", "/clear", "/set max_tokens default"):
+            chat.say(keys)
         begin_endless_answer()
         chat.type("\x03")
         assert "Stopped." in chat.prompt()
+        assert "output:" not in chat.say("/stats")
         assert conversations.last().messages[1]["content"]
         client, identity = background.running()
         eventually(lambda: not client.get("/omlx/status")["requests"])

@@ -83,6 +83,14 @@ def test_no_engine_here_is_an_answer_and_none_at_a_url_is_an_error():
     assert result.exit_code == 1 and f"No engine answers at {url}" in result.stderr
 
 
+@pytest.mark.parametrize("form", ["ftp://{}", "{}x", "http://[{}", "http://me:hunter2@{}"])
+def test_what_is_no_url_is_bad_usage(form):
+    listener, url = listen_on("127.0.0.1", 0)
+    listener.close()
+    result = run("top", "--url", form.format(url.removeprefix("http://")))
+    assert result.exit_code == 2 and "Write it like" in result.stderr and "hunter2" not in result.stderr
+
+
 def test_the_key_comes_from_the_flag_or_the_environment(monkeypatch):
     with serving(api_key="sesame") as served:
         assert "Pass --api-key" in run("ps", "--url", served.url).stderr
