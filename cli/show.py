@@ -16,7 +16,7 @@ from omlx.core.units import format_size
 
 @click.command(short_help="Describe a model, and the longest context that fits.")
 @click.argument("model")
-@with_settings("model_dir", "memory_guard", "memory_guard_gb", "trust_remote_code", "tool_parser")
+@with_settings("model_dir", "memory_guard", "memory_guard_gb", "kv_bits", "trust_remote_code", "tool_parser")
 @json_option
 def show(model: str, settings: Settings, as_json: bool) -> None:
     """\b

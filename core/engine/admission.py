@@ -1,6 +1,7 @@
 """Lets waiting work start once its model and its KV have room, and ends a wait that lasts too long."""
 
 import time
+from collections.abc import Sequence
 
 from omlx.core.cache.prefix import Plan
 from omlx.core.engine.ledger import Ledger
@@ -12,6 +13,8 @@ from omlx.core.units import format_size
 
 # How long to wait for memory that other programs hold. Waiting for our own requests to end has no deadline.
 WAIT_SECONDS = 60.0
+# How long requests and jobs may pass one of the other kind that waits for memory.
+PASSING_SECONDS = 5.0
 
 
 class Admission:
@@ -33,6 +36,8 @@ class Admission:
     def admit(self, request: Request) -> Plan | None:
         """Load the model and make room. The plan is None while the request must wait. Raises Unavailable."""
         model = request.model
+        if self._gives_way(request, self._scheduler.jobs):
+            return None
         if model not in self._pool.loaded and not self._load(request):
             return None
         cache = self._pool.runner(model).cache
@@ -54,12 +59,21 @@ class Admission:
     def admit_job(self, job: Job) -> bool:
         """Raises Unavailable."""
         need = job.scratch + self._ledger.promised() + self._unloaded(job.model)
-        if self._ledger.make_room(need, job.model):
+        if not self._gives_way(job, self._scheduler.waiting[:1]) and self._ledger.make_room(need, job.model):
             job.blocked_since = None
             self._ledger.spend(job.scratch + self._unloaded(job.model))
             return True
         self._wait(job, need)
         return False
+
+    def _gives_way(self, work: Request | Job, others: Sequence[Request | Job]) -> bool:
+        """Whether earlier work has long waited for memory that is ours to free. It would starve if it were passed."""
+        before = min(work.arrived, time.monotonic() - PASSING_SECONDS)
+        return self._is_working and any(other.blocked_since is not None and other.arrived < before for other in others)
+
+    @property
+    def _is_working(self) -> bool:
+        return bool(self._scheduler.busy_models)
 
     def _unloaded(self, model: Model) -> int:
         return 0 if model in self._pool.loaded else model.footprint.weights
@@ -84,7 +98,7 @@ class Admission:
 
     def _wait(self, work: Request | Job, need: int) -> None:
         now = time.monotonic()
-        if work.blocked_since is None or self._scheduler.running:
+        if work.blocked_since is None or self._is_working:
             work.blocked_since = now
         elif now - work.blocked_since > WAIT_SECONDS:
             raise Unavailable(

@@ -66,6 +66,7 @@ class Job:
     blocked_since: float | None = None
     progress: Iterator[Any] | None = None
     latest: Any = None
+    arrived: float = field(default_factory=time.monotonic)
 
 
 @dataclass(eq=False)

@@ -8,6 +8,7 @@ from omlx.core.engine.devices import ceiling, host
 from omlx.core.engine.devices.ceiling import Reading
 from omlx.core.engine.events import Failed
 from omlx.core.engine.footprint import MAX_CHUNK_BY_CONTEXT, MIN_CHUNK, Footprint
+from omlx.core.engine.request import Job
 from omlx.core.errors import Unavailable
 from omlx.core.units import GB, MB, Size
 from support.engine import conversation, words
@@ -252,3 +253,28 @@ def test_scores_are_counted_where_a_model_goes_round_the_fused_kernel(rigs, tmp_
     rig = rigs(random_model(tmp_path / "model", **config))
     monkeypatch.setattr(rig.loop.device, "fuses_attention", lambda *_: True)
     assert (rig.model().footprint.pair_scratch == 0) == is_fused
+
+
+def test_a_stream_of_requests_does_not_starve_a_job(tiny, rigs, monkeypatch):
+    monkeypatch.setattr("omlx.core.engine.admission.PASSING_SECONDS", 0)
+    rig = rigs(tiny(), memory_guard_gb=12 * MB / GB, no_cache=True)
+    first = rig.submit("hi", 10)
+    rig.turn_until(lambda: first.tokens)
+    job = Job(rig.model(), lambda _: ["done"], scratch=12 * MB - rig.model().footprint.weights)
+    rig.loop.scheduler.jobs.append(job)
+    rig.turn_until(lambda: job.blocked_since)
+    later = rig.submit("ho", 100)
+    rig.turn_until(job.result.done)
+    assert len(later.tokens) < 100
+    rig.finish()
+    assert (job.result.result(), len(later.tokens)) == ("done", 100)
+
+
+def test_waiting_for_our_own_job_has_no_deadline(tiny, rigs, monkeypatch):
+    monkeypatch.setattr("omlx.core.engine.admission.WAIT_SECONDS", 0)
+    rig = rigs(tiny(), memory_guard_gb=12 * MB / GB, no_cache=True)
+    job = Job(rig.model(), lambda _: range(20), scratch=12 * MB - rig.model().footprint.weights)
+    rig.loop.scheduler.jobs.append(job)
+    rig.turn_until(lambda: job.progress)
+    assert len(rig.ask("hi").tokens) == 6
+    assert job.result.done()
