@@ -230,7 +230,7 @@ def why(request: str | None, as_json: bool, settings: Settings) -> None:
     if live.client:
         found = reasons.Explanation(**live.client.get(f"/omlx/cache/why?{urlencode({'id': request or ''})}"))
     else:
-        found = reasons.choose(reasons.load(Store(live.folder).folder), request)
+        found = reasons.choose(reasons.load(Store(live.folder).folder)[0], request)
     if as_json:
         print_json(found)
         return

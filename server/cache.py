@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from omlx.core.cache import housekeeping
 from omlx.core.chat.conversation import Conversation, Message
+from omlx.core.engine.request import Job
 from omlx.core.engine.service import Query
 from omlx.core.settings import Settings
 from omlx.server.exchange import run_to_end, unless_disconnected
@@ -51,10 +52,14 @@ async def warm(http: Request) -> Response:
     body, service = await read_body(http, Warm), service_of(http)
     query = Query(body.model, Conversation((Message("system", body.system), Message("user", "?"))))
     request = await run_in_threadpool(service.prepare_warming, query, caller_of(http))
-    await unless_disconnected(http, run_to_end(service.engine, request))
+    # A request must run a token, so on a model that resumes only at checkpoints it could not use the one at its end.
+    check = Job(request.model, lambda runner: [runner.cache.holds(request.tokens)])
+    service.engine.submit(check)
+    if not (is_held := await asyncio.wrap_future(check.result)):
+        await unless_disconnected(http, run_to_end(service.engine, request))
     await asyncio.wrap_future(service.engine.call(lambda loop: loop.flush()))
-    usage = request.usage()
-    return Json({"model": request.model.info.name, "tokens": usage.prompt_tokens, "cached_tokens": usage.cached_tokens})
+    cached = request.num_prompt if is_held else request.restored.num_tokens
+    return Json({"model": request.model.info.name, "tokens": request.num_prompt, "cached_tokens": cached})
 
 
 def _cancel_background(loop: "Loop") -> bool:

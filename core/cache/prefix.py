@@ -73,6 +73,12 @@ class PrefixCache:
         num_in_ram, in_place, _, source = max(options, key=lambda option: option[:3])
         return Plan(matched, length, source, num_in_ram, in_place, in_ram, disk, following)
 
+    def holds(self, tokens: Tokens) -> bool:
+        """Whether a prompt that goes on from these tokens would resume after them all. Asking counts as a use."""
+        self.record(tokens, Counts())
+        plan = self.plan(tokens + as_tokens([0]))
+        return plan.length == len(tokens) and (not self._disk or plan.disk.length >= len(tokens))
+
     def begin(self, tokens: Tokens, prompt: Prompt, topic: Topic, eager: bool) -> Sequence:
         sequence = Sequence(self.origin, topic, tokens, self._layout.empty(), self._stride, prompt.history_end, eager)
         sequence.num_prompt = len(prompt.tokens)
@@ -119,8 +125,8 @@ class PrefixCache:
         # A request that is cancelled during a step never takes the token that the step ran, so its KV is one ahead.
         length = min(sequence.length, len(sequence.tokens))
         if length == sequence.length:
-            # An unfinished prompt is about to be sent again.
-            self.checkpoint(sequence, Mark("turn", eager=length < sequence.num_prompt))
+            # An unfinished prompt is about to be sent again, and a long reply has no grid to fall back on.
+            self.checkpoint(sequence, Mark("turn", eager=not 0 <= length - sequence.num_prompt < self._stride))
         sequence.tokens = sequence.tokens[:length]
         sequence.kv = sequence.kv.cut(length)
         self._ram.rest(sequence)

@@ -2,16 +2,20 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import orjson
+from xxhash import xxh3_64
 
+from omlx.core.cache.keys import Tokens
 from omlx.core.errors import NotFound
 
 FILE_NAME = "misses.json"
 FORMAT_VERSION = 1
+NUM_PREFIXES = 500
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,23 @@ class Explanation:
         return self.cause not in ("hit", "new")
 
 
+@dataclass
+class Computed:
+    """The latest prefixes that were computed: by the hash of each, its length and time. They show up an eviction."""
+
+    prefixes: dict[str, tuple[int, float]] = field(default_factory=dict)
+
+    def add(self, root: str, tokens: Tokens, lengths: Iterable[int]) -> None:
+        for digest, length in _digests(root, tokens, lengths):
+            self.prefixes[digest] = self.prefixes.pop(digest, (length, time.time()))
+        self.prefixes = dict(list(self.prefixes.items())[-NUM_PREFIXES:])
+
+    def longest(self, root: str, tokens: Tokens, before: float) -> int:
+        lengths = (length for length, _ in self.prefixes.values())
+        found = (self.prefixes.get(digest) for digest, _ in _digests(root, tokens, lengths))
+        return max((length for length, moment in filter(None, found) if moment <= before), default=0)
+
+
 def choose(explanations: Sequence[Explanation], request_id: str | None) -> Explanation:
     """The named request's, whatever its protocol put before the id; else the last miss; else the last request."""
     if request_id:
@@ -49,18 +70,28 @@ def choose(explanations: Sequence[Explanation], request_id: str | None) -> Expla
     raise NotFound("No request has been made yet, so there is nothing to explain.")
 
 
-def load(folder: Path) -> list[Explanation]:
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+def load(folder: Path) -> tuple[list[Explanation], Computed]:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         saved = orjson.loads((folder / FILE_NAME).read_bytes())
         if saved["version"] == FORMAT_VERSION:
-            return [Explanation(**each) for each in saved["requests"]]
-    return []
+            prefixes = {digest: (int(length), float(moment)) for digest, (length, moment) in saved["prefixes"].items()}
+            return [Explanation(**each) for each in saved["requests"]], Computed(prefixes)
+    return [], Computed()
 
 
-def save(folder: Path, explanations: Sequence[Explanation]) -> None:
+def save(folder: Path, explanations: Sequence[Explanation], computed: Computed) -> None:
     """As best it can: a file that is lost or torn reads as empty."""
+    saved = {"version": FORMAT_VERSION, "requests": list(explanations), "prefixes": computed.prefixes}
     with contextlib.suppress(OSError), open(folder / FILE_NAME, "wb", opener=_privately) as file:
-        file.write(orjson.dumps({"version": FORMAT_VERSION, "requests": list(explanations)}))
+        file.write(orjson.dumps(saved))
+
+
+def _digests(root: str, tokens: Tokens, lengths: Iterable[int]) -> Iterator[tuple[str, int]]:
+    digest, start = xxh3_64(root.encode()), 0
+    for end in sorted({length for length in lengths if 0 < length <= len(tokens)}):
+        digest.update(tokens[start:end].tobytes())
+        yield digest.hexdigest(), end
+        start = end
 
 
 def _privately(path: str, flags: int) -> int:

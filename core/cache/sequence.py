@@ -58,8 +58,14 @@ class Sequence:
         return min((position for position in self.marks if position > self.length), default=None)
 
     def unsaved_checkpoints(self) -> list[int]:
-        due = (at for at, point in self.checkpoints.items() if not point.saved and (point.eager or self.leaving))
-        return sorted(due)
+        due = {at for at, point in self.checkpoints.items() if point.eager}
+        if self.leaving:
+            # Of the turns' lazy ones, only the latest turn's will be asked for, and the one under a tool loop.
+            lazy = sorted(self.checkpoints.keys() - due)
+            needed = sorted(at for at in self.checkpoints if at <= self.history_end)[-1:]
+            turns = [at for at in lazy if self.checkpoints[at].kind == "turn" and at not in needed]
+            due |= {*lazy} - {*turns[:-2]}
+        return sorted(at for at in due if not self.checkpoints[at].saved)
 
     def savable(self) -> int:
         """How far to write now. A growing sequence waits for whole blocks, unless a checkpoint needs its KV."""

@@ -10,10 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from omlx.core.cache import reasons
 from omlx.core.cache.checkpoints import HEADER_TOKENS, ends_in_note
 from omlx.core.cache.keys import as_tokens, common_prefix
-from omlx.core.cache.reasons import Explanation
+from omlx.core.cache.reasons import Computed, Explanation
 from omlx.core.chat.conversation import Conversation, Message, ToolCall
 from omlx.core.chat.deltas import CallArguments, CallStart, Delta, Reasoning, Text
 from omlx.core.chat.prompt import Prompt
+from omlx.core.chat.rewrite import Rewriter
 from omlx.core.engine import misses
 from omlx.core.engine.engine import Engine
 from omlx.core.engine.library import Opened
@@ -29,18 +30,24 @@ NUM_EARLIER = 64
 
 
 class Aftermath:
-    def __init__(self, engine: Engine, write_prompt: Callable[[Opened, Conversation], Prompt]) -> None:
+    def __init__(
+        self, engine: Engine, write_prompt: Callable[[Opened, Conversation], Prompt], rewriter: Rewriter
+    ) -> None:
         self._engine = engine
         self._write_prompt = write_prompt
         self._folder = engine.loop.disk.store.folder if engine.loop.disk else None
-        self._explanations = deque(reasons.load(self._folder) if self._folder else (), maxlen=NUM_EXPLAINED)
+        self._rewriter = rewriter
+        explanations, self._computed = reasons.load(self._folder) if self._folder else ([], Computed())
+        self._explanations = deque(explanations, maxlen=NUM_EXPLAINED)
         self._earlier: deque[Earlier] = deque(maxlen=NUM_EARLIER)
         self._worker = ThreadPoolExecutor(1, "omlx-aftermath")
 
     def follow(self, opened: Opened, conversation: Conversation | None, request: Request) -> None:
         """Called on the engine thread, once the request has ended."""
-        if request.num_prefilled:
-            self._worker.submit(self._follow, opened, conversation, request)
+        pool = self._engine.loop.pool
+        if request.num_prefilled and request.model in pool.loaded:
+            root = pool.runner(request.model).cache.origin.root
+            self._worker.submit(self._follow, opened, conversation, request, root)
 
     def why(self, request_id: str | None) -> Explanation:
         """Raises NotFound."""
@@ -54,14 +61,17 @@ class Aftermath:
     def close(self) -> None:
         self._worker.shutdown()
 
-    def _follow(self, opened: Opened, conversation: Conversation | None, request: Request) -> None:
+    def _follow(self, opened: Opened, conversation: Conversation | None, request: Request, root: str) -> None:
         try:
             shared, previous = misses.nearest(request, self._earlier)
-            explanation = misses.explain(request, conversation, shared, opened.chat.decode)
+            arrived = time.time() - (time.monotonic() - request.arrived)
+            known = max(shared, self._computed.longest(root, request.tokens[: request.num_prompt], arrived))
+            moved = self._rewriter.without_volatile(conversation)[1] if conversation else []
+            explanation = misses.explain(request, conversation, moved, known, opened.chat.decode)
             if not request.restored.has_cache:
                 summary = "The cache is switched off, or does not know this model's kind of KV."
                 explanation = dataclasses.replace(explanation, cause="uncached", summary=summary, fix="")
-            self._remember(request, explanation)
+            self._remember(request, root, explanation)
             if conversation and request.restored.has_cache and request.outcome in ("stop", "tool_calls", "length"):
                 # An agent that dropped its closing note last time will do so again.
                 drops_note = previous is not None and 0 <= shared - previous.last_message <= HEADER_TOKENS
@@ -71,13 +81,16 @@ class Aftermath:
         except Exception:
             log.exception("Following up request %s failed", request.id)
 
-    def _remember(self, request: Request, explanation: Explanation) -> None:
+    def _remember(self, request: Request, root: str, explanation: Explanation) -> None:
         tokens = request.tokens[: request.num_computed]
         self._earlier.append(Earlier(request.model.weights, tokens, request.prompt.last_message, time.monotonic()))
         self._explanations.append(explanation)
+        if request.restored.has_cache:
+            end = min(request.prompt.history_end or request.num_prompt, len(tokens))
+            self._computed.add(root, tokens, (request.prompt.system_end, end // 2, end))
         if self._folder:
             latest, last_miss = list(self._explanations)[-NUM_SAVED:], reasons.choose(self._explanations, None)
-            reasons.save(self._folder, latest if last_miss in latest else [last_miss, *latest])
+            reasons.save(self._folder, latest if last_miss in latest else [last_miss, *latest], self._computed)
 
     def _ready_next_turn(self, opened: Opened, conversation: Conversation, request: Request) -> None:
         """Prefill the history as the next turn will write it, where that is not as the model did."""

@@ -15,6 +15,8 @@ from omlx.core.engine.request import Request
 Decode = Callable[[Sequence[int]], str]
 
 _EXCERPT = 120
+# How the lines that --volatile moves begin.
+_NOTE = "\n\n<system>\n"
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d? \w{3,9},? \d{4}|\w{3,9} \d\d?, \d{4}|\d{4}年\d\d?月")
 
 
@@ -35,8 +37,13 @@ def nearest(request: Request, earlier: Sequence[Earlier]) -> tuple[int, Earlier 
     return max(scored, key=lambda pair: pair[0], default=(0, None))
 
 
-def explain(request: Request, conversation: Conversation | None, shared: int, decode: Decode) -> Explanation:
-    """`shared` is the most that any earlier prompt is known to have had in common with this one."""
+def explain(
+    request: Request, conversation: Conversation | None, moved: Sequence[str], shared: int, decode: Decode
+) -> Explanation:
+    """`shared` is the most that any earlier prompt is known to have had in common with this one.
+
+    `moved` are the conversation's lines that --volatile put at the end of the prompt.
+    """
     restored, length = request.restored, request.num_prompt
     seconds_per_token = request.seconds["prefill"] / max(1, request.num_prefilled)
     matched = min(restored.num_matched, length)
@@ -46,9 +53,17 @@ def explain(request: Request, conversation: Conversation | None, shared: int, de
 
     if shared > matched + HEADER_TOKENS:
         summary = f"An earlier request computed {shared:,} of these tokens, and the cache had kept only {matched:,}."
-        fix = "They were evicted or cleared. Raise --paged-ssd-cache-max-size, or --hot-cache-max-size if RAM only."
+        fix = (
+            "They were evicted, pruned or cleared, or unwritten at a crash. If evicted, raise "
+            "--paged-ssd-cache-max-size, or --hot-cache-max-size if RAM only."
+        )
         return because("evicted", summary, shared - restored.num_tokens, fix)
+    cost = length - restored.num_tokens
     unresumed, changed = matched - restored.num_tokens, length - matched if restored.following else 0
+    # Up to the moved lines' own length may lie between the checkpoint and the first change in them.
+    if moved and unresumed <= 3 * HEADER_TOKENS + len("\n".join(moved).encode()) and _is_in_note(request, decode):
+        summary = f"{restored.num_tokens:,} tokens were restored, up to the lines that --volatile moves."
+        return because("hit", summary, cost, "")
     # A message's header, and the generation header after it, are always computed.
     if unresumed > 3 * HEADER_TOKENS and unresumed >= changed:
         summary = (
@@ -56,15 +71,26 @@ def explain(request: Request, conversation: Conversation | None, shared: int, de
             f"and the last one was at {restored.num_tokens:,}."
         )
         return because("checkpoint", summary, unresumed, "None is needed: there is a checkpoint at that place now.")
-    cost = length - restored.num_tokens
     if not changed or abs(matched - request.prompt.last_message) <= HEADER_TOKENS:
         if restored.num_tokens <= HEADER_TOKENS:
             return because("new", "Nothing like this prompt was in the cache.", cost, "")
         return because("hit", f"{restored.num_tokens:,} tokens were restored, and the rest were new.", cost, "")
-    return _locate(because("changed", "", cost, ""), request, conversation, decode)
+    return _locate(because("changed", "", cost, ""), request, conversation, moved, decode)
 
 
-def _locate(found: Explanation, request: Request, conversation: Conversation | None, decode: Decode) -> Explanation:
+def _is_in_note(request: Request, decode: Decode) -> bool:
+    """Whether the prompt left the cached one at that one's moved lines, which end a message."""
+    position = request.restored.num_matched
+    start = max((span.start for span in request.prompt.spans if span.start <= position), default=0)
+    shared = request.prompt.tokens[start:position]
+    theirs, offset = decode([*shared, *request.restored.following]), len(decode(shared))
+    note = theirs.rfind(_NOTE, 0, offset + len(_NOTE) + HEADER_TOKENS)
+    return note >= 0 and "</system>" not in theirs[note:offset]
+
+
+def _locate(
+    found: Explanation, request: Request, conversation: Conversation | None, moved: Sequence[str], decode: Decode
+) -> Explanation:
     """Say where the prompt left the cached one."""
     tokens, spans, position = request.prompt.tokens, request.prompt.spans, request.restored.num_matched
     span = next((span for span in reversed(spans) if span.start <= position), None)
@@ -80,16 +106,21 @@ def _locate(found: Explanation, request: Request, conversation: Conversation | N
         summary = f"The prompt left the cached one on line {ours.count(chr(10), 0, offset) + 1}."
         return replace(found, summary=summary, fix="Put what changes last.")
     content = conversation.messages[span.message].content if span and span.message < len(conversation.messages) else ""
+    is_system = span is not None and span.role in ("system", "developer")
+    kept = {number: text for number, text in enumerate(content.split("\n"), 1) if not (is_system and text in moved)}
+    content = "\n".join(kept.values())
     start = ours.find(content.strip()[: max(1, len(ours) - offset)][:40]) if content.strip() else -1
     if span and 0 <= start <= offset <= start + len(content):
-        line = ours.count("\n", start, offset) + 1
+        # The text was found less its leading blank lines.
+        skipped = content[: len(content) - len(content.lstrip())].count("\n")
+        line = list(kept)[min(skipped + ours.count("\n", start, offset), len(kept) - 1)]
         summary = f"The prompt left the cached one in message {span.message + 1} ({span.role}), line {line}."
         fix = _fix(span.role, ours[line_start:offset], is_last_reply=_is_last_reply(conversation, span.message))
         return replace(found, summary=summary, message=span.message + 1, line=line, fix=fix)
     if _DATE.search(after) and _DATE.search(before):
         summary = "The model's template prints today's date, and the date has changed."
         return replace(found, cause="date", summary=summary, fix="None is needed: it happens once a day.")
-    if span and span.role not in ("system", "developer") and position >= request.prompt.system_end:
+    if span and not is_system and position >= request.prompt.system_end:
         summary = f"The prompt left the cached one at message {span.message + 1} ({span.role}), outside its text."
         fix = "A message or a tool call was added, dropped or changed there, or the template rewrote old reasoning."
         return replace(found, summary=summary, message=span.message + 1, fix=fix)

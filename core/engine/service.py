@@ -69,7 +69,7 @@ class Service:
         self.engine = Engine(settings)
         self.library = Library(settings, self.engine, config)
         self._rewriter = Rewriter(settings.volatile, settings.max_tool_result_tokens)
-        self.aftermath = Aftermath(self.engine, self.prompt)
+        self.aftermath = Aftermath(self.engine, self.prompt, self._rewriter)
         self._stopped = threading.Event()
         threading.Thread(target=self._follow_config, name="omlx-config", daemon=True).start()
 

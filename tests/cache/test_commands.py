@@ -155,6 +155,19 @@ def test_warm_readies_any_question_under_a_system_text(tiny, rigs, tmp_path):
     )
 
 
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+def test_warming_twice_computes_nothing(tiny, family):
+    def warm(served):
+        result = Client(served.url).post("/omlx/cache/warm", {"model": "default", "system": words(300)})
+        return result["tokens"] - result["cached_tokens"], served.status()["totals"]["prefilled_tokens"]
+
+    with serving(tiny(family)) as served:
+        num_tokens, _ = warm(served)
+        assert warm(served) == (0, num_tokens)
+    with serving(tiny(family)) as served:
+        assert warm(served) == (0, 0)
+
+
 def test_the_clear_route_empties_both_tiers_and_ls_names_conversations(tiny):
     with serving(tiny()) as served:
 

@@ -3,6 +3,7 @@ import logging
 import pytest
 
 from omlx.core.cache import checkpoints, housekeeping
+from omlx.core.cache.store import Store
 from omlx.core.chat.prompt import Prompt
 from omlx.core.units import Size
 from support.engine import conversation, words
@@ -152,19 +153,32 @@ def test_ram_stays_under_its_cap_and_what_leaves_is_on_disk(tiny, rigs, family):
 
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
-def test_twenty_turns_write_their_kv_once_and_a_checkpoint_each(tiny, rigs, family):
-    rig, texts = rigs(tiny(family)), []
+def test_twenty_turns_write_their_kv_once_and_a_checkpoint_each(tiny, rigs, family, monkeypatch):
+    rig, texts, kinds, add = rigs(tiny(family)), [], [], Store.add
+    monkeypatch.setattr(Store, "add", lambda self, entry, *rest: kinds.append(entry.kind) or add(self, entry, *rest))
     for turn in range(20):
         texts.append(words(40, turn))
         run = rig.ask(conversation(*texts, system=SYSTEM))
         texts.append(run.text)
+    rig.loop.flush()
+    assert kinds.count("turn") == (20 if family == "hybrid" else 0)
     rig.restart()
+    # Once each: the system text's, and at the stop those before the last message and after its reply.
+    assert len(kinds) - kinds.count("kv") == (23 if family == "hybrid" else 0)
     footprint = rig.model().footprint
     with housekeeping.opened(rig.settings.cache_dir, None) as store:
         written, (listed,) = housekeeping.stats(store)["bytes_written"], housekeeping.conversations(store)
     kv_bytes = len(run.request.tokens) * footprint.token_bytes
     assert kv_bytes < written <= 1.5 * kv_bytes + 20 * footprint.recurrent_bytes
     assert listed["checkpoints"] <= (10 if family == "hybrid" else 0)
+
+
+def test_a_crash_costs_no_long_reply(tiny, rigs):
+    rig = rigs(tiny("hybrid"))
+    first = rig.ask(conversation("Go on."), max_tokens=600)
+    rig.ask(conversation("Go on.", first.text, words(40)))
+    rig.crash()
+    assert rig.ask(conversation("Go on.", first.text, words(40, 1))).computed <= 40 + 3 * HEADER
 
 
 def test_the_grid_never_outweighs_the_kv():

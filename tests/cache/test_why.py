@@ -67,6 +67,29 @@ def test_an_eviction_is_told_from_a_changed_prompt(tiny):
         assert why(served, replies[-1])["cause"] == "evicted"
 
 
+def test_an_eviction_is_told_after_a_restart_and_another_kv_format_is_none(tiny, home):
+    def cause(**settings):
+        with serving(tiny(), **settings) as served:
+            return why(served, send(served, words(400)))["cause"]
+
+    assert cause() == "new"
+    assert CliRunner().invoke(main, ["cache", "prune", "--max-size", "0"]).exit_code == 0
+    assert [cause(), cause(kv_bits="8")] == ["evicted", "new"]
+
+
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+def test_lines_that_volatile_moves_are_no_miss_and_keep_the_others_numbers(tiny, family):
+    with serving(tiny(family), volatile=("^Current time",)) as served:
+        send(served, "hi", system=clocked("10:01"))
+        again = send(served, "hi", system=clocked("10:02"), temperature=0)
+        onward = send(served, "hi", again.choices[0].message.content, "more", system=clocked("10:03"))
+        assert [why(served, reply)["cause"] for reply in (again, onward)] == ["hit", "hit"]
+        send(served, "hi", system=clocked("10:04") + "\nMood: good\n" + words(900))
+        edited = why(served, send(served, "hi", system=clocked("10:05") + "\nMood: bad\n" + words(900)))
+        assert (edited["message"], edited["line"], edited["after"]) == (1, 5, "Mood: bad")
+        assert edited["fix"].endswith("--volatile '^Mood:'")
+
+
 def test_a_templates_new_date_is_told_from_a_changed_prompt(tmp_path):
     with serving(random_model(tmp_path / "dated", template="Today is {{ today }}.\n" + CHATML)) as served:
         for day in ("2026-01-09", "2026-01-10"):
@@ -82,6 +105,7 @@ def test_the_next_turn_is_prefilled_while_idle(tmp_path):
         eventually(lambda: served.status()["totals"]["prefilled_tokens"] > first.usage.prompt_tokens + 200)
         second = send(served, "Question?", answer, "More?")
         assert second.usage.prompt_tokens - second.usage.prompt_tokens_details.cached_tokens < 40
+        assert why(served, second)["cause"] == "hit"
         assert len(served.status()["recent"]) == 2
 
 
