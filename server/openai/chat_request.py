@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from omlx.core.chat.conversation import Conversation, Message, Thinking, Tool, ToolCall
 from omlx.core.engine.service import Query
@@ -47,10 +47,20 @@ class WireTool(Body):
 class JsonSchema(Body):
     schema_: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _holds_no_bare_schema(cls, data: Any) -> Any:
+        if isinstance(data, dict) and "schema" not in data and data.keys() & {"type", "properties", "anyOf", "enum"}:
+            raise ValueError('Put the schema under the key "schema"')
+        return data
+
 
 class ResponseFormat(Body):
+    """llama.cpp takes a `schema` here, with either type of JSON."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
 class Reasoning(ReasoningOptions):
@@ -102,13 +112,13 @@ class ChatRequest(Generation):
         )
 
     def _schema(self) -> dict[str, Any] | None:
-        if not self.response_format or self.response_format.type == "text":
+        if not (form := self.response_format) or form.type == "text":
             return None
-        if self.response_format.type == "json_object":
-            return {"type": "object"}
-        if not self.response_format.json_schema:
+        if form.json_schema:
+            return form.json_schema.schema_
+        if form.type == "json_schema" and form.schema_ is None:
             raise InvalidRequest("response_format.json_schema: Field required.", "response_format.json_schema")
-        return self.response_format.json_schema.schema_
+        return form.schema_ or {"type": "object"}
 
     def _thinking(self, template_switch: object) -> Thinking:
         """Of several spellings, the first that is given counts."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 import orjson
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from omlx.core.chat.conversation import Conversation, Thinking, ToolCall
 from omlx.core.engine.service import Query
@@ -41,6 +41,12 @@ class Item(Tagged):
     input: str = ""
     output: str | list[Part] | None = None
     tools: list[WireTool] = Field(default=[])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_a_bare_id(cls, data: Any) -> Any:
+        is_bare = isinstance(data, dict) and {key for key, value in data.items() if value is not None} == {"id"}
+        return data | {"type": "item_reference"} if is_bare else data
 
 
 class ToolChoice(Body):

@@ -75,6 +75,7 @@ def test_an_image_that_an_agent_forwards_from_a_tool_is_a_note(served, prompt_of
         ({"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"type": "array"}}}, "response_format.json_schema"),
         ({"logit_bias": {"99999": 1}}, "logit_bias"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"functions": [{"name": "f"}]}, "functions"),

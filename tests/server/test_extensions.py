@@ -92,6 +92,12 @@ def test_another_protocols_field_is_refused(http, protocol, change):
     assert reply.status_code == 400 and reply.json()["error"]["message"].startswith(f"{next(iter(change))}: ")
 
 
+@pytest.mark.parametrize("kind", ["json_object", "json_schema"])
+def test_a_schema_is_enforced_where_llama_cpp_takes_it(served, kind):
+    form = {"response_format": {"type": kind, "schema": {"const": [1]}}}
+    assert json.loads(CHAT.ask(served, CHAT.body("babbler") | form).text) == [1]
+
+
 @OPENAI
 def test_ignore_eos_runs_to_the_limit(served, protocol):
     said = protocol.ask(served, protocol.body("plain", max_tokens=20) | {"extra_body": {"ignore_eos": True}})

@@ -91,8 +91,9 @@ def test_stored_history_is_the_same_tokens_as_history_sent_again(served, stream,
     question, *output, result = body["input"]
     whole = prompt_of(RESPONSES, body).tokens
     assert prompt_of(RESPONSES, body | {"previous_response_id": said.raw.id, "input": [result]}).tokens == whole
-    references = [{"type": "item_reference", "id": item["id"]} for item in output]
-    assert prompt_of(RESPONSES, body | {"input": [question, *references, result]}).tokens == whole
+    for tag in ({"type": "item_reference"}, {"type": None}, {}):
+        references = [{**tag, "id": item["id"]} for item in output]
+        assert prompt_of(RESPONSES, body | {"input": [question, *references, result]}).tokens == whole
 
 
 def test_retrieve_and_delete(served, prompt_of):
