@@ -1,6 +1,6 @@
 """Run real coding agents through `omlx launch`, and report how much of each prompt came from the cache.
 
-    sudo -E env "PATH=$PATH" python benchmarks/agents.py [AGENT ...] [--template chat_template.jinja]
+    sudo -E env "PATH=$PATH" python benchmarks/agents.py [AGENT ...] [--dense] [--template FILE]
 
 The agents must be on PATH. They run on Linux, in a network namespace that has only loopback, with a scratch home.
 The model is a scripted hybrid that calls the agent's shell tool, and ends once it has seen a result. Each agent does
@@ -38,7 +38,7 @@ AGENTS = {
 RUNS = [("task", "a", "Run the sum."), ("follow-up", "a", "Is that all?"), ("new session", "b", "Add them up, please.")]
 
 
-def build_model(folder, tool, template):
+def build_model(folder, tool, options):
     """Each reply is one token. An attention head finds a tool result anywhere in the prompt, and picks between them."""
     from omlx.core.engine import devices
 
@@ -58,7 +58,7 @@ def build_model(folder, tool, template):
     tokenizer = Tokenizer.from_str(json.dumps(layout))
     tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in templates.QWEN_MARKERS])
     sizes = {"vocab_size": tokenizer.get_vocab_size(), "max_position_embeddings": 131072}
-    config = {**models.BASE, **models.FAMILIES["hybrid"], **sizes}
+    config = {**models.BASE, **models.FAMILIES["dense" if options.dense else "hybrid"], **sizes}
     weights = {name: mx.full(w.shape, float("norm" in name)) for name, w in models.initial_weights(config).items()}
 
     def weight(part):
@@ -68,13 +68,13 @@ def build_model(folder, tool, template):
     weight("embed_tokens")[:, is_prompt] = 1
     weight("embed_tokens")[tokenizer.token_to_id("<tool_response>"), is_result] = 1
     for token in (first, second):
-        weight("embed_tokens")[token, is_prompt], weight("embed_tokens")[token, is_reply] = 0, 1
-    # With no queries the head averages over the prompt. Its gate is shut on a reply.
+        weight("embed_tokens")[token, is_prompt], weight("embed_tokens")[token, is_reply] = 0, 1e9
+    # With no queries the head averages over the prompt. What it finds outweighs any token but a reply.
     weight("v_proj")[0, is_result], weight("o_proj")[saw_result, 0] = 1, 1e6
-    weight("q_proj")[config["head_dim"], is_reply] = -8
     for token, axis in ((first, is_prompt), (second, saw_result), (models.END, is_reply)):
         weight("lm_head")[token, axis] = 8
-    return models.save(folder, config, weights, tokenizer, template.read_text() if template else templates.QWEN_XML)
+    template = options.template.read_text() if options.template else templates.QWEN_XML
+    return models.save(folder, config, weights, tokenizer, template)
 
 
 def make_project(folder, env):
@@ -86,18 +86,18 @@ def make_project(folder, env):
         subprocess.run(["git", *step.split()], cwd=folder, env=env, check=True)
 
 
-def measure(agent, scratch, template):
+def measure(agent, scratch, options):
     """Prints a row for each request, and returns whether all went well."""
     tool, arguments, resume = AGENTS[agent]
-    model, home = build_model(scratch / "scripted", tool, template), scratch / "home"
+    model, home = build_model(scratch / "scripted", tool, options), scratch / "home"
     home.mkdir()
     env = {"HOME": str(home), "OMLX_HOME": str(scratch / "omlx"), "PATH": os.environ["PATH"], "LANG": "C.UTF-8"}
-    make_project(scratch / "project", env)
+    make_project(project := scratch / "project", env)
     log, previous, passed = scratch / "omlx/logs/omlx.log", 0, True
     for name, session, prompt in RUNS:
         words = arguments.format(resume=resume * (name == "follow-up"), session=session).split()
         command = [OMLX, "launch", agent, "--model", str(model), "--", *words, prompt]
-        done = subprocess.run(command, cwd=scratch / "project", env=env, input="", capture_output=True, text=True)
+        done = subprocess.run(command, cwd=project, env=env, input="", capture_output=True, text=True, timeout=900)
         subprocess.run([OMLX, "stop"], env=env, capture_output=True, check=True)
         # OpenClaw works in a folder of its own.
         output, written = done.stdout + done.stderr, list(scratch.rglob("sum"))
@@ -125,6 +125,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("agents", nargs="*", metavar="AGENT", default=list(AGENTS), help=", ".join(AGENTS))
     parser.add_argument("--template", type=Path, help="a chat template with Qwen3.5's tool calls; default: the tests'")
+    parser.add_argument("--dense", action="store_true", help="a model with plain attention, in place of the hybrid")
     options = parser.parse_args()
     if unknown := set(options.agents) - set(AGENTS):
         parser.error(f"no such agent: {', '.join(unknown)}")
@@ -141,7 +142,7 @@ def main():
     passed = True
     for agent in options.agents:
         with tempfile.TemporaryDirectory() as scratch:
-            passed &= measure(agent, Path(scratch), options.template)
+            passed &= measure(agent, Path(scratch), options)
     sys.exit(not passed)
 
 
