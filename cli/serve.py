@@ -1,10 +1,12 @@
 """omlx serve"""
 
+import contextlib
+
 import click
 
 from omlx.cli.engine import warn_if_slow
 from omlx.cli.fetch import ensure_draft, ensure_model
-from omlx.cli.options import with_settings
+from omlx.cli.options import ENGINE_SETTINGS, absolute_texts, current_choices, with_settings
 from omlx.cli.output import note
 from omlx.core.settings import DECLARATIONS, Settings
 
@@ -16,24 +18,42 @@ def serve(model: str | None, settings: Settings) -> None:
     """\b
     omlx serve qwen
     omlx serve --model-dir ~/models --port 9000
+    omlx serve qwen --hostfile hosts.json
 
     Serve every model on disk, at http://127.0.0.1:8000. MODEL is loaded at once, and is the default.
     """
+    from omlx.core.cluster import hosts, launch
     from omlx.server import guard, logs
     from omlx.server.lifecycle import Lifecycle
     from omlx.server.serve import Server, listen_on, take_over
 
+    if is_cluster := launch.is_wanted(settings):
+        settings = launch.fitted(settings)
+        if not model:
+            raise click.UsageError("Name the model to split over the machines, as in `omlx serve qwen --hosts A,B`.")
+        if hosts.launched_rank():
+            logs.configure("warning", to_file=False, to_terminal=True)
+            info = ensure_model(model, settings)
+            return launch.follow(launch.join(hosts.Seat()), info, settings)
     guard.check_bind(settings)
     listener, url = listen_on(settings.host, settings.port)
-    with listener:
-        info = ensure_model(model, settings) if model else None
+    with listener, contextlib.ExitStack() as stack:
+        default = ensure_model(model, settings) if model else None
         ensure_draft(settings)
         warn_if_slow()
-        with take_over(note) as owners:
-            logs.configure(settings.log_level, to_file=True, to_terminal=True)
-            server = Server(settings, Lifecycle("serve", settings, url))
-            if model and info:
-                server.service.serve(info, model)
-            server.service.load_pinned()
-            note(f"Serving {f'{info.name} ' if info else ''}at {url}")
-            server.run([listener, *owners])
+        owners = stack.enter_context(take_over(note))
+        logs.configure(settings.log_level, to_file=True, to_terminal=True)
+        cluster = stack.enter_context(launch.start(default, settings, _for_ranks())) if is_cluster and default else None
+        server = Server(settings, Lifecycle("serve", settings, url), cluster)
+        stack.callback(server.service.stop)
+        if model and default:
+            server.service.serve(default, model)
+        server.service.load_pinned()
+        note(f"Serving {f'{default.name} ' if default else ''}at {url}")
+        return server.run([listener, *owners])
+
+
+def _for_ranks() -> dict[str, tuple[str, ...]]:
+    """The settings that the user gave, which outrank those of each other machine."""
+    chosen = current_choices().items()
+    return {name: absolute_texts(name, choice) for name, choice in chosen if name in (*ENGINE_SETTINGS, "pipeline")}

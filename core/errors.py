@@ -43,3 +43,7 @@ class ModelTooLarge(OmlxError):
 
 class Unavailable(OmlxError):
     """The engine cannot take the request now. It may later."""
+
+
+class Fatal(BaseException):
+    """The engine cannot go on. This passes the handlers that keep one request's failure from the others."""

@@ -131,6 +131,10 @@ class Settings:
     api_key: str | None = setting(None, secret, "KEY", "The key that clients must send. Needed beyond loopback.")
     allow_host: tuple[str, ...] = setting((), host_name, "NAME", "Another name that clients may reach the server by.")
     allow_origin: tuple[str, ...] = setting((), origin, "URL", "The origin of web pages that may call the server.")
+    hostfile: Path | None = setting(None, path, "FILE", "Split the model over the machines in this MLX hostfile.")
+    hosts: str | None = setting(None, str, "A,B", "Split the model over these machines; this one comes first.")
+    cluster_port: int = setting(32323, integer(1, 65000), "PORT", "The first of the ports that link those machines.")
+    pipeline: bool = setting(False, switch, "", "Give each machine whole layers, even if they could be sliced.")
     model_dir: tuple[Path, ...] = setting((), path, "DIR", "A folder of models, searched two levels deep.")
     hf_endpoint: str | None = setting(None, str, "URL", "Hugging Face mirror to download from.")
     trust_remote_code: bool = setting(False, switch, "", "Run the Python code that ships with a model.")
@@ -184,7 +188,8 @@ DECLARATIONS: dict[str, Declaration] = {f.name: f.metadata["declaration"] for f 
 
 
 # Those that only `omlx serve` has a use for, and those that a command applies by itself.
-OF_THE_LISTENER = ("host", "port", "api_key", "allow_host", "allow_origin")
+OF_THE_CLUSTER = ("hostfile", "hosts", "cluster_port", "pipeline")
+OF_THE_LISTENER = ("host", "port", "api_key", "allow_host", "allow_origin", *OF_THE_CLUSTER)
 OF_THE_CONVERSATION = ("mcp_config", "no_store")
 _OF_THE_COMMAND = ("model_dir", "hf_endpoint", "keepalive", *OF_THE_CONVERSATION)
 

@@ -34,7 +34,7 @@ async def clear(http: Request) -> Json:
     await run_in_threadpool(service.aftermath.forget)
     while await asyncio.wrap_future(service.engine.call(_cancel_background)):
         await asyncio.sleep(_RETRY_SECONDS)
-    ram_bytes = await asyncio.wrap_future(service.engine.call(_clear_ram))
+    ram_bytes = await asyncio.wrap_future(service.engine.call(lambda loop: loop.clear()))
     freed = housekeeping.Freed()
     if disk := service.engine.loop.disk:
         await run_in_threadpool(disk.drain)
@@ -68,14 +68,6 @@ def _cancel_background(loop: "Loop") -> bool:
     for request in requests:
         request.cancelled = True
     return bool(requests)
-
-
-def _clear_ram(loop: "Loop") -> int:
-    if not loop.ram:
-        return 0
-    before = loop.ram.nbytes
-    loop.ram.clear()
-    return before - loop.ram.nbytes
 
 
 def _clear_disk(settings: Settings) -> housekeeping.Freed:

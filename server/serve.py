@@ -17,6 +17,7 @@ from types import FrameType
 import uvicorn
 from sse_starlette.sse import AppStatus
 
+from omlx.core.cluster.launch import Cluster
 from omlx.core.engine.service import Service
 from omlx.core.errors import OmlxError
 from omlx.core.settings import Settings
@@ -34,11 +35,11 @@ _FAREWELL_SECONDS = 2.0
 
 
 class Server:
-    def __init__(self, settings: Settings, lifecycle: Lifecycle) -> None:
+    def __init__(self, settings: Settings, lifecycle: Lifecycle, cluster: Cluster | None = None) -> None:
         self.lifecycle = lifecycle
         # A bad config is refused before the engine has a thread to stop.
         self._toolbox = mcp.toolbox_for(settings, lifecycle)
-        self.service = Service(settings)
+        self.service = Service(settings, cluster)
         app = create_app(self.service, lifecycle)
         app.state.toolbox = self._toolbox
         config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none", proxy_headers=False)
@@ -65,7 +66,7 @@ class Server:
         # However long the start took, it was not idle time.
         lifecycle.last_active = time.monotonic()
         serving = asyncio.create_task(self._uvicorn.serve(listeners))
-        while not (serving.done() or lifecycle.is_overdue):
+        while not (serving.done() or lifecycle.is_overdue or (engine.cluster and engine.cluster.loss)):
             if lifecycle.has_expired:
                 lifecycle.stop(patient=True)
             self._uvicorn.should_exit |= self._uvicorn.started and lifecycle.is_stopping

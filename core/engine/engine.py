@@ -1,20 +1,22 @@
 """The engine thread, which owns all MLX work, and the door to it for every other thread."""
 
 import atexit
+import contextlib
 import logging
 import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from omlx.core.engine import devices
 from omlx.core.engine.request import Job, Request
-from omlx.core.errors import Unavailable
+from omlx.core.errors import Fatal, Unavailable
 from omlx.core.settings import Settings
 
 if TYPE_CHECKING:
+    from omlx.core.cluster.launch import Cluster
     from omlx.core.engine.loop import Loop
 
 log = logging.getLogger(__name__)
@@ -23,14 +25,15 @@ T = TypeVar("T")
 
 # The longest honest step is the loading of a very large model.
 STUCK_SECONDS = 300.0
-_IDLE_SECONDS = 0.25
+_STEP_SECONDS = 2.0
 
 
 class Engine:
     """`loop` may be read from any thread, and changed only through `call`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, cluster: "Cluster | None" = None) -> None:
         self.settings = settings
+        self.cluster = cluster
         self._inbox: queue.SimpleQueue[Request | Job | tuple[Callable[[Loop], Any], Future[Any]] | None]
         self._inbox = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -66,6 +69,12 @@ class Engine:
 
     def stop(self) -> None:
         """Fail what is still running, save the cache, and wait for the thread."""
+        if self.cluster and self.cluster.loss:
+            refusal = self._refuse(self.cluster.loss)
+            self._thread.join(_STEP_SECONDS)
+            if self._thread.is_alive():
+                # It is waiting for the lost rank, and may never return.
+                self._abandon(self.loop, refusal)
         self._refuse("The server is shutting down.")
         self._thread.join()
         atexit.unregister(self.stop)
@@ -90,20 +99,23 @@ class Engine:
             devices.prepare()
             from omlx.core.engine.loop import Loop
 
-            loop = Loop(settings, self._wake)
-        except Exception as error:  # noqa: BLE001 (raised again by the constructor)
+            loop = (self.cluster.make_loop if self.cluster else Loop)(settings, self._wake)
+        except (Exception, Fatal) as error:  # noqa: BLE001 (raised again by the constructor)
             started.set_exception(error)
             return
         started.set_result(loop)
         try:
             busy = False
             while not self._refusal:
-                self._receive(loop, 0 if busy else _IDLE_SECONDS)
+                self._receive(loop, 0 if busy else loop.rest())
                 self._beat = time.monotonic()
                 busy = loop.turn()
             self._receive(loop, 0)
             loop.cancel_all(self._refusal)
             loop.close()
+            loop.device.leave_thread()
+        except Fatal as error:
+            self._abandon(loop, self._refuse(self.cluster.lose(str(error)) if self.cluster else str(error)))
             loop.device.leave_thread()
         except BaseException as error:
             log.exception("The engine stopped")
@@ -126,12 +138,25 @@ class Engine:
                     message[1].set_result(message[0](loop))
                 except Exception as error:  # noqa: BLE001 (the caller reports it)
                     message[1].set_exception(error)
+                except Fatal as error:
+                    message[1].set_exception(Unavailable(str(error)))
+                    raise
 
     def _abandon(self, loop: "Loop", error: Unavailable) -> None:
         """Give everyone an answer, without touching MLX."""
-        self._receive(loop, 0)
+        while not self._inbox.empty():
+            message = self._inbox.get()
+            if isinstance(message, Request):
+                loop.scheduler.add(message)
+            elif message:
+                _fail(message.result if isinstance(message, Job) else message[1], error)
         for job in loop.scheduler.jobs:
-            job.result.set_exception(error)
+            _fail(job.result, error)
         for request in loop.scheduler.requests:
             request.outcome = request.outcome or error
             request.end()
+
+
+def _fail(result: Future[Any], error: Exception) -> None:
+    with contextlib.suppress(InvalidStateError):
+        result.set_exception(error)

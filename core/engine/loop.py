@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import mlx.core as mx
 
@@ -26,19 +27,28 @@ from omlx.core.units import Size
 log = logging.getLogger(__name__)
 
 DEFAULT_RAM_CAP = Size(25, is_percent=True)
+_IDLE_SECONDS = 0.25
 
 
 class Loop:
     """Made and stepped by one thread. `wake` is called from the cache's writer when another turn could help."""
 
-    def __init__(self, settings: Settings, wake: Callable[[], None] = lambda: None) -> None:
-        self.device = Device(settings)
+    def __init__(
+        self,
+        settings: Settings,
+        wake: Callable[[], None] = lambda: None,
+        device: Device | None = None,
+        make_pool: Callable[[Device, RamTier | None, DiskTier | None, Settings], Pool] = Pool,
+    ) -> None:
+        self.device = device or Device(settings)
+        # A row for each machine of a cluster.
+        self.ranks: list[dict[str, Any]] = []
         self.disk = self.ram = None
         if not settings.no_cache:
             if settings.paged_ssd_cache_max_size is None or settings.paged_ssd_cache_max_size.amount:
                 self.disk = DiskTier(Store(settings.cache_dir, settings.paged_ssd_cache_max_size), wake)
             self.ram = RamTier((settings.hot_cache_max_size or DEFAULT_RAM_CAP).of(self.device.capacity), self.disk)
-        self.pool = Pool(self.device, self.ram, self.disk, settings)
+        self.pool = make_pool(self.device, self.ram, self.disk, settings)
         self.scheduler = Scheduler(settings.max_concurrent_requests, self.device.prefill_chunk)
         self.ledger = Ledger(self.device, self.pool, self.scheduler, self.ram, self.disk)
         self.history = History()
@@ -65,6 +75,18 @@ class Loop:
         self._retire()
         self.ledger.feed_writer()
         return step is not None
+
+    def rest(self) -> float:
+        """How long to wait for work, after a turn that had none."""
+        return _IDLE_SECONDS
+
+    def clear(self) -> int:
+        """Empty the RAM cache, and give the bytes freed."""
+        if not self.ram:
+            return 0
+        before = self.ram.nbytes
+        self.ram.clear()
+        return before - self.ram.nbytes
 
     def cancel_all(self, error: Exception) -> None:
         for request in self.scheduler.requests:

@@ -98,8 +98,12 @@ class Pool:
             if self.loaded[model].is_leaving or time.monotonic() - self.loaded[model].used > model.idle_timeout:
                 self.unload(model)
 
-    def _build(self, info: ModelInfo) -> tuple[nn.Module, str]:
-        module = load_lazily(info, self._settings.trust_remote_code)
+    def _modules(self, info: ModelInfo, to_run: bool) -> nn.Module:
+        """Unless they are `to_run`, no weight may be read."""
+        return load_lazily(info, self._settings.trust_remote_code)
+
+    def _build(self, info: ModelInfo, to_run: bool = False) -> tuple[nn.Module, str]:
+        module = self._modules(info, to_run)
         return module, self._device.tune(module)
 
     def _load(self, model: Model) -> Runner | Encoder:
@@ -114,17 +118,25 @@ class Pool:
         return Runner(*self._read(model), draft)
 
     def _read(self, model: Model) -> tuple[nn.Module, PrefixCache]:
-        module, numerics = self._build(model.info)
+        module, numerics = self._build(model.info, to_run=True)
         # One tensor at a time, so that converted weights never all exist twice.
         for part in module.modules():
             mx.eval([value for value in part.values() if isinstance(value, mx.array)])
         mx.eval(module.parameters())
+        return module, self._cache(model, module, numerics)
+
+    def _cache(self, model: Model, module: nn.Module, numerics: str) -> PrefixCache:
+        return PrefixCache(*self._cache_parts(model, module, numerics))
+
+    def _cache_parts(
+        self, model: Model, module: nn.Module, numerics: str
+    ) -> tuple[Origin, Layout, RamTier | None, DiskTier | None]:
         layout, name = self._layout(module, model.info), model.info.name
         if layout.unknown and self._ram:
             log.warning("%s keeps its KV in a %s, so its prompts are not cached.", name, " and a ".join(layout.unknown))
         numerics = f"{numerics} {layout.dtypes}" + (f" {layout.bits}-bit KV" if layout.bits else "")
         origin = Origin(name, str(model.info.path), model.weights, runtime(), numerics, bool(layout.stateful))
-        return module, PrefixCache(origin, layout, None if layout.unknown else self._ram, self._disk)
+        return origin, layout, None if layout.unknown else self._ram, self._disk
 
     def _layout(self, module: nn.Module, info: ModelInfo) -> Layout:
         layout = Layout(module)

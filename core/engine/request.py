@@ -10,11 +10,13 @@ from typing import Any, Literal
 from omlx.core.cache.counts import Restored
 from omlx.core.cache.files import Topic
 from omlx.core.cache.keys import as_tokens
+from omlx.core.chat.constraint import Mask
 from omlx.core.chat.deltas import Delta
 from omlx.core.chat.prompt import Prompt
 from omlx.core.chat.reply import Reply
 from omlx.core.engine.events import Event, Failed, Finished, FinishReason, Logprob, Token, Usage
 from omlx.core.engine.footprint import Footprint
+from omlx.core.errors import InvalidRequest
 from omlx.core.models.info import ModelInfo
 
 Phase = Literal["queue", "load", "restore", "prefill", "decode"]
@@ -118,6 +120,18 @@ class Request:
     @property
     def is_over(self) -> bool:
         return self.cancelled or self.outcome is not None
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.reply.constrained
+
+    def allowed(self) -> Mask | None:
+        """The tokens that may come next. A grammar that proves too complex ends this request, and not its batch."""
+        try:
+            return self.reply.allowed()
+        except InvalidRequest as error:
+            self.outcome = self.outcome or error
+            return None
 
     def accept(self, token: int, logprob: Logprob | None) -> None:
         """Take a sampled token, and report what it adds to the reply."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import mlx.nn as nn
 
+from omlx.core.cache.checkpoints import Mark
 from omlx.core.cache.counts import Restored
 from omlx.core.cache.keys import BLOCK
 from omlx.core.cache.layers import KV
@@ -62,6 +63,10 @@ class Runner:
 
     def expect_branch(self, request: Request, position: int) -> None:
         self.cache.expect_branch(self._sequences[request], position)
+
+    def marks(self, request: Request) -> dict[int, Mark]:
+        """The checkpoints that the request is yet to get."""
+        return self._sequences[request].marks
 
     def next_chunk(self, request: Request, max_tokens: int) -> int:
         """How many tokens to prefill next. Chunks end on checkpoints."""
@@ -155,7 +160,7 @@ class Runner:
         rows.kv.reserve(1)
         tokens = previous.tokens if previous else mx.array([request.tokens[-1] for request in requests], mx.uint32)
         logits = self._model(tokens[:, None], cache=rows.kv.layers)[:, -1]
-        if previous and any(request.reply.constrained for request in requests):
+        if previous and any(request.is_constrained for request in requests):
             # A grammar needs the last token before it can mask the next.
             mx.async_eval(logits)
             previous.deliver()
@@ -181,6 +186,8 @@ class Runner:
         if rows.num_steps % BLOCK == 0:
             # Some layers keep counters that no output depends on, whose lazy graphs would grow for ever.
             rows.kv.evaluate()
+            # Unfused attention frees buffers of a new size at each step, which the pool would never reuse.
+            mx.clear_cache()
 
     def _forget(self, request: Request, keep_draft: bool) -> Sequence | None:
         if (speculator := self._speculators.pop(request, None)) and speculator.draft:

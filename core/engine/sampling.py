@@ -65,7 +65,7 @@ class Sampler:
             self._in_prompt = mx.array(np.bincount(tokens[: request.num_prompt], minlength=vocab_size)) > 0
             self._counts = mx.array(np.bincount(tokens[request.num_prompt :], minlength=vocab_size), mx.float32)
         # Whether a token's choice needs the one before it to have been observed.
-        self.is_sequential = self._counts is not None or request.reply.constrained
+        self.is_sequential = self._counts is not None or request.is_constrained
         self.adjusts = self.is_sequential or self._bias is not None
 
     def observe(self, tokens: mx.array, row: int) -> None:
@@ -82,7 +82,7 @@ class Sampler:
             logits = logits - settings.frequency_penalty * self._counts - settings.presence_penalty * in_output
         if self._bias is not None:
             logits = logits + self._bias
-        if self.request.reply.constrained and (allowed := self.request.reply.allowed()) is not None:
+        if self.request.is_constrained and (allowed := self.request.allowed()) is not None:
             logits = mx.where(mx.array(_resized(allowed, logits.size)), logits, _NEVER)
         return logits
 

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_64_hexdigest
 
@@ -26,6 +26,9 @@ from omlx.core.model_settings import Watched, heading
 from omlx.core.models.info import ModelInfo
 from omlx.core.settings import Settings
 from omlx.core.units import format_size
+
+if TYPE_CHECKING:
+    from omlx.core.cluster.launch import Cluster
 
 log = logging.getLogger(__name__)
 
@@ -63,10 +66,10 @@ class Caller:
 class Service:
     """Its methods block, so the server calls them from worker threads."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, cluster: "Cluster | None" = None) -> None:
         self.settings = settings
         config = Watched()
-        self.engine = Engine(settings)
+        self.engine = Engine(settings, cluster)
         self.library = Library(settings, self.engine, config)
         self._rewriter = Rewriter(settings.volatile, settings.max_tool_result_tokens)
         self.aftermath = Aftermath(self.engine, self.prompt, self._rewriter)

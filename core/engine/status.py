@@ -23,7 +23,7 @@ def snapshot(engine: Engine) -> dict[str, Any]:
             "kv_bits": int(settings.kv_bits) if settings.kv_bits else None,
         },
         # For each machine of a cluster: rank, host, device, ceiling, held and weight_bytes.
-        "ranks": [],
+        "ranks": loop.ranks,
         "memory": {
             "capacity": loop.device.capacity,
             "ceiling": loop.ledger.ceiling,

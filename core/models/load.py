@@ -19,13 +19,13 @@ def load_lazily(info: ModelInfo, trust_remote_code: bool) -> nn.Module:
         raise ModelUnusable(
             f"Model {info.name!r} needs its own Python code to run. If you trust it, pass --trust-remote-code."
         )
-    with blaming(info), _globbable(info.path) as folder:
+    with blaming(info), globbable(info.path) as folder:
         model: nn.Module = load_model(folder, lazy=True, trust_remote_code=trust_remote_code)[0]
     return model
 
 
 @contextmanager
-def _globbable(folder: Path) -> Iterator[Path]:
+def globbable(folder: Path) -> Iterator[Path]:
     """mlx-lm reads a folder's path as a pattern, so one with brackets is given to it through a link."""
     if glob.escape(str(folder)) == str(folder):
         yield folder

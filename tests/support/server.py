@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+import socket
 import subprocess
 import sys
 import threading
@@ -68,3 +70,14 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, "It never happened"
         time.sleep(0.01)
     return result
+
+
+def free_ports():
+    """The first of two, below the range that the system hands out by itself."""
+    for port in range(20000 + os.getpid() % 500 * 20, 32000, 2):
+        try:
+            with socket.create_server(("127.0.0.1", port)), socket.create_server(("127.0.0.1", port + 1)):
+                return port
+        except OSError:
+            continue
+    raise AssertionError("No port is free")

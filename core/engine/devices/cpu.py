@@ -12,6 +12,8 @@ PREFILL_CHUNK = 256
 _MATRICES: dict[type, type[layers.StandIn]] = {
     nn.Linear: layers.Linear,
     nn.QuantizedLinear: layers.Linear,
+    **dict.fromkeys((nn.AllToShardedLinear, nn.QuantizedAllToShardedLinear), layers.Linear),
+    **dict.fromkeys((nn.ShardedToAllLinear, nn.QuantizedShardedToAllLinear), layers.SummedLinear),
     nn.Embedding: layers.Embedding,
     nn.QuantizedEmbedding: layers.Embedding,
     switch_layers.SwitchLinear: layers.SwitchLinear,

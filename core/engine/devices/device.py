@@ -44,7 +44,11 @@ class Device:
             mx.set_wired_limit(self.capacity)
 
     def ceiling(self) -> int:
-        return min(self.capacity, ceiling.ceiling(self._read_memory(), *self._guard))
+        return min(self.capacity, self.own_ceiling())
+
+    def own_ceiling(self) -> int:
+        """This machine's, even in a cluster."""
+        return ceiling.ceiling(self._read_memory(), *self._guard)
 
     @property
     def how_to_raise(self) -> str:

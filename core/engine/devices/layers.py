@@ -52,6 +52,14 @@ class Linear(StandIn):
         return y + self["bias"] if "bias" in self else y
 
 
+class SummedLinear(Linear):
+    """A rank's slice of the inputs, whose products are added up over the cluster."""
+
+    def __call__(self, x: mx.array) -> mx.array:
+        y = mx.distributed.all_sum(self._matrix.apply(x), group=self.group)
+        return y + self["bias"] if "bias" in self else y
+
+
 class Embedding(StandIn):
     def __init__(self, original: nn.Module) -> None:
         super().__init__(original)

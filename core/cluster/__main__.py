@@ -1,0 +1,53 @@
+"""A rank that `launch.py` started. Its standard input gives it its place, then the word to join, and then its end."""
+
+import logging
+import os
+import sys
+import threading
+from pathlib import Path
+
+import orjson
+
+from omlx.core import settings
+from omlx.core.cluster import launch
+from omlx.core.cluster.hosts import Seat
+from omlx.core.errors import OmlxError
+from omlx.core.models.find import find
+from omlx.core.models.info import ModelInfo
+
+
+def main() -> None:
+    given = orjson.loads(sys.stdin.buffer.readline())
+    chosen = settings.resolve(settings.choices({name: tuple(texts) for name, texts in given["flags"].items()}))
+    info = _find(given["folder"], given["name"], chosen)
+    link = launch.join(Seat(**given["seat"]), _await_word)
+    threading.Thread(target=_await_end, daemon=True).start()
+    launch.follow(link, info, launch.fitted(chosen))
+
+
+def _find(folder: str, name: str, chosen: settings.Settings) -> ModelInfo:
+    try:
+        return find(folder if Path(folder).is_dir() else name, chosen.model_dir, allow_path=True)
+    except OmlxError as error:
+        raise OmlxError(f"{error} Every machine needs the model, at {folder} or by the name {name!r}.") from None
+
+
+def _await_word() -> None:
+    os.write(1, launch.READY)
+    if not sys.stdin.buffer.readline():
+        sys.exit(1)
+
+
+def _await_end() -> None:
+    while os.read(0, 1):
+        pass
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(message)s")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        main()
+    except OmlxError as error:
+        sys.exit(" ".join(str(error).split()))

@@ -1,0 +1,132 @@
+"""What every rank has: a device, a shard of the model, and a report on both. All ranks make these together."""
+
+import dataclasses
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from omlx.core import VERSION
+from omlx.core.cache.disk import DiskTier
+from omlx.core.cache.keys import runtime
+from omlx.core.cache.prefix import PrefixCache
+from omlx.core.cache.ram import RamTier
+from omlx.core.cluster import split
+from omlx.core.cluster.cache import ShardCache
+from omlx.core.cluster.link import Link
+from omlx.core.engine.devices.device import Device
+from omlx.core.engine.footprint import Footprint
+from omlx.core.engine.loop import Loop
+from omlx.core.engine.pool import Pool
+from omlx.core.engine.request import Model
+from omlx.core.errors import OmlxError
+from omlx.core.models.fingerprint import fingerprint
+from omlx.core.models.info import ModelInfo
+from omlx.core.settings import Settings
+
+_READING_SECONDS = 0.5
+
+
+class RankDevice(Device):
+    """Its capacity and its ceiling are those of the tightest rank."""
+
+    def __init__(self, settings: Settings, link: Link) -> None:
+        super().__init__(settings)
+        self.capacity = self.others_ceiling = min(link.gather(self.capacity))
+
+    def ceiling(self) -> int:
+        return min(super().ceiling(), self.others_ceiling)
+
+
+class ShardPool(Pool):
+    """Only the cluster's model is split. Rank 0 runs any other by itself."""
+
+    def __init__(
+        self,
+        device: Device,
+        ram: RamTier | None,
+        disk: DiskTier | None,
+        settings: Settings,
+        link: Link,
+        info: ModelInfo,
+    ) -> None:
+        super().__init__(device, ram, disk, settings)
+        self.link = link
+        self.info = dataclasses.replace(info, path=info.path.resolve())
+        self.weights = fingerprint(self.info)
+        self._check_alike(
+            {
+                "versions of omlx": VERSION,
+                "releases of mlx-lm": runtime(),
+                "weights or config.json": self.weights,
+                "kinds of device": device.kind,
+                "values of --kv-bits": settings.kv_bits,
+                "values of --pipeline": settings.pipeline,
+            }
+        )
+        self.split = split.choose(self.info, link.group, settings)
+        numerics = self._build(self.info)[1]
+        self._check_alike({"splits": self.split.name, "arithmetic (`omlx doctor` checks the fast path)": numerics})
+        own = super().measure(self.info)
+        self.own_bytes, self.footprint = own.weights, _largest(own, link)
+
+    def is_split(self, info: ModelInfo) -> bool:
+        return info.kind == "chat" and info.path == self.info.path
+
+    def _modules(self, info: ModelInfo, to_run: bool) -> nn.Module:
+        if not self.is_split(info):
+            return super()._modules(info, to_run)
+        return self.split.load() if to_run else self.split.build()
+
+    def _cache(self, model: Model, module: nn.Module, numerics: str) -> PrefixCache:
+        if not self.is_split(model.info):
+            return super()._cache(model, module, numerics)
+        share = f"{numerics} {self.split.name} {self.link.rank + 1}/{self.link.size}"
+        cache = ShardCache(*self._cache_parts(model, module, share))
+        cache.connect(self.link)
+        return cache
+
+    def _check_alike(self, facts: dict[str, object]) -> None:
+        first, *others = self.link.gather(facts)
+        for rank, theirs in enumerate(others, start=1):
+            if name := next((name for name in first if theirs.get(name) != first[name]), None):
+                raise OmlxError(f"Ranks 0 and {rank} have different {name}. Make them the same on every machine.")
+
+
+class Rank(Loop):
+    """A loop whose pool holds a shard."""
+
+    device: RankDevice
+    pool: ShardPool
+
+    def __init__(
+        self, settings: Settings, link: Link, pool: Callable[..., ShardPool], wake: Callable[[], None] = lambda: None
+    ) -> None:
+        super().__init__(settings, wake, RankDevice(settings, link), pool)
+        self.link = link
+        self._report: dict[str, Any] = {}
+        self._reported_at = -_READING_SECONDS
+
+    def report(self) -> dict[str, Any]:
+        """This rank's row in the status."""
+        if time.monotonic() - self._reported_at > _READING_SECONDS:
+            self._reported_at = time.monotonic()
+            self._report = {
+                "rank": self.link.rank,
+                "host": socket.gethostname(),
+                "device": self.device.name,
+                "ceiling": self.device.own_ceiling(),
+            }
+        is_loaded = any(self.pool.is_split(model.info) for model in self.pool.loaded)
+        return self._report | {"held": mx.get_active_memory(), "weight_bytes": self.pool.own_bytes * is_loaded}
+
+
+def _largest(own: Footprint, link: Link) -> Footprint:
+    """A footprint that covers every rank's, so that one ledger serves for all."""
+    sizes = {name: value for name, value in vars(own).items() if isinstance(value, int)}
+    theirs = link.gather(sizes)
+    largest = {name: max(each[name] for each in theirs) for name in sizes}
+    return Footprint(**largest | {name: min(each[name] for each in theirs) for name in ("batchable", "num_layers")})
