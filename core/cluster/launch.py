@@ -34,6 +34,7 @@ READY = b"omlx rank ready\n"
 _SSH = ("ssh", "-T", "-oBatchMode=yes", "-oConnectTimeout=10", "-oServerAliveInterval=2", "-oServerAliveCountMax=3")
 # After a loss, how long the server gets to answer its requests and to exit by itself.
 _LAST_SECONDS = 6.0
+_LAST_WORDS_SECONDS = 0.5
 _SAVING_SECONDS = 60.0
 
 
@@ -157,6 +158,7 @@ class _Process:
 
     def __init__(self, rank: int, host: Host, on_exit: Callable[[str], None]) -> None:
         self.name = f"Rank {rank} on {host.ssh}"
+        self._last_words = ""
         command = [sys.executable, "-P", "-m", "omlx.core.cluster"]
         try:
             # In a session of its own, so that Ctrl-C reaches rank 0 alone, which then has all save their caches.
@@ -187,17 +189,23 @@ class _Process:
         self._popen.kill()
         self._popen.wait()
 
-    def _watch(self, on_exit: Callable[[str], None]) -> None:
-        last_words = ""
+    def _listen(self) -> None:
         for line in self._popen.stderr:
             if text := line.decode(errors="replace").strip():
-                last_words = text
+                self._last_words = text.rstrip(".")
                 level = logging.WARNING if text.startswith("WARNING ") else logging.DEBUG
                 log.log(level, "%s: %s", self.name, text.removeprefix("WARNING "))
-        if (code := self._popen.wait()) < 0:
+
+    def _watch(self, on_exit: Callable[[str], None]) -> None:
+        listener = threading.Thread(target=self._listen, daemon=True)
+        listener.start()
+        code = self._popen.wait()
+        # A helper of ssh may hold the pipe open for much longer.
+        listener.join(_LAST_WORDS_SECONDS)
+        if code < 0:
             on_exit(f"{self.name} was killed by {signal.Signals(-code).name}.")
         elif code:
-            on_exit(f"{self.name} failed: {last_words.rstrip('.') or f'exit status {code}'}.")
+            on_exit(f"{self.name} failed: {self._last_words or f'exit status {code}'}.")
 
 
 def _exit_late(loss: str) -> None:

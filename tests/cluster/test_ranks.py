@@ -8,6 +8,7 @@ import openai
 import psutil
 import pytest
 
+from omlx.core.cache import files
 from support.engine import words
 from support.models import random_model
 from support.server import eventually, free_ports, serving
@@ -81,8 +82,7 @@ def test_a_prefix_counts_only_when_every_rank_has_it(clusters, divisible, ssh, t
     cluster = clusters(divisible("hybrid"), **ssh)
     first = ask(cluster, words(400, 1))
     assert cluster.stop() == 0
-    # The later tokens' file.
-    bad = min((file for file in far.rglob("*.safetensors") if b'"kv"' in file.read_bytes()[:2000]), key=_size)
+    bad = next(file for file in far.rglob("*.safetensors") if files.describe(file)[0].start == 512)
     bad.write_bytes(bad.read_bytes()[:-1] + b"?")
 
     cluster = clusters(divisible("hybrid"), **ssh)
@@ -106,10 +106,6 @@ def test_a_prefix_counts_only_when_every_rank_has_it(clusters, divisible, ssh, t
     assert (text(cold), missed(cold)) == (text(first), cold.usage.prompt_tokens)
     status = cluster.client.get("/omlx/status")
     assert status["memory"]["capacity"] == status["ranks"][1]["ceiling"] < status["ranks"][0]["ceiling"]
-
-
-def _size(file):
-    return file.stat().st_size
 
 
 @pytest.mark.parametrize("how", ["killed", "cut off"])
