@@ -2,6 +2,7 @@ import contextlib
 import csv
 import json
 import platform
+import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -53,15 +54,15 @@ def test_its_own_server(cli, config, home, tmp_path):
     puppet(tmp_path / "models/brief", "Yes, sir.")
     config.write_text(f'model_dir = "{tmp_path}/models"\napi_key = "hunter2"\npaged_ssd_cache_dir = "{home}/kv"\n')
     config.write_text(config.read_text() + '[models.brief]\nalias = "b"\ncontext_limit = 1000\n')
-    done = cli("bench", "b", *QUICK, "--context", "300,2k", "--kv-bits", 8, "--json")
+    done = cli("bench", "b", *QUICK, "--batch", "none", "--context", "300,2k", "--kv-bits", 8, "--json")
     result = json.loads(done.stdout)
     rows = {row["test"]: row for row in result["rows"]}
-    assert list(rows) == ["cold", "next turn", "warm", "restart", "batch"]
+    assert list(rows) == ["cold", "next turn", "warm", "restart"]
     assert all(len(row["runs"]) == 2 for row in rows.values())
     for run in rows["cold"]["runs"]:
         assert abs(run["prompt_tokens"] - 300) <= 3 and run["cached_tokens"] < 30 and run["output_tokens"] == 12
     assert all(run["cached_tokens"] > 290 for test in ("next turn", "warm", "restart") for run in rows[test]["runs"])
-    assert rows["cold"]["peak_memory"] > 0 and rows["batch"]["decode_tokens_per_second"]["median"] > 0
+    assert rows["cold"]["peak_memory"] > 0 and rows["cold"]["decode_tokens_per_second"]["median"] > 0
     assert result["notes"] == ["2,048 tokens: skipped on omlx, whose window of 1,000 is too short."]
     [server] = result["servers"]
     assert (server["speculation"], server["kv_bits"], server["sampling"]["ignore_eos"]) == (False, 8, True)
@@ -77,6 +78,7 @@ def test_servers_are_compared(cli, tiny, stand_in, monkeypatch):
         done = cli("bench", "--url", f"{served.url}/v1#dense", "--url", f"{plain}#m", *QUICK)
     lines = [line for line in done.stdout.splitlines() if line.startswith("300 cold")]
     assert " ms" in lines[0] and "x " not in lines[0] and lines[1].count("x ") == 2
+    assert re.search(r"(?m)^batch of 2 @ \S+ +[\d.,]+ +█", done.stdout)
     assert "█" in lines[2] and "moderate, then moderate" in done.stdout and "restart" not in done.stdout
     assert f"{plain} reports no usage" in done.stderr and f"{plain} reports no cached tokens" in done.stderr
 

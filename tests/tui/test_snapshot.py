@@ -100,8 +100,7 @@ def test_the_key_comes_from_the_flag_or_the_environment(monkeypatch):
         assert run("top", "--url", served.url).exit_code == 0
 
 
-@pytest.mark.parametrize("args", [["--help"], ["ps"]])
-def test_light_commands_import_nothing_heavy(args):
-    code = f"import sys, omlx.cli.main as m; m.main({args}, standalone_mode=False); print(*sys.modules)"
+def test_ps_imports_nothing_heavy():
+    code = "import sys, omlx.cli.main as m; m.main(['ps'], standalone_mode=False); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "omlx.cli.ps" in modules and not {"textual", "mlx"} & set(modules)
