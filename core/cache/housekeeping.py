@@ -146,7 +146,7 @@ def clear(store: Store) -> Freed:
 
 def _mend(store: Store) -> None:
     try:
-        if store.index.db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+        if not store.is_sound():
             store.rebuild()
         store.index.total()
     except INDEX_ERRORS as error:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import orjson
 
@@ -121,9 +122,13 @@ class Index:
         return int(size), int(files)
 
     def records(self) -> list[Record]:
-        """Every entry, parents first."""
-        query = "SELECT name, parent, kind, end, root, topic, title, size, used FROM entries ORDER BY start"
-        return [Record(*row) for row in self.db.execute(query)]
+        """Every entry, parents first. They are read a few at a time, since no engine can write during a read."""
+        query = """SELECT rowid, name, parent, kind, end, root, topic, title, size, used, start
+            FROM entries WHERE rowid > ? ORDER BY rowid LIMIT 500"""
+        rows: list[tuple[Any, ...]] = []
+        while more := self.db.execute(query, (rows[-1][0] if rows else 0,)).fetchall():
+            rows += more
+        return [Record(*row[1:-1]) for row in sorted(rows, key=lambda row: row[-1])]
 
     def origins(self) -> dict[str, Origin]:
         return {root: Origin(**orjson.loads(origin)) for root, origin in self.db.execute("SELECT * FROM origins")}

@@ -89,6 +89,14 @@ class Store:
                 (self.folder / _INDEX_FILES[1]).unlink(missing_ok=True)
                 path.replace(self._index_path)
 
+    def is_sound(self) -> bool:
+        """Check the whole index. That takes long, so engines are locked out only to confirm a fault."""
+        index, check = self.index, "PRAGMA quick_check(1)"
+        with contextlib.suppress(sqlite3.Error), contextlib.closing(self._connect("mode=ro&immutable=1")) as db:
+            if db.execute(check).fetchone() == ("ok",):
+                return True
+        return bool(index.db.execute(check).fetchone() == ("ok",))
+
     def index_in_memory(self) -> None:
         """Read the files into an index for this thread alone, so that a disk too full to hold one can be freed."""
         self.disconnect()
@@ -175,8 +183,8 @@ class Store:
                         path.unlink()
         return sizes
 
-    def _connect(self) -> sqlite3.Connection:
-        uri = f"{self._index_path.absolute().as_uri()}?mode=rw"
+    def _connect(self, options: str = "mode=rw") -> sqlite3.Connection:
+        uri = f"{self._index_path.absolute().as_uri()}?{options}"
         db = sqlite3.connect(uri, uri=True, isolation_level=None, timeout=_LOCK_SECONDS)
         try:
             db.executescript(_PRAGMAS)
