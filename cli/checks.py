@@ -108,7 +108,8 @@ def memory(settings: Settings) -> Iterator[Finding]:
         fix = "Close other programs, or run `omlx config set memory_guard aggressive`."
         yield Finding("warning", f"{message}, but only {format_size(now)} of that is free.", fix)
     else:
-        yield Finding("ok", f"{message}, and {format_size(now)} of that is free")
+        gpu = "" if host.device_kind() == "cpu" else ". The GPU may allow less: `omlx ps` shows an engine's ceiling"
+        yield Finding("ok", f"{message}, and {format_size(now)} of that is free{gpu}")
 
 
 def folders(settings: Settings) -> Iterator[Finding]:

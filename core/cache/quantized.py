@@ -7,7 +7,8 @@ import mlx.core as mx
 from mlx_lm.models.cache import CacheList, KVCache
 
 # Attention reads packed KV only through unfused products, which lose to unpacking once there are many queries.
-_MAX_PACKED_QUERIES = 16
+# On CUDA those products reject most lengths.
+_MAX_PACKED_QUERIES = 0 if mx.cuda.is_available() else 16
 
 
 class QuantizedKV(CacheList):  # type: ignore[misc]

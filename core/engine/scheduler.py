@@ -45,7 +45,7 @@ class Scheduler:
         self.batches: list[Batch] = []
         self.jobs: list[Job] = []
         self.max_chunk = max_chunk
-        self._owed_to_decode = 0.0
+        self._owed_to_decode = self._paused = 0.0
         self._job_went_last = False
         self._seconds_per_token: dict[str, float] = {}
 
@@ -94,7 +94,8 @@ class Scheduler:
 
     def choose(self) -> Step | None:
         jobs = [job for job in self.jobs if job.blocked_since is None]
-        if self.batches and (self._owed_to_decode > 0 or not (self.prefilling or jobs)):
+        is_due = self._owed_to_decode > 0 or self._paused > PAUSE_SECONDS / 2
+        if self.batches and (is_due or not (self.prefilling or jobs)):
             self.batches.append(self.batches.pop(0))
             return self.batches[-1]
         if jobs and not (self.prefilling and self._job_went_last):
@@ -106,10 +107,13 @@ class Scheduler:
 
     def record(self, step: Step, seconds: float, num_tokens: int = 0) -> None:
         if isinstance(step, Batch):
-            self._owed_to_decode -= seconds
+            self._owed_to_decode, self._paused = self._owed_to_decode - seconds, 0
             return
+        self._paused += seconds if self.batches else 0
+        # The end of a prompt is owed nothing for: the sooner it joins the batch, the more each step gives.
+        is_ending = isinstance(step, Prefill) and step.request.num_remaining <= 1
         # Capped, so that a model's loading or a kernel's compiling does not then starve prefill.
-        self._owed_to_decode = min(seconds, 1.0) if self.batches else 0
+        self._owed_to_decode = min(seconds, 1.0) if self.batches and not is_ending else 0
         self._job_went_last = isinstance(step, Job)
         if not isinstance(step, Prefill):
             return

@@ -157,4 +157,7 @@ def _generation_defaults(stated: Mapping[str, Any]) -> dict[str, float | int]:
             defaults[key] = stated[key]
     if stated.get("do_sample") is False:
         defaults["temperature"] = 0.0
+    elif stated.get("do_sample") is True:
+        # transformers leaves its own default out of the file.
+        defaults.setdefault("temperature", 1.0)
     return defaults

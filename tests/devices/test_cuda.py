@@ -2,9 +2,10 @@ import mlx.core as mx
 import pytest
 from mlx import nn
 from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.gated_delta import gated_delta_ops
 from mlx_lm.utils import load_model
 
-from omlx.core.engine.devices import cuda
+from omlx.core.engine.devices import cuda, cuda_delta
 
 
 @pytest.mark.parametrize("num_rows", [1, 5, 8])
@@ -17,5 +18,18 @@ def test_the_stand_ins_compute_what_mlx_lm_does(tiny, num_rows):
         tune(model)
         cache, tokens = make_prompt_cache(model), mx.arange(num_rows * 60).reshape(num_rows, 60) % 250
         results.append([model(tokens[:, :length], cache=cache) for length in (7, 60, 1, 5, 32)])
+    for ours, theirs in zip(*results, strict=True):
+        assert mx.allclose(ours, theirs, atol=1e-3)
+
+
+def test_the_recurrent_layer_computes_what_mlx_lm_does(tiny, monkeypatch):
+    if not mx.cuda.is_available():
+        monkeypatch.setattr(cuda_delta, "delta_rule", gated_delta_ops)
+    results = []
+    for tune in (cuda.tune, id):
+        model = load_model(tiny("hybrid"))[0]
+        tune(model)
+        cache = make_prompt_cache(model)
+        results.append([model(mx.arange(2 * length).reshape(2, length), cache=cache) for length in (40, 1, 7)])
     for ours, theirs in zip(*results, strict=True):
         assert mx.allclose(ours, theirs, atol=1e-3)

@@ -32,7 +32,7 @@ def test_odd_text_is_still_text(raw, text):
 
 
 @pytest.mark.parametrize(
-    "raw", [gzip.compress(TEXT.encode()), b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"%PDF-1.7\n", bytes(64)]
+    "raw", [gzip.compress(TEXT.encode(), mtime=0), b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"%PDF-1.7\n", bytes(64)]
 )
 def test_a_binary_file_is_refused(raw):
     with pytest.raises(OmlxError, match="a is not text"):

@@ -1,4 +1,4 @@
-"""Stand-ins for the modules that MLX's CUDA build runs slowly on a few tokens at a time."""
+"""Stand-ins for the modules that MLX's CUDA build runs slowly."""
 
 # mlx.nn.Module has few annotations.
 # mypy: disable-error-code="no-any-return"
@@ -8,11 +8,11 @@ from typing import Any
 
 import mlx.core as mx
 from mlx import nn
-from mlx_lm.models import llama, qwen2, qwen3
+from mlx_lm.models import llama, qwen2, qwen3, qwen3_5
 from mlx_lm.models.base import scaled_dot_product_attention
 from mlx_lm.models.cache import KVCache
 
-from omlx.core.engine.devices import layers
+from omlx.core.engine.devices import cuda_delta, layers
 
 # The quantised product reads the weights once for each row, unless it is given at least this many in one matrix.
 _TILE_ROWS = 8
@@ -46,9 +46,30 @@ class Attention(layers.Attention):
         return (mx.softmax(masked, axis=-1, precise=True).reshape(scores.shape) @ values).reshape(queries.shape)
 
 
+class GatedDeltaNet(layers.GatedDeltaNet):
+    """mlx-lm has a kernel for Metal only, and elsewhere launches a dozen for each token."""
+
+    def recur(self, *inputs: mx.array) -> tuple[mx.array, mx.array]:
+        output, state = cuda_delta.delta_rule(*(each.astype(mx.float32) for each in inputs))
+        return output.astype(inputs[0].dtype), state
+
+    def gate(self, output: mx.array, gates: mx.array) -> mx.array:
+        return self.norm(output, gates.reshape(output.shape)).flatten(2)
+
+    def blend(self, taps: list[mx.array], weights: list[mx.array]) -> mx.array:
+        return _blend(taps, weights)
+
+
+@functools.partial(mx.compile, shapeless=True)
+def _blend(taps: list[mx.array], weights: list[mx.array]) -> mx.array:
+    mixed = functools.reduce(mx.add, (tap.astype(mx.float32) * w for tap, w in zip(taps, weights, strict=True)))
+    return (mixed * mx.sigmoid(mixed)).astype(taps[0].dtype)
+
+
 _STAND_INS: dict[type, type[layers.StandIn]] = {
     nn.QuantizedLinear: QuantizedLinear,
     **dict.fromkeys((llama.Attention, qwen2.Attention, qwen3.Attention), Attention),
+    qwen3_5.GatedDeltaNet: GatedDeltaNet,
 }
 
 

@@ -168,7 +168,7 @@ class GatedDeltaNet(StandIn):
     """Qwen3.5's recurrent layer. Padded or sharded input takes mlx-lm's route."""
 
     def __call__(self, x: mx.array, mask: mx.array | None = None, cache: Any = None) -> mx.array:
-        if mask is not None or cache is None or self.sharding_group is not None or self.head_k_dim % 16:
+        if mask is not None or cache is None or self.sharding_group is not None or self.head_k_dim % 32:
             return qwen3_5.GatedDeltaNet.__call__(self, x, mask, cache)
         batch, length, _ = x.shape
         mixed, cache[0] = self._convolve(self.in_proj_qkv(x), cache[0])
@@ -178,17 +178,27 @@ class GatedDeltaNet(StandIn):
         values = values.reshape(batch, length, self.num_v_heads, -1)
         decays = gated_delta.compute_g(self.A_log, self.in_proj_a(x), self.dt_bias)
         state = mx.zeros((batch, *values.shape[2:], self.head_k_dim)) if cache[1] is None else cache[1]
-        output, cache[1] = kernels.delta_rule(queries, keys, values, decays, mx.sigmoid(self.in_proj_b(x)), state)
+        output, cache[1] = self.recur(queries, keys, values, decays, mx.sigmoid(self.in_proj_b(x)), state)
         cache.advance(length)
-        return self.out_proj(kernels.swiglu(self.in_proj_z(x), self.norm(output)))
+        return self.out_proj(self.gate(output, self.in_proj_z(x)))
+
+    def recur(self, *inputs: mx.array) -> tuple[mx.array, mx.array]:
+        return kernels.delta_rule(*inputs)
+
+    def gate(self, output: mx.array, gates: mx.array) -> mx.array:
+        return kernels.swiglu(gates, self.norm(output))
+
+    def blend(self, taps: list[mx.array], weights: list[mx.array]) -> mx.array:
+        mixed = reduce(mx.add, map(mx.multiply, taps, weights))
+        return kernels.swiglu(mixed, mx.ones_like(mixed))
 
     def _convolve(self, x: mx.array, history: mx.array | None) -> tuple[mx.array, mx.array]:
         """Each channel's causal convolution under a SiLU, and the inputs that the next call will need."""
-        (batch, length, channels), taps = x.shape, self.conv_kernel_size
-        x = mx.concatenate([mx.zeros((batch, taps - 1, channels)) if history is None else history, x], axis=1)
-        weights = mx.contiguous(self.conv1d.weight[..., 0].T)
-        mixed = reduce(mx.add, (x[:, tap : tap + length] * weights[tap] for tap in range(taps)))
-        return kernels.swiglu(mixed, mx.ones_like(mixed)), mx.contiguous(x[:, length:])
+        (batch, length, channels), num_taps = x.shape, self.conv_kernel_size
+        history = mx.zeros((batch, num_taps - 1, channels), x.dtype) if history is None else history
+        x = mx.concatenate([history, x], axis=1)
+        weights = list(mx.contiguous(self.conv1d.weight[..., 0].T))
+        return self.blend([x[:, tap : tap + length] for tap in range(num_taps)], weights), mx.contiguous(x[:, length:])
 
 
 def _is_plain(keys: object, mask: mx.array | str | None) -> bool:
