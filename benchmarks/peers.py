@@ -4,13 +4,15 @@
     python benchmarks/peers.py smollm --tokens 1419 --peer 'NAME=COMMAND with {model}'
 
 Speculation is off, since random weights repeat themselves and would flatter it. `mlx_lm.server` is always a peer.
-Each peer's command is given `--port` and a scratch HOME.
+Each peer's command is given `--port` and a scratch HOME. `--lend-blas` gives peers on the CPU our BLAS, and the float32
+weights that it needs.
 """
 
 import argparse
 import contextlib
 import os
 import shlex
+import shutil
 import statistics
 import sys
 import tempfile
@@ -20,7 +22,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import mlx.core as mx
 from harness import Server, ask, folder_of, omlx_server, prose, text_of
+
+from omlx.core.engine.devices import blas
 
 Results = dict[str, float]
 # A prompt that a real model answers at length.
@@ -97,6 +102,19 @@ def evict(paths: list[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def lend_blas(model: Path, scratch: Path) -> str:
+    """Gives a float32 copy of the model. Any Python with `scratch` on its path loads our BLAS at its start."""
+    library = f"ctypes.CDLL({str(blas.libraries()[-1])!r}, os.RTLD_GLOBAL)"
+    (scratch / "sitecustomize.py").write_text(
+        f"import ctypes, os\n{library}.omlx_start({blas.num_threads()}, ctypes.c_uint64({blas.KEY}))\n"
+    )
+    copy = shutil.copytree(model, scratch / "model")
+    for file in copy.glob("*.safetensors"):
+        weights = {name: array.astype(mx.float32) for name, array in mx.load(str(model / file.name)).items()}
+        mx.save_safetensors(str(file), weights, {"format": "mlx"})
+    return str(copy)
+
+
 WORKLOADS: dict[str, Callable[[Server, str, argparse.Namespace], Results]] = {
     each.__name__: each for each in (turns, decoding, pausing, restarting)
 }
@@ -113,11 +131,16 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--verbose", action="store_true", help="show where omlx's waits went")
     parser.add_argument("--no-warm-up", action="store_true", help="for the CPU, which compiles no kernels")
+    parser.add_argument("--lend-blas", action="store_true")
     args = parser.parse_args()
     folder = folder_of(args.model)
     peers = [f"mlx_lm.server={sys.executable} -m mlx_lm server --model {{model}}", *args.peer]
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(omlx_server(args.model, "--no-speculation"))]
+        lent = {}
+        if args.lend_blas:
+            lent = {"PYTHONPATH": stack.enter_context(tempfile.TemporaryDirectory())}
+            folder = lend_blas(Path(folder), Path(lent["PYTHONPATH"]))
         for name, command in (peer.split("=", 1) for peer in peers):
             env = {
                 "HOME": stack.enter_context(tempfile.TemporaryDirectory()),
@@ -125,7 +148,7 @@ def main() -> None:
                 "DO_NOT_TRACK": "1",
             }
             words = [word.format(model=folder) for word in shlex.split(command)]
-            servers.append(stack.enter_context(Server(name, words, folder, env)))
+            servers.append(stack.enter_context(Server(name, words, folder, env | lent)))
             ask(servers[-1], ["Hello."], 2)
         for name in args.only:
             figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))

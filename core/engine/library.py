@@ -116,9 +116,11 @@ class Library:
         opened = self.describe(info)
         device, model = self._engine.loop.device, opened.model
         if model.window < 2:
+            least = model.footprint.weights + (model.footprint.alone(2) if kind == "chat" else 0)
             raise ModelTooLarge(
                 f"Model {info.name!r} ({format_size(model.footprint.weights)}) does not fit under the memory ceiling "
-                f"({format_size(device.capacity)}). Use a smaller or more quantised model, or {device.how_to_raise}."
+                f"({format_size(device.capacity)}). With the shortest prompt it needs {format_size(least)}. "
+                f"Use a smaller or more quantised model, or {device.how_to_raise}."
             )
         if kind == "chat" and not model.weights:
             model.weights = fingerprint(info)

@@ -99,7 +99,7 @@ def test_a_flag_outranks_the_files_timeout(configure, services):
 
 def test_pinned_models_are_loaded_as_far_as_they_exist_and_fit(configure, services, caplog):
     configure("".join(f"[models.{name}]\npin = true\n" for name in ("ant", "gone", "bee", "embedder")))
-    service = services(memory_guard_gb=14 * MB / GB)
+    service = services(memory_guard_gb=14 * MB / GB, no_speculation=True)
     service.load_pinned()
     assert {model.info.name: model.pinned for model in service.engine.loop.pool.loaded} == {
         "ant": True,
