@@ -64,6 +64,20 @@ struct weights {
     struct storage as;
 };
 enum { MAX_UNPACK = 768 };
+
+INLINE floats widen_halves(words half, long format) {
+    if (format == BFLOAT16) return (floats)(half << 16);
+    /* Put float16's fields in float32's places, then correct the exponent's bias. */
+    return (floats)((half & 0x8000) << 16 | (half & 0x7fff) << 13) * 0x1p112f;
+}
+
+INLINE floats widen(const char *from, long format) {
+    if (format == FLOAT32) return AT(from);
+    words half;
+    UNROLL for (int i = 0; i < LANES; i++) half[i] = ((const uint16_t *)from)[i];
+    return widen_halves(half, format);
+}
+
 void unpack(const struct weights *w, long row, long start, long count, long depth, float *out);
 
 /* product.c: c = alpha * a @ b + beta * c, where a is m x k. Steps are in elements, from row to row and along a row. */

@@ -26,6 +26,8 @@ enum {
     DOT_COLUMNS = REGISTERS == 32 ? 6 : 4,
     DOT_BLOCK_ROWS = 132,
     DOT_BLOCK_COLUMNS = 96,
+    DOT_FEW_ROWS = 16,
+    UNPACKED = -1, /* The format of weights that were widened into a buffer. */
     DOT_STEP = MAX_UNPACK + 16, /* Not a multiple of a large power of two, which would crowd a few cache sets. */
 };
 
@@ -41,44 +43,58 @@ INLINE void sum_each(floats *v, int count) {
     }
 }
 
-INLINE void dot_tile(int rows, const float *a, const float *b, long depth, float *out) {
+/* `b` holds a tile's weights in `format`, in rows `step` bytes apart. Those of a later tile are fetched meanwhile. */
+INLINE void dot_tile(int rows, long format, const float *a, const char *b, long step, long depth, float *out) {
     floats sums[DOT_ROWS * DOT_COLUMNS];
     UNROLL for (int i = 0; i < rows * DOT_COLUMNS; i++) sums[i] = (floats){0};
-    for (long k = 0; k < depth; k += LANES)
-        UNROLL for (int j = 0; j < DOT_COLUMNS; j++)
-            UNROLL for (int i = 0; i < rows; i++)
-                sums[i * DOT_COLUMNS + j] += AT(a + i * DOT_STEP + k) * AT(b + j * DOT_STEP + k);
+    for (long k = 0; k < depth; k += LANES, b += LANES * (format == BFLOAT16 ? 2 : 4))
+        UNROLL for (int j = 0; j < DOT_COLUMNS; j++) {
+            if (format != UNPACKED) __builtin_prefetch(b + (j + 2 * DOT_COLUMNS) * step, 0, 2);
+            floats weights = widen(b + j * step, format == BFLOAT16 ? BFLOAT16 : FLOAT32);
+            UNROLL for (int i = 0; i < rows; i++) sums[i * DOT_COLUMNS + j] += AT(a + i * DOT_STEP + k) * weights;
+        }
     sum_each(sums, rows * DOT_COLUMNS);
     UNROLL for (int i = 0; i < blocks(rows * DOT_COLUMNS, LANES); i++) AT(out + i * LANES) = sums[i];
+}
+
+/* Adds a stretch of `depth` to one tile's columns of c, for each of the `height` rows in `a`. */
+INLINE void dot_tiles(const struct product *p, long format, const float *a, const char *b, long step, long depth,
+                      float beta, float *c, long height, long width) {
+    float sums[DOT_ROWS * DOT_COLUMNS + LANES] ALIGNED;
+    for (long row = 0; row < height; row += DOT_ROWS, a += DOT_ROWS * DOT_STEP) {
+        long rows = least(height - row, DOT_ROWS);
+        if (rows == DOT_ROWS) dot_tile(DOT_ROWS, format, a, b, step, depth, sums);
+        else if (rows == 3) dot_tile(3, format, a, b, step, depth, sums);
+        else if (rows == 2) dot_tile(2, format, a, b, step, depth, sums);
+        else dot_tile(1, format, a, b, step, depth, sums);
+        for (long i = 0; i < rows; i++, c += p->c_step)
+            if (width >= DOT_COLUMNS) update(c, sums + i * DOT_COLUMNS, DOT_COLUMNS, p->alpha, beta);
+            else update(c, sums + i * DOT_COLUMNS, width, p->alpha, beta);
+    }
 }
 
 /* Starts the next tile's weights on their way from memory while this one is computed. */
 INLINE void prefetch(const struct weights *w, long row, long start, long count) {
     const char *from = w->data + row * w->as.row_bytes + start * w->as.bits / 8;
-    for (long byte = 0; byte < count * w->as.bits / 8; byte += 64) __builtin_prefetch(from + byte);
+    for (long byte = 0; byte < count * w->as.bits / 8; byte += 64) __builtin_prefetch(from + byte, 0, 2);
 }
 
-/* Adds a stretch of `depth` from `start` to one tile's columns of c, for each of the `height` rows in `a`. */
+/* Many rows repay widening a tile's weights into a buffer first. A few take them straight from memory. */
 INLINE void dot_columns(const struct product *p, const float *a, long top, long height, long left, long start) {
-    float b[DOT_COLUMNS][DOT_STEP] ALIGNED, sums[DOT_ROWS * DOT_COLUMNS + LANES] ALIGNED;
-    long depth = least(p->k - start, MAX_UNPACK), width = p->n - left;
-    float beta = start ? 1 : p->beta;
+    const struct weights *w = &p->weights;
+    long depth = least(p->k - start, MAX_UNPACK), width = p->n - left, step = w->as.row_bytes;
+    float beta = start ? 1 : p->beta, *c = p->c + top * p->c_step + left;
+    if (height <= DOT_FEW_ROWS && width >= DOT_COLUMNS && depth % LANES == 0 && w->as.format <= BFLOAT16) {
+        const char *b = w->data + (p->first_row + left) * step + start * w->as.bits / 8;
+        if (w->as.format == BFLOAT16) return dot_tiles(p, BFLOAT16, a, b, step, depth, beta, c, height, width);
+        return dot_tiles(p, FLOAT32, a, b, step, depth, beta, c, height, width);
+    }
+    float b[DOT_COLUMNS][DOT_STEP] ALIGNED;
     for (long j = 0; j < DOT_COLUMNS; j++) {
-        prefetch(&p->weights, p->first_row + least(left + j + DOT_COLUMNS, p->n - 1), start, depth);
-        unpack(&p->weights, p->first_row + least(left + j, p->n - 1), start, depth, p->k, b[j]);
+        prefetch(w, p->first_row + least(left + j + DOT_COLUMNS, p->n - 1), start, depth);
+        unpack(w, p->first_row + least(left + j, p->n - 1), start, depth, p->k, b[j]);
     }
-    for (long row = 0; row < height; row += DOT_ROWS, a += DOT_ROWS * DOT_STEP) {
-        long rows = least(height - row, DOT_ROWS);
-        if (rows == DOT_ROWS) dot_tile(DOT_ROWS, a, b[0], depth, sums);
-        else if (rows == 3) dot_tile(3, a, b[0], depth, sums);
-        else if (rows == 2) dot_tile(2, a, b[0], depth, sums);
-        else dot_tile(1, a, b[0], depth, sums);
-        for (long i = 0; i < rows; i++) {
-            float *c = p->c + (top + row + i) * p->c_step + left;
-            if (width >= DOT_COLUMNS) update(c, sums + i * DOT_COLUMNS, DOT_COLUMNS, p->alpha, beta);
-            else update(c, sums + i * DOT_COLUMNS, width, p->alpha, beta);
-        }
-    }
+    dot_tiles(p, UNPACKED, a, (const char *)b, sizeof b[0], depth, beta, c, height, width);
 }
 
 static void dot_block(const void *job, long index) {

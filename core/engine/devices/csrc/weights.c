@@ -3,19 +3,6 @@
 
 enum { BLOCK = 32 }; /* Quantised weights fill whole words in blocks of this many, and groups hold whole blocks. */
 
-INLINE floats widen_halves(words half, long format) {
-    if (format == BFLOAT16) return (floats)(half << 16);
-    /* Put float16's fields in float32's places, then correct the exponent's bias. */
-    return (floats)((half & 0x8000) << 16 | (half & 0x7fff) << 13) * 0x1p112f;
-}
-
-INLINE floats widen(const char *from, long format) {
-    if (format == FLOAT32) return AT(from);
-    words half;
-    UNROLL for (int i = 0; i < LANES; i++) half[i] = ((const uint16_t *)from)[i];
-    return widen_halves(half, format);
-}
-
 INLINE void unpack_floats(const char *from, long start, long count, long format, float *out) {
     long size = format == FLOAT32 ? 4 : 2, i = 0;
     from += start * size;
