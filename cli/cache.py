@@ -256,8 +256,7 @@ class _Live:
     def store(self) -> AbstractContextManager["Store"]:
         from omlx.core.cache import housekeeping
 
-        # A cap of 0 means that nothing new is written, and not that what is there should go.
-        return housekeeping.opened(self.folder, self._cap if self._cap and self._cap.amount else None)
+        return housekeeping.opened(self.folder, self._cap)
 
 
 def _ago(moment: float) -> str:

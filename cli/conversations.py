@@ -1,10 +1,8 @@
 """Stored conversations, one JSON file each. docs/chat.md gives the format."""
 
 import contextlib
-import fcntl
 import os
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -34,7 +32,7 @@ class Conversation:
         """If another run has changed or removed the file meanwhile, this goes into a new one."""
         fields = {name: getattr(self, name) for name in ("model", "model_path", "system", "messages")}
         data = orjson.dumps({"version": FORMAT_VERSION, **fields}, option=orjson.OPT_APPEND_NEWLINE)
-        with _locked() as folder:
+        with paths.locked(paths.chats_dir()) as folder:
             file, known = self._stored or (None, b"")
             if not (file and file.exists() and file.read_bytes() == known):
                 file = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.json"
@@ -88,7 +86,7 @@ def load(file: Path) -> Conversation:
 
 
 def remove(doomed: list[Path]) -> None:
-    with _locked() as folder:
+    with paths.locked(paths.chats_dir()) as folder:
         for file in (*doomed, folder / ".partial"):
             file.unlink(missing_ok=True)
 
@@ -98,14 +96,3 @@ def _is_message(message: object) -> bool:
         case {"role": "user" | "assistant" | "tool", "content": str()}:
             return True
     return False
-
-
-@contextlib.contextmanager
-def _locked() -> Iterator[Path]:
-    folder = paths.make_private(paths.chats_dir())
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield folder
-    finally:
-        os.close(descriptor)

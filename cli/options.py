@@ -17,6 +17,7 @@ CACHE_SETTINGS = ("paged_ssd_cache_dir", "paged_ssd_cache_max_size")
 ENGINE_SETTINGS = tuple(
     name for name in DECLARATIONS if name not in (*settings.OF_THE_LISTENER, *settings.OF_THE_CONVERSATION)
 )
+SERVER_SETTINGS = tuple(name for name in DECLARATIONS if name not in ("keepalive", "no_store"))
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -64,8 +65,9 @@ def current_choices() -> dict[str, Choice]:
 
 def absolute_texts(name: str, choice: Choice) -> tuple[str, ...]:
     """A setting's texts as they must be for a process that runs in another folder."""
-    parse = DECLARATIONS[name].parse
-    return tuple(str(parse(text.strip())) for text in choice.texts) if parse is settings.path else choice.texts
+    if (parse := DECLARATIONS[name].parse) not in (settings.path, settings.model_name):
+        return choice.texts
+    return tuple(str(parse(text.strip())) for text in choice.texts)
 
 
 def given_flags() -> list[str]:

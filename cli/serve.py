@@ -6,14 +6,14 @@ import click
 
 from omlx.cli.engine import warn_if_slow
 from omlx.cli.fetch import ensure_draft, ensure_model
-from omlx.cli.options import ENGINE_SETTINGS, absolute_texts, current_choices, with_settings
+from omlx.cli.options import ENGINE_SETTINGS, SERVER_SETTINGS, absolute_texts, current_choices, with_settings
 from omlx.cli.output import note
-from omlx.core.settings import DECLARATIONS, Settings
+from omlx.core.settings import Settings
 
 
 @click.command(short_help="Serve the HTTP APIs in the foreground.")
 @click.argument("model", required=False)
-@with_settings(*(name for name in DECLARATIONS if name not in ("keepalive", "no_store")))
+@with_settings(*SERVER_SETTINGS)
 def serve(model: str | None, settings: Settings) -> None:
     """\b
     omlx serve qwen
@@ -28,12 +28,10 @@ def serve(model: str | None, settings: Settings) -> None:
     from omlx.server.serve import Server, listen_on, take_over
 
     if is_cluster := launch.is_wanted(settings):
-        settings = launch.fitted(settings)
-        if not model:
-            raise click.UsageError("Name the model to split over the machines, as in `omlx serve qwen --hosts A,B`.")
+        settings = launch.fitted(settings, model)
         if hosts.launched_rank():
             logs.configure("warning", to_file=False, to_terminal=True)
-            info = ensure_model(model, settings)
+            info = ensure_model(model or "", settings)
             return launch.follow(launch.join(hosts.Seat()), info, settings)
     guard.check_bind(settings)
     listener, url = listen_on(settings.host, settings.port)

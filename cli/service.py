@@ -6,7 +6,7 @@ import sys
 import click
 
 from omlx.cli.fetch import ensure_model
-from omlx.cli.options import absolute_texts, current_choices, given_flags, json_option, with_settings
+from omlx.cli.options import SERVER_SETTINGS, absolute_texts, current_choices, given_flags, json_option, with_settings
 from omlx.cli.output import note, print_facts, print_json
 from omlx.core.errors import OmlxError
 from omlx.core.models import places
@@ -28,7 +28,7 @@ def service() -> None:
 
 @service.command(short_help="Start the server now and at each login.")
 @click.argument("model", required=False)
-@with_settings(*(name for name in DECLARATIONS if name != "keepalive"))
+@with_settings(*SERVER_SETTINGS)
 def install(model: str | None, settings: Settings) -> None:
     """\b
     omlx service install qwen --port 9000
@@ -37,9 +37,12 @@ def install(model: str | None, settings: Settings) -> None:
     It restarts after a crash, but not after `omlx stop`. Install again to change or restart it.
     """
     from omlx.cli import checks, managers
+    from omlx.core.cluster import hosts, launch
     from omlx.server import guard
 
     guard.check_bind(settings)
+    if launch.is_wanted(settings):
+        hosts.read(launch.fitted(settings, model))
     manager = managers.of_this_machine()
     # The manager would start it again and again.
     if not manager.pid() and (problem := checks.port_problem(settings)):

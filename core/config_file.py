@@ -1,7 +1,6 @@
 """Changes config.toml, and keeps the user's comments and layout. `settings` reads it."""
 
 import contextlib
-import fcntl
 import os
 import re
 import tempfile
@@ -49,14 +48,10 @@ def write_private(file: Path, content: bytes) -> None:
 
 @contextlib.contextmanager
 def _locked(file: Path) -> Iterator[None]:
-    """Locks the folder, since the file is replaced and a lock file would litter a folder of dotfiles."""
-    with _explained(file):
-        folder = os.open(paths.make_private(file.parent), os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
+    with contextlib.ExitStack() as held:
+        with _explained(file):
+            held.enter_context(paths.locked(file.parent))
         yield
-    finally:
-        os.close(folder)
 
 
 @contextlib.contextmanager

@@ -47,3 +47,8 @@ class Unavailable(OmlxError):
 
 class Fatal(BaseException):
     """The engine cannot go on. This passes the handlers that keep one request's failure from the others."""
+
+
+def gist(error: BaseException) -> str:
+    """The start of a library's message, on one line."""
+    return " ".join(str(error).split())[:200]

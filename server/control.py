@@ -94,7 +94,5 @@ def _hold(loop: "Loop", model: Model, pinned: bool, is_leaving: bool) -> None:
 
 
 def _prune(settings: Settings, dry_run: bool) -> housekeeping.Freed:
-    # A cap of 0 means that nothing new is written, and not that what is there should go.
-    cap = settings.paged_ssd_cache_max_size
-    with housekeeping.opened(settings.cache_dir, cap if cap and cap.amount else None) as store:
+    with housekeeping.opened(settings.cache_dir, settings.paged_ssd_cache_max_size) as store:
         return housekeeping.prune(store, is_obsolete=origins.Obsolescence(settings.model_dir), dry_run=dry_run)

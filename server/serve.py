@@ -66,7 +66,11 @@ class Server:
         # However long the start took, it was not idle time.
         lifecycle.last_active = time.monotonic()
         serving = asyncio.create_task(self._uvicorn.serve(listeners))
-        while not (serving.done() or lifecycle.is_overdue or (engine.cluster and engine.cluster.loss)):
+        while not (serving.done() or lifecycle.is_overdue):
+            if (cluster := engine.cluster) and (problem := cluster.loss or engine.problem):
+                # The other ranks would wait for a dead or stuck engine for ever.
+                await asyncio.to_thread(cluster.lose, problem)
+                break
             if lifecycle.has_expired:
                 lifecycle.stop(patient=True)
             self._uvicorn.should_exit |= self._uvicorn.started and lifecycle.is_stopping

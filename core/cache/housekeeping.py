@@ -39,7 +39,8 @@ class Freed:
 @contextlib.contextmanager
 def opened(cache_dir: Path, cap: Size | None) -> Iterator[Store]:
     """A store whose index is sound. Its faults become messages."""
-    store = Store(cache_dir, cap)
+    # A cap of 0 means that nothing new is written, and not that what is there should go.
+    store = Store(cache_dir, cap if cap and cap.amount else None)
     try:
         try:
             _mend(store)

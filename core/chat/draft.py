@@ -1,7 +1,7 @@
 """A prompt's text, and the places where other prompts will leave it, which are found by rendering those too."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from omlx.core.chat.encoder import BREAK
@@ -68,7 +68,7 @@ class Draft:
     def _shared(self, change: _Change) -> int:
         """The characters that another prompt shares with this one, or 0 if the template refuses it."""
         try:
-            return _common_length(self.text, Draft(change(self._entries), self._tools, self._render).text)
+            return common_length(self.text, Draft(change(self._entries), self._tools, self._render).text)
         except InvalidRequest:
             return 0
 
@@ -104,7 +104,7 @@ def _tool_step(tool: Entry) -> list[Entry]:
     return [{"role": "assistant", "content": "", "tool_calls": [call]}, result]
 
 
-def _common_length(first: str, second: str) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from xxhash import xxh3_128_intdigest
 
 from omlx.core.chat.conversation import Conversation, Message
+from omlx.core.chat.draft import common_length
 from omlx.core.chat.prompt import Prompt
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Rewriter:
             return chat.prompt(conversation)
         # The next turn has the lines further down, so it leaves this prompt where they begin.
         prompt = chat.prompt(with_note(steady, lines))
-        end = _common_length(prompt.tokens, chat.prompt(steady).tokens)
+        end = common_length(prompt.tokens, chat.prompt(steady).tokens)
         return replace(prompt, history_end=min(prompt.history_end, end), step_end=min(prompt.step_end, end))
 
     def without_volatile(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
@@ -105,8 +106,3 @@ def _find_cut(text: str, limit: int, count: Callable[[str], int]) -> _Cut:
 
 def _shortened(text: str, head: int, tail: int) -> str:
     return text[:head] + _MARKER.format(len(text) - head - tail) + text[len(text) - tail :]
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))

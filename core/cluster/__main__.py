@@ -2,6 +2,7 @@
 
 import logging
 import os
+import select
 import sys
 import threading
 from pathlib import Path
@@ -15,6 +16,9 @@ from omlx.core.errors import OmlxError
 from omlx.core.models.find import find
 from omlx.core.models.info import ModelInfo
 
+# If rank 0 loses its power or its cable, ssh leaves the input open for hours.
+_SILENCE_SECONDS = 30
+
 
 def main() -> None:
     given = orjson.loads(sys.stdin.buffer.readline())
@@ -22,7 +26,7 @@ def main() -> None:
     info = _find(given["folder"], given["name"], chosen)
     link = launch.join(Seat(**given["seat"]), _await_word)
     threading.Thread(target=_await_end, daemon=True).start()
-    launch.follow(link, info, launch.fitted(chosen))
+    launch.follow(link, info, launch.fitted(chosen, info.name))
 
 
 def _find(folder: str, name: str, chosen: settings.Settings) -> ModelInfo:
@@ -39,7 +43,7 @@ def _await_word() -> None:
 
 
 def _await_end() -> None:
-    while os.read(0, 1):
+    while select.select([0], [], [], _SILENCE_SECONDS)[0] and os.read(0, 4096):
         pass
     os._exit(1)
 

@@ -3,6 +3,7 @@
 from collections.abc import Generator
 
 from omlx.core.cache.counts import Restored
+from omlx.core.cache.keys import Tokens
 from omlx.core.cache.prefix import Plan, PrefixCache
 from omlx.core.cache.sequence import Sequence
 from omlx.core.chat.prompt import Prompt
@@ -20,6 +21,10 @@ class ShardCache(PrefixCache):
         needs = link.gather([self._has_checkpoints, self._stride])
         self._has_checkpoints = self.enabled and any(has_checkpoints for has_checkpoints, _ in needs)
         self._stride = max(stride for _, stride in needs)
+
+    def holds(self, tokens: Tokens) -> bool:
+        """Only a restore asks the other ranks."""
+        return False
 
     def restore(self, sequence: Sequence, prompt: Prompt, plan: Plan) -> Pieces:
         while True:

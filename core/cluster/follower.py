@@ -1,6 +1,7 @@
 """The loop of every rank but 0. It schedules nothing, and does what `leader.py` orders."""
 
 import functools
+import logging
 import time
 from typing import Any, cast
 
@@ -13,11 +14,15 @@ from omlx.core.chat.reply import Reply
 from omlx.core.cluster.link import Link
 from omlx.core.cluster.rank import Rank, ShardPool
 from omlx.core.engine.events import Logprob
+from omlx.core.engine.footprint import NUM_CHECKPOINTS
 from omlx.core.engine.request import Model, Request, Sampling
 from omlx.core.engine.runner import Runner
 from omlx.core.engine.scheduler import Batch
+from omlx.core.errors import OmlxError
 from omlx.core.models.info import ModelInfo
 from omlx.core.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 class _Mirror(Request):
@@ -47,6 +52,7 @@ class Follower(Rank):
             if verb == "stop":
                 return self.close()
             self._keep_under(ram_bytes + room)
+            self.device.confine(self.report()["ceiling"], room, 0)
             if verb == "begin":
                 self._begin(*news[0], *arguments)
             elif news:
@@ -62,6 +68,7 @@ class Follower(Rank):
             self.ram.spill(self.ram.nbytes - budget)
             if self.ram.is_spilling:
                 self.flush()
+            self.ram.shed(self.ram.nbytes - budget, NUM_CHECKPOINTS - 1)
 
     def _mirror(self, request_id: str, tokens: list[int]) -> _Mirror:
         self._mirrors[request_id].tokens.extend(tokens)
@@ -125,5 +132,8 @@ class Follower(Rank):
         self.clear()
         if self.disk:
             self.disk.drain()
-            with housekeeping.opened(self._settings.cache_dir, self._settings.paged_ssd_cache_max_size) as store:
-                housekeeping.clear(store)
+            try:
+                with housekeeping.opened(self._settings.cache_dir, None) as store:
+                    housekeeping.clear(store)
+            except OmlxError as error:
+                log.warning("%s", error)

@@ -91,6 +91,10 @@ def seats(hostfile: Hostfile, default_backend: str, port: int) -> list[Seat]:
     variables = dict(text.split("=", 1) for text in hostfile.envs)
     files = {}
     if backend == "ring":
+        _check_reachable([ip for host in hosts for ip in _addresses(host)])
+    elif not all(host.is_local for host in hosts):
+        _check_reachable(_addresses(hosts[0])[:1])
+    if backend == "ring":
         ports = itertools.count(port)
         files["MLX_HOSTFILE"] = json.dumps([[f"{ip}:{next(ports)}" for ip in _addresses(host)] for host in hosts])
     elif backend == "nccl":
@@ -128,6 +132,12 @@ def _parse(file: Path) -> Hostfile:
         raise OmlxError(f"The hostfile {file} is wrong at {place}: {first['msg']}. {_FORM}") from None
     except ValueError as error:
         raise OmlxError(f"The hostfile {file} is not JSON: {error}. {_FORM}") from None
+
+
+def _check_reachable(ips: list[str]) -> None:
+    loopbacks = [ip for ip in ips if ipaddress.ip_address(ip).is_loopback]
+    if loopbacks and len(loopbacks) < max(len(ips), 2):
+        raise OmlxError(f"Other machines cannot reach {loopbacks[0]}. List this one by its address on their network.")
 
 
 def _addresses(host: Host) -> list[str]:

@@ -42,8 +42,10 @@ def is_wanted(settings: Settings) -> bool:
     return bool(settings.hostfile or settings.hosts) or hosts.launched_rank() is not None
 
 
-def fitted(settings: Settings) -> Settings:
+def fitted(settings: Settings, model: str | None) -> Settings:
     """Checking guesses would need every rank to know each sample at once."""
+    if not model:
+        raise OmlxError("Name the model to split over the machines, as in `omlx serve qwen --hosts A,B`.")
     if settings.draft_model and not settings.no_speculation:
         raise OmlxError("A cluster does not speculate, so it cannot use --draft-model. Leave that out.")
     return dataclasses.replace(settings, no_speculation=True)
@@ -95,11 +97,11 @@ class Cluster:
         return Leader(self.link, self.info, settings, wake)
 
     def lose(self, cause: str) -> str:
-        """Note a failure that the link showed. A rank's own exit tells more, so that gets a moment to arrive."""
-        deadline = time.monotonic() + bool(self._processes)
-        while not self.loss and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return self._lose(cause)
+        """Note a failure that rank 0 saw. Gives the message for it."""
+        return self._await_loss() or self._lose(cause)
+
+    def serves(self, info: ModelInfo) -> bool:
+        return info.kind == "chat" and info.path.resolve() == self.info.path.resolve()
 
     @contextlib.contextmanager
     def running(self, settings: Settings, flags: Mapping[str, tuple[str, ...]]) -> Iterator["Cluster"]:
@@ -131,7 +133,7 @@ class Cluster:
         try:
             self.link = join(seats[0], self._await_others)
         except OmlxError as error:
-            raise OmlxError(self.loss or str(error)) from None
+            raise OmlxError(self._await_loss() or str(error)) from None
 
     def _await_others(self) -> None:
         """MLX gives up on a rank that is much later than the rest, so all set out together."""
@@ -139,7 +141,14 @@ class Cluster:
             if not process.is_ready():
                 raise OmlxError(self.lose(f"{process.name} did not start."))
         for process in self._processes:
-            process.send("go")
+            process.keep_alive()
+
+    def _await_loss(self) -> str | None:
+        """A rank's own exit tells more than the broken link does, so that gets a moment to arrive."""
+        deadline = time.monotonic() + 2 * _LAST_WORDS_SECONDS * bool(self._processes)
+        while not self.loss and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return self.loss
 
     def _on_exit(self, cause: str) -> None:
         if not self._is_stopping:
@@ -148,17 +157,17 @@ class Cluster:
     def _lose(self, cause: str) -> str:
         with self._lock:
             if not self.loss:
-                self.loss = f"{cause} The cluster cannot go on without it: mend that, and start omlx again."
+                self.loss = f"{cause} The cluster cannot go on: mend that, and start omlx again."
                 threading.Thread(target=_exit_late, args=(self.loss,), daemon=True).start()
             return self.loss
 
 
 class _Process:
-    """Another rank. It ends when its standard input does, so it never outlives this process."""
+    """Another rank. It ends when its standard input does, or falls silent, so it cannot outlive this process."""
 
     def __init__(self, rank: int, host: Host, on_exit: Callable[[str], None]) -> None:
         self.name = f"Rank {rank} on {host.ssh}"
-        self._last_words = ""
+        self._last_words, self._spoke_at = "", 0.0
         command = [sys.executable, "-P", "-m", "omlx.core.cluster"]
         try:
             # In a session of its own, so that Ctrl-C reaches rank 0 alone, which then has all save their caches.
@@ -173,8 +182,19 @@ class _Process:
         threading.Thread(target=self._watch, args=(on_exit,), name=f"omlx-rank-{rank}", daemon=True).start()
 
     def send(self, message: object) -> None:
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(BrokenPipeError, ValueError):
             self._popen.stdin.write(orjson.dumps(message) + b"\n")
+
+    def keep_alive(self) -> None:
+        """The first sign of life is also the word to join."""
+
+        def beat() -> None:
+            while self._popen.returncode is None:
+                time.sleep(1)
+                self.send(None)
+
+        self.send(None)
+        threading.Thread(target=beat, daemon=True).start()
 
     def is_ready(self) -> bool:
         """A login shell may print lines of its own first."""
@@ -192,7 +212,7 @@ class _Process:
     def _listen(self) -> None:
         for line in self._popen.stderr:
             if text := line.decode(errors="replace").strip():
-                self._last_words = text.rstrip(".")
+                self._last_words, self._spoke_at = text.rstrip("."), time.monotonic()
                 level = logging.WARNING if text.startswith("WARNING ") else logging.DEBUG
                 log.log(level, "%s: %s", self.name, text.removeprefix("WARNING "))
 
@@ -204,12 +224,15 @@ class _Process:
         listener.join(_LAST_WORDS_SECONDS)
         if code < 0:
             on_exit(f"{self.name} was killed by {signal.Signals(-code).name}.")
+        elif code and time.monotonic() - self._spoke_at < _LAST_SECONDS:
+            on_exit(f"{self.name} failed: {self._last_words}.")
         elif code:
-            on_exit(f"{self.name} failed: {self._last_words or f'exit status {code}'}.")
+            on_exit(f"{self.name} ended with status {code} and no message. It may have run out of memory.")
 
 
 def _exit_late(loss: str) -> None:
     """A collective may wait for a lost rank without end, and its thread would keep the process alive."""
     time.sleep(_LAST_SECONDS)
-    print(f"Error: {loss}", file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):
+        print(f"Error: {loss}", file=sys.stderr, flush=True)
     os._exit(1)

@@ -14,7 +14,7 @@ from omlx.core.engine.footprint import Footprint
 from omlx.core.engine.request import Model, Request
 from omlx.core.engine.runner import Runner
 from omlx.core.engine.scheduler import Batch
-from omlx.core.errors import Fatal, ModelUnusable, OmlxError
+from omlx.core.errors import Fatal, OmlxError
 from omlx.core.models.encoder import Encoder
 from omlx.core.models.info import ModelInfo
 from omlx.core.settings import Settings
@@ -73,16 +73,10 @@ class Leader(Rank):
 class _Pool(ShardPool):
     def __init__(self, *args: Any, leader: Leader, **kwargs: Any) -> None:
         self._leader = leader
-        self._is_measured = False
         super().__init__(*args, **kwargs)
 
     def measure(self, info: ModelInfo) -> Footprint:
-        if not self.is_split(info):
-            return super().measure(info)
-        if self._is_measured:
-            raise ModelUnusable(f"The files of {info.name!r} changed while the cluster served it. Restart omlx.")
-        self._is_measured = True
-        return self.footprint
+        return self.footprint if self.is_split(info) else super().measure(info)
 
     def unload(self, model: Model) -> None:
         if model not in self.loaded or not self.is_split(model.info):

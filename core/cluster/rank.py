@@ -35,7 +35,13 @@ class RankDevice(Device):
 
     def __init__(self, settings: Settings, link: Link) -> None:
         super().__init__(settings)
-        self.capacity = self.others_ceiling = min(link.gather(self.capacity))
+        limits = link.gather([self.capacity, link.rank, super().how_to_raise])
+        self.capacity, self._tightest, self._advice = min(limits)
+        self.others_ceiling = self.capacity
+
+    @property
+    def how_to_raise(self) -> str:
+        return f"on rank {self._tightest}, {self._advice}"
 
     def ceiling(self) -> int:
         return min(super().ceiling(), self.others_ceiling)
@@ -56,20 +62,25 @@ class ShardPool(Pool):
         super().__init__(device, ram, disk, settings)
         self.link = link
         self.info = dataclasses.replace(info, path=info.path.resolve())
-        self.weights = fingerprint(self.info)
         self._check_alike(
             {
                 "versions of omlx": VERSION,
                 "releases of mlx-lm": runtime(),
-                "weights or config.json": self.weights,
                 "kinds of device": device.kind,
                 "values of --kv-bits": settings.kv_bits,
                 "values of --pipeline": settings.pipeline,
             }
         )
         self.split = split.choose(self.info, link.group, settings)
-        numerics = self._build(self.info)[1]
-        self._check_alike({"splits": self.split.name, "arithmetic (`omlx doctor` checks the fast path)": numerics})
+        # Last, since the first fingerprint reads every weight.
+        self.weights, numerics = fingerprint(self.info), self._build(self.info)[1]
+        self._check_alike(
+            {
+                "weights or config.json": self.weights,
+                "splits": self.split.name,
+                "arithmetic (`omlx doctor` checks the fast path)": numerics,
+            }
+        )
         own = super().measure(self.info)
         self.own_bytes, self.footprint = own.weights, _largest(own, link)
 
@@ -79,6 +90,8 @@ class ShardPool(Pool):
     def _modules(self, info: ModelInfo, to_run: bool) -> nn.Module:
         if not self.is_split(info):
             return super()._modules(info, to_run)
+        if to_run and fingerprint(info) != self.weights:
+            raise OmlxError(f"The weights of {info.name!r} have changed since the cluster started.")
         return self.split.load() if to_run else self.split.build()
 
     def _cache(self, model: Model, module: nn.Module, numerics: str) -> PrefixCache:

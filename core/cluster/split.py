@@ -7,7 +7,7 @@ import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import sharded_load
 
-from omlx.core.errors import ModelUnusable
+from omlx.core.errors import ModelUnusable, gist
 from omlx.core.models.info import ModelInfo
 from omlx.core.models.load import blaming, globbable, load_lazily
 from omlx.core.settings import Settings
@@ -40,7 +40,7 @@ class Split:
             self._stage(model) if self.is_pipeline else self._slice(model)
             model(mx.zeros((1, 2), mx.uint32), cache=make_prompt_cache(model))
         except (ValueError, AssertionError, ArithmeticError, AttributeError, TypeError) as error:
-            raise _Unfit(f"its layers do not divide that way ({' '.join(str(error).split())[:200]})") from error
+            raise _Unfit(f"its layers do not divide that way ({gist(error)})") from error
         return model
 
     def load(self) -> nn.Module:

@@ -174,7 +174,8 @@ class Library:
         info = dataclasses.replace(info, path=info.path.resolve())
         with self._locks.setdefault(info.path, threading.Lock()):
             stamp, stale = _stamp(info.path), self._opened.get((info.path, info.kind))
-            if stale and stale.stamp == stamp:
+            # Every rank checked its copy of a split model at the start, and none can follow a change.
+            if stale and (stale.stamp == stamp or (self._engine.cluster and self._engine.cluster.serves(info))):
                 return stale
             opened = Opened(self._measure(info), stamp, self._settings)
             with self._configuring:

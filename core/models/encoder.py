@@ -10,6 +10,7 @@ import numpy as np
 from mlx import nn
 from numpy.typing import NDArray
 
+from omlx.core.errors import gist
 from omlx.core.models.bert import Bert, load_bert, read_weights
 from omlx.core.models.encoder_text import Tokens
 from omlx.core.models.info import ModelInfo
@@ -75,7 +76,7 @@ def load_encoder(info: ModelInfo) -> Encoder:
         model = _build(info)
         mx.eval(model.parameters())
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        summary = " ".join(str(error).split())[:200]
+        summary = gist(error)
         raise unusable(info, f"its weights do not match its config ({summary})") from error
     return Encoder(model)
 

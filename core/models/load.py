@@ -9,7 +9,7 @@ from pathlib import Path
 import mlx.nn as nn
 from mlx_lm.utils import load_model
 
-from omlx.core.errors import ModelUnusable
+from omlx.core.errors import ModelUnusable, gist
 from omlx.core.models.info import ModelInfo
 
 
@@ -41,7 +41,7 @@ def blaming(info: ModelInfo) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, LookupError, RuntimeError, OSError, ArithmeticError) as error:
-        cause = " ".join(str(error).split())[:200]
+        cause = gist(error)
         raise ModelUnusable(
             f"Model {info.name!r} does not load: {cause}. Its files may not match its config.json: download it again."
         ) from error

@@ -47,6 +47,8 @@ def test_each_back_end_gets_its_variables(tmp_path):
         ([A, {"ips": []}], "wrong at hosts.1.ssh"),
         ([A, {"ssh": "-oProxyCommand=x"}], "is not a host"),
         ([A, {"ssh": "b", "ips": ["b"]}], "no usable address"),
+        ([{"ssh": "127.0.0.1"}, B], "cannot reach 127.0.0.1"),
+        ({"hosts": [{"ssh": "127.0.0.1"}, B], "backend": "nccl"}, "cannot reach 127.0.0.1"),
         ({"hosts": [A, B], "backend": "mpi"}, "wrong at backend"),
         ({"hosts": [A, B], "backend": "jaccl"}, "needs an rdma list"),
         ({"hosts": [A, B], "envs": ["X"]}, "NAME=value"),

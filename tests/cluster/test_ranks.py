@@ -89,6 +89,7 @@ def test_a_prefix_counts_only_when_every_rank_has_it(clusters, divisible, ssh, t
     again = ask(cluster, words(400, 1))
     assert text(again) == text(first)
     assert 200 < missed(again) < 450
+    (divisible("hybrid") / "config.json").touch()
     assert missed(ask(cluster, words(400, 1))) < 20
 
     assert cluster.client.post("/omlx/unload", {"model": "hybrid"})["status"] == "unloaded"

@@ -97,13 +97,13 @@ def test_without_the_libraries_the_user_is_told_and_models_run_as_they_are():
 import sys
 from omlx.core.engine.devices import blas
 blas.__file__ = "/nowhere/blas.py"
-print(blas.load(), blas.missing(), "mlx" in sys.modules, blas.resident_bytes(10, 5, 1000))
+print(blas.load(), blas.missing(), "mlx" in sys.modules)
 from mlx import nn
 from omlx.core.engine.devices import cpu
 print(cpu.tune(nn.Sequential(nn.Linear(64, 64)), 1000))
 """
     told, tag = python(code).splitlines()
-    assert told.startswith("False") and "C compiler" in told and told.endswith("False 10")
+    assert told.startswith("False") and "C compiler" in told and told.endswith("False")
     assert tag == "stock"
 
 
@@ -119,4 +119,3 @@ def test_estimates_follow_the_size_of_the_model():
     )
     assert small[0] > large[0] > large[1]
     assert small[1] > packed[1] > large[1]
-    assert 4 * GB <= blas.resident_bytes(4 * GB, 8 * GB, 8 * GB) < 4.1 * GB

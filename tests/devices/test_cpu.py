@@ -97,10 +97,10 @@ def test_weights_take_no_more_than_promised(mode, capacity, tag):
     def size(model):
         return sum(weight.nbytes for _, weight in tree_flatten(model.parameters()))
 
-    model, dense = build("qwen3_5", mode), build("qwen3_5")
+    model = build("qwen3_5", mode)
     stored = size(model)
     assert cpu.tune(model, capacity) == tag
-    assert size(model) <= min(1.1 * stored, blas.resident_bytes(stored, size(dense) // 2, capacity))
+    assert size(model) <= min(1.1 * stored, stored + blas.widening_budget(capacity))
     assert np.isfinite(logits(model)).all()
 
 

@@ -64,11 +64,6 @@ def widening_budget(capacity: int) -> int:
     return capacity // 100
 
 
-def resident_bytes(weight_bytes: int, num_parameters: int, capacity: int) -> int:
-    """The most that a model's weights take once tuned."""
-    return weight_bytes + (min(2 * num_parameters, widening_budget(capacity)) if libraries() else 0)
-
-
 def tokens_per_second(weight_bytes: int, num_active_parameters: int) -> tuple[float, float]:
     """A rough (prefill, decode) speed at a short context, from what a typical core does in a second."""
     parameters = max(num_active_parameters, 1)
