@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     model, theirs, ours = load_model(Path(folder_of(args.model)))[0], [], []
-    with omlx_server(args.model) as server:
+    with omlx_server(args.model, "--no-speculation") as server:
         # A GPU compiles kernels for each new shape, so it warms up at full length.
         warm_up = args.tokens if mx.default_device() == mx.gpu else 50
         time_generate_step(model, warm_up, args.output if warm_up > 50 else 2)
