@@ -42,7 +42,7 @@ def running(*args, **options):
 
 @contextlib.contextmanager
 def engine(model):
-    with running("serve", model, "--port", "0", "--log-level", "warning") as server:
+    with running("serve", model, "--port", "0", "--log-level", "warning", "--no-speculation") as server:
         client = Client(address.socket_path())
         while server.poll() is None:
             with contextlib.suppress(OmlxError):

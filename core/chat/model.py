@@ -114,6 +114,10 @@ class ChatModel:
             return thinking.budget
         return _BUDGETS.get(thinking.effort or "")
 
+    def forget(self) -> None:
+        """Free the text that is remembered so as to be tokenised only once."""
+        vars(self).pop("_writer", None)
+
     @cached_property
     def _dialect(self) -> Dialect:
         return probe(

@@ -59,6 +59,7 @@ class Opened:
 
                 trusted, parser = self._shared.trust_remote_code, self._shared.tool_parser
                 self._chat = load_chat(self.info.path, trust_remote_code=trusted, tool_parser=parser)
+                self.model.on_unload = self._chat.forget
             return self._chat
 
     @property

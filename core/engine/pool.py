@@ -85,6 +85,7 @@ class Pool:
         if self._ram and isinstance(worker, Runner):
             self._ram.dismiss(worker.cache.origin)
         del worker
+        model.on_unload()
         self._device.give_back()
         log.info("Unloaded %s", model.info.name)
 

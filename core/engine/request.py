@@ -52,6 +52,7 @@ class Model:
     draft: "Model | None" = None
     pinned: bool = False
     idle_timeout: float = float("inf")
+    on_unload: Callable[[], None] = lambda: None
 
 
 @dataclass(eq=False)
