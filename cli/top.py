@@ -1,7 +1,6 @@
 """omlx top"""
 
 import functools
-import os
 import sys
 
 import click
@@ -27,8 +26,6 @@ def top(url: str | None, api_key: str | None, once: bool, as_json: bool, ascii: 
         return
     from omlx.tui.app import Top
 
-    # On a CPU the model needs every core, and drawing can wait for a gap.
-    os.nice(10)
     app = Top(functools.partial(client_of, url, api_key), url, ascii or "utf" not in sys.stdout.encoding.lower())
     app.run()
     click.get_current_context().exit(app.return_code or 0)

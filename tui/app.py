@@ -29,6 +29,8 @@ from omlx.tui.tables import Models, Requests
 T = TypeVar("T")
 
 POLL_SECONDS = 1.0
+# A model that decodes on this machine's CPU needs every core, and stalls while the screen is drawn.
+CPU_SLOWER = 4
 POLL_TIMEOUT = 3.0
 # An action waits for the engine's step, and that may be the loading of a model.
 ACTION_TIMEOUT = 120.0
@@ -87,6 +89,7 @@ class Top(App[None]):
     async def _poll(self) -> None:
         """Each poll is armed when the last has ended, so a slow engine is never asked twice at once."""
         while True:
+            interval = self._interval
             try:
                 status = await _in_thread(read_status, self._watcher)
             except OmlxError as error:
@@ -94,7 +97,10 @@ class Top(App[None]):
             else:
                 with self.batch_update():
                     self._show(status)
-            await asyncio.sleep(self._interval)
+                is_decoding = any(request["phase"] == "decode" for request in status["requests"])
+                if is_decoding and status["device"]["kind"] == "cpu" and not self._engine_url:
+                    interval *= CPU_SLOWER
+            await asyncio.sleep(interval)
 
     def _show(self, status: Status) -> None:
         if self.trends and self.trends.continues(status):
