@@ -1,10 +1,12 @@
 """omlx config. It is how a mistake is repaired, so none of it needs the file to be right."""
 
+import contextlib
 import difflib
 import json
 import os
 import tomllib
 from collections.abc import MutableMapping
+from pathlib import Path
 from typing import Any
 
 import click
@@ -14,6 +16,8 @@ from omlx.cli.output import note, print_json, print_table, write
 from omlx.cli.survey import OF_A_MODEL, Survey, survey
 from omlx.core import model_settings, paths, settings
 from omlx.core.errors import OmlxError
+from omlx.core.models import places
+from omlx.core.models.find import find, looks_like_path
 from omlx.core.settings import DECLARATIONS, Choice
 
 _model_option = click.option("--model", metavar="NAME", help='A setting of this model, under [models."NAME"].')
@@ -57,7 +61,7 @@ def get(setting: str, model: str | None, as_json: bool) -> None:
     """
     name, found = _name(setting, model), survey()
     if model:
-        values = [value for key, value in found.models.get(model, {}).items() if _spelling(key) == name]
+        values = [value for key, value in found.models.get(_heading(model), {}).items() if _spelling(key) == name]
         facts, lines = {"value": next(iter(values), None)}, list(map(_text, values))
     else:
         facts, lines = _facts(found, name), found.texts(name)
@@ -83,7 +87,7 @@ def set_(setting: str, setting_values: tuple[str, ...], model: str | None) -> No
     """
     from omlx.core.config_file import editing
 
-    name = _name(setting, model)
+    name, model = _name(setting, model), model and _heading(model)
     value = _model_value(model, name, setting_values) if model else _value(name, setting_values)
     with editing(replacing=None if model else name) as document:
         table = _table(document, model, create=True)
@@ -95,7 +99,13 @@ def set_(setting: str, setting_values: tuple[str, ...], model: str | None) -> No
             model_settings.parse(document.unwrap())
     if not model and os.environ.get(settings.variable(name)):
         note(f"{settings.variable(name)} is set, and outranks the file.")
-    _remind(survey())
+    found = survey()
+    if model:
+        try:
+            find(model, found.settings.model_dir, allow_path=looks_like_path(model))
+        except OmlxError as error:
+            note(f"That is saved, but applies to no model yet. {error}")
+    _remind(found)
 
 
 @config.command(short_help="Return one setting to its default.")
@@ -109,6 +119,8 @@ def unset(setting: str, model: str | None) -> None:
     """
     from omlx.core.config_file import editing
 
+    if model and model not in survey().models:
+        model = _heading(model)
     with editing(replacing=None if model else setting) as document:
         table = _table(document, model, create=False)
         if not (keys := [key for key in table if _spelling(key) == _spelling(setting)]):
@@ -148,6 +160,16 @@ def _name(typed: str, model: str | None) -> str:
     near = difflib.get_close_matches(name, names, n=1)
     hint = f"Did you mean {near[0]!r}?" if near else f"The settings are {', '.join(names)}."
     raise OmlxError(f"There is no setting {typed!r}. {hint}")
+
+
+def _heading(model: str) -> str:
+    """A table is read from any folder and knows no alias, so it is headed by what those stand for."""
+    with contextlib.suppress(OmlxError):
+        if target := model_settings.read().target(model):
+            return target
+    if not model.startswith("~") and (looks_like_path(model) or places.model_at(Path(model))):
+        return os.path.normpath(Path(model).absolute())
+    return model
 
 
 def _value(name: str, texts: tuple[str, ...]) -> Any:

@@ -50,6 +50,20 @@ def test_a_models_settings(cli):
     assert model_settings.read().by_name == {"org/m-1.5": expected}
 
 
+def test_a_model_is_named_as_for_any_other_command(cli, tiny, monkeypatch):
+    folder = tiny()
+    monkeypatch.chdir(folder.parent)
+    cli("alias", "coder", str(folder))
+    for name, key in ((f"./{folder.name}", "top_k"), (folder.name, "context_limit"), ("coder", "top_p")):
+        assert cli("config", "set", "--model", name, key, "1" if key == "top_p" else "64").stderr == ""
+        assert cli("config", "get", "--model", name, key).stdout
+    cli("config", "unset", "--model", "coder", "top_k")
+    assert "no model yet" in cli("config", "set", "--model", "misspelt", "top_k", "1").stderr
+    monkeypatch.chdir("/")
+    in_force = json.loads(cli("show", str(folder), "--json").stdout)["settings"]
+    assert in_force == {"alias": ["coder"], "context_limit": 64, "top_p": 1}
+
+
 @pytest.mark.parametrize(
     ("words", "code", "said"),
     [
