@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from omlx.core.engine.engine import Engine
 from omlx.core.engine.request import Job, Model
 from omlx.core.errors import InvalidRequest
-from omlx.core.models import files
 from omlx.core.models.encoder_text import Tokens, batches, scratch_bytes
 from omlx.core.models.info import ModelInfo
 from omlx.core.models.pipeline import unusable
@@ -25,18 +24,9 @@ _SHARE = 0.25
 TOKENS_PER_JOB = 4096
 
 
-def declared_length(info: ModelInfo) -> int:
-    """The longest input that the model reads, known without loading its tokenizer."""
-    stated = (
-        files.read_object(info.path / "sentence_bert_config.json").get("max_seq_length"),
-        files.read_object(info.path / "tokenizer_config.json").get("model_max_length"),
-    )
-    return min(info.context_length, next((n for n in stated if type(n) is int and n > 0), info.context_length))
-
-
 def longest_input(info: ModelInfo, room: int) -> int:
     """The longest input that the model reads and whose scratch fits the room."""
-    lengths = range(1, declared_length(info) + 1)
+    lengths = range(1, info.context_length + 1)
     try:
         return bisect.bisect_right(lengths, room, key=lambda length: scratch_bytes(info, 1, length))
     except (KeyError, TypeError) as error:

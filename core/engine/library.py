@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from omlx.core.engine.devices import host
-from omlx.core.engine.encoding import declared_length, longest_input
+from omlx.core.engine.encoding import longest_input
 from omlx.core.engine.engine import Engine
 from omlx.core.engine.request import Model
 from omlx.core.errors import InvalidRequest, ModelNotFound, ModelTooLarge, OmlxError
@@ -43,7 +43,7 @@ class Opened:
     def __init__(self, model: Model, stamp: object, settings: Settings) -> None:
         self.info, self.model, self.stamp = model.info, model, stamp
         self.settings = ModelSettings()
-        self.context_length = self.info.context_length if self.info.kind == "chat" else declared_length(self.info)
+        self.context_length = self.info.context_length
         self._shared = settings
         self._longest = model.window
         self._idle_timeout = model.idle_timeout

@@ -79,7 +79,7 @@ def describe(path: Path, name: str | None = None) -> ModelInfo:
         architecture=str(config.get("model_type", "unknown")),
         quantization=_quantization(config),
         weight_bytes=files.size_of(files.shards(path) or [path / file for file in listing if file.endswith(".gguf")]),
-        context_length=_context_length(config),
+        context_length=_context_length(config) if kind == "chat" else _input_length(path, config),
         generation_defaults=_generation_defaults(files.read_object(path / "generation_config.json")),
         problem=problem,
         is_incomplete=lack is not None,
@@ -147,6 +147,16 @@ def _context_length(config: Mapping[str, Any]) -> int:
     length = next((value for value in stated if type(value) is int and value > 0), DEFAULT_CONTEXT_LENGTH)
     # RoBERTa numbers its positions from 2.
     return length - 2 if config.get("model_type") in ("roberta", "xlm-roberta") else length
+
+
+def _input_length(path: Path, config: Mapping[str, Any]) -> int:
+    """An encoder may be trained on fewer tokens than it has positions."""
+    stated = (
+        files.read_object(path / "sentence_bert_config.json").get("max_seq_length"),
+        files.read_object(path / "tokenizer_config.json").get("model_max_length"),
+    )
+    positions = _context_length(config)
+    return min(positions, next((n for n in stated if type(n) is int and n > 0), positions))
 
 
 def _generation_defaults(stated: Mapping[str, Any]) -> dict[str, float | int]:

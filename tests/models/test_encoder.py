@@ -68,6 +68,7 @@ def test_quantised_and_half_precision_weights(name, tmp_path):
 def test_an_input_over_the_declared_length_is_refused_or_cut_on_request(tmp_path):
     folder = encoders.bert(tmp_path / "bert")
     (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 12, "do_lower_case": true}')
+    assert describe(folder).context_length == 12
     text = load_encoder_text(describe(folder))
     with pytest.raises(InvalidRequest, match=r"Input 1 has 13 tokens.* at most 12"):
         text.inputs(["0123456789", "0123456789x"])
