@@ -6,6 +6,7 @@ from typing import Any
 
 from omlx.cli.engine import Connection
 from omlx.cli.output import note
+from omlx.core.errors import OmlxError
 from omlx.core.units import format_duration
 
 Write = Callable[[str], None]
@@ -56,6 +57,10 @@ def ask(engine: Connection, body: dict[str, Any], answer: Answer, write: Write |
                 answer.add(choice["delta"])
                 if write:
                     _show(choice["delta"], was_thinking, write)
+    except OmlxError:
+        if write and answer.text and not answer.text.endswith("\n"):
+            write("\n")  # So that the error starts a line.
+        raise
     finally:
         if write and answer.is_thinking:
             note("")
@@ -74,10 +79,11 @@ def _show(delta: dict[str, Any], was_thinking: bool, write: Write) -> None:
 
 def report(answer: Answer, load_seconds: float = 0) -> None:
     usage = answer.usage
+    total, cached = usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
     if load_seconds:
         note(f"model loaded in {format_duration(load_seconds)}")
     note(
-        f"prompt: {usage['prompt_tokens']} tokens, {usage['prompt_tokens_details']['cached_tokens']} cached, "
+        f"prompt: {total} tokens, {cached} cached, {total - cached} computed at "
         f"{usage['prompt_tokens_per_second']:.1f} tokens/s\n"
         f"time to first token: {format_duration(usage['time_to_first_token'])}\n"
         f"output: {usage['completion_tokens']} tokens, {usage['generation_tokens_per_second']:.1f} tokens/s"

@@ -38,6 +38,9 @@ COMMANDS = (
     "completion",
 )
 
+# What other tools call these, where the nearest spelling would mislead.
+_KNOWN_ELSEWHERE = {"chat": "run", "help": "--help", "models": "ls", "start": "serve", "status": "ps"}
+
 INTERRUPTED = 130
 
 
@@ -57,8 +60,8 @@ class Omlx(click.Group):
         if not (ctx.resilient_parsing or args[0] in COMMANDS or args[0].startswith("-")):
             import difflib
 
-            near = difflib.get_close_matches(args[0], COMMANDS, n=1)
-            ctx.fail(f"No such command {args[0]!r}." + (f" Did you mean {near[0]!r}?" if near else ""))
+            near = _KNOWN_ELSEWHERE.get(args[0]) or "".join(difflib.get_close_matches(args[0], COMMANDS, n=1))
+            ctx.fail(f"No such command {args[0]!r}." + (f" Did you mean {near!r}?" if near else ""))
         return super().resolve_command(ctx, args)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

@@ -68,6 +68,8 @@ def run(
         raise click.UsageError("Missing argument 'MODEL'.")
     conversation = conversations.last() if resume else Conversation()
     model, prompt = (words[0], words[1:]) if not resume or _names_model(words, settings) else (None, words)
+    if model and not prompt and " " in model and not (looks_like_path(model) or _is_on_disk(model, settings)):
+        raise click.UsageError('Name a model before the prompt, as in `omlx run qwen "Hello"`, or add -c to continue.')
     question = _question(files, prompt)
     if not question and (files or as_json or not (os.isatty(0) and os.isatty(1))):
         raise click.UsageError("There is nothing to answer. Give a prompt, pipe one in, or name a file with -f.")
@@ -111,6 +113,14 @@ def _names_model(words: tuple[str, ...], settings: Settings) -> bool:
     except OmlxError as error:
         return isinstance(error, BrokenModel)
     return words[0].lower() not in name or name.rpartition("/")[2] == words[0].lower()
+
+
+def _is_on_disk(name: str, settings: Settings) -> bool:
+    try:
+        find(name, settings.model_dir, allow_path=True)
+    except OmlxError as error:
+        return isinstance(error, BrokenModel)
+    return True
 
 
 def _model_of(conversation: Conversation, settings: Settings) -> ModelInfo:

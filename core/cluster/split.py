@@ -87,7 +87,5 @@ def choose(info: ModelInfo, group: mx.distributed.Group, settings: Settings) -> 
             reasons.append(f"No {split.name}, since {reason}.")
         else:
             return split
-    raise ModelUnusable(
-        f"Model {info.name!r} cannot be split over {group.size()} ranks. {' '.join(reasons)} "
-        "Use another model or another number of hosts."
-    )
+    fix = "Use another model or " + ("leave out --pipeline." if settings.pipeline else "another number of hosts.")
+    raise ModelUnusable(f"Model {info.name!r} cannot be split over {group.size()} ranks. {' '.join(reasons)} {fix}")

@@ -41,7 +41,7 @@ def requests():
 def test_a_real_model_answers_and_keeps_to_a_schema(tmp_path):
     done = omlx("run", "smollm", "What is the capital of France?", "--temperature", 0, "--max-tokens", 16, "-v")
     assert "Paris" in done.stdout
-    assert "time to first token" in done.stderr
+    assert "prompt: 37 tokens, 0 cached, 37 computed at" in done.stderr
     city = {"type": "string", "maxLength": 12}
     schema = {"type": "object", "properties": {"city": city, "big": {"type": "boolean"}}, "required": ["city", "big"]}
     (tmp_path / "schema.json").write_text(json.dumps({**schema, "additionalProperties": False}))
@@ -95,6 +95,15 @@ def test_a_prompt_outlives_a_stop_and_a_kill(tiny):
     assert fourth["text"] == third["text"]
     assert cached(fourth) > 1500
     assert not engine()
+
+
+def test_an_engine_that_dies_in_mid_answer_is_reported_on_a_line_of_its_own(tiny):
+    command = [OMLX, "run", tiny(), "hi", "--temperature", "0"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as run:
+        assert run.stdout.read(10)
+        os.kill(engine()["pid"], signal.SIGKILL)
+        assert b"\nError: The engine stopped" in run.stdout.read()
+    assert run.returncode == 1
 
 
 def test_an_engine_with_other_settings_is_replaced_and_an_idle_one_exits(tiny, monkeypatch, tmp_path):
@@ -180,6 +189,8 @@ def test_reasoning_goes_to_stderr_and_escape_codes_never_reach_a_terminal(tmp_pa
         (["run", "./nowhere", "hi"], 1, "no model in"),
         (["run", "smollm", "hi", "--temperature", "9"], 2, "--temperature"),
         (["run", "smollm", "hi", "--hot-cache-max-size", "lots"], 2, "like 500MB"),
+        (["run", "Why is the sky blue?"], 2, "Name a model before the prompt"),
+        (["chat", "smollm"], 2, "Did you mean 'run'"),
         (["rnu"], 2, "Did you mean 'run'"),
     ],
 )
