@@ -18,7 +18,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from omlx.cli.answer import Write
-from omlx.cli.output import printable
+from omlx.cli.output import printable, write
 
 # Of a longer line, the start is settled, so that it need not be read again.
 _MAX_OPEN = 600
@@ -148,7 +148,10 @@ class MarkdownStream:
 @contextlib.contextmanager
 def markdown_display() -> Iterator[Write]:
     """Keys that are pressed meanwhile are not echoed, since that would move the cursor."""
-    stream, modes = MarkdownStream(Console()), termios.tcgetattr(sys.stdin)
+    if (console := Console()).is_dumb_terminal:
+        yield write
+        return
+    stream, modes = MarkdownStream(console), termios.tcgetattr(sys.stdin)
     termios.tcsetattr(sys.stdin, termios.TCSANOW, [*modes[:3], modes[3] & ~termios.ECHO, *modes[4:]])
     try:
         yield stream.write

@@ -48,10 +48,10 @@ class Terminal:
 
 
 @contextlib.contextmanager
-def on_terminal(*args, **streams):
+def on_terminal(*args, term="xterm-256color", **streams):
     master, slave = pty.openpty()
     termios.tcsetwinsize(slave, (24, 100))
-    env = {**os.environ, "TERM": "xterm-256color", "PROMPT_TOOLKIT_NO_CPR": "1", "PYTHONUTF8": "1"}
+    env = {**os.environ, "TERM": term, "PROMPT_TOOLKIT_NO_CPR": "1", "PYTHONUTF8": "1"}
     streams = {"stdin": slave, "stdout": slave, "stderr": slave, **streams}
     with subprocess.Popen([sys.executable, "-IS", "-c", _ATTACH, OMLX, *map(str, args)], env=env, **streams) as process:
         try:

@@ -102,3 +102,11 @@ def test_the_chat_outlives_an_interrupt_an_overflow_and_a_dead_engine(tmp_path):
         chat.say("/set max_tokens 3")
         chat.say("Short")
         assert questions() == ["Short"]
+
+
+def test_a_dumb_terminal_gets_the_answer_as_written(models):
+    with on_terminal("run", "greeter", "--model-dir", models, term="dumb") as chat:
+        chat.until(">>> ")
+        chat.type("Hi\r")
+        shown = chat.until(">>> ")
+        assert r"**Hello** <b>you</b>\x1b[2J" in shown and "\x1b" not in shown
