@@ -113,7 +113,7 @@ def _mismatch(identity: Mapping[str, Any], chosen: Mapping[str, Choice], for_age
         if identity["problem"] or identity["build"] != address.build():
             return "it has stopped working" if identity["problem"] else "it is another version"
         if differing:
-            return f"it has another {settings.flag(differing[0])}"
+            return f"it runs with another value for {settings.flag(differing[0])}"
         # Or a stream of new commands could keep the one that waits for it waiting for ever.
         return "another command is replacing it" if identity.get("retiring") else None
     server = f"`omlx {identity['mode']}`"
