@@ -82,8 +82,12 @@ def test_lines_that_volatile_moves_are_no_miss_and_keep_the_others_numbers(tiny,
     with serving(tiny(family), volatile=("^Current time",)) as served:
         send(served, "hi", system=clocked("10:01"))
         again = send(served, "hi", system=clocked("10:02"), temperature=0)
+        assert why(served, again)["cause"] == "hit"
+        # Until this turn is readied, the nearest history is the first request's, which has another reply.
+        engine = served.server.service.engine
+        eventually(lambda: not engine.call(lambda loop: loop.scheduler.requests).result())
         onward = send(served, "hi", again.choices[0].message.content, "more", system=clocked("10:03"))
-        assert [why(served, reply)["cause"] for reply in (again, onward)] == ["hit", "hit"]
+        assert why(served, onward)["cause"] == "hit"
         send(served, "hi", system=clocked("10:04") + "\nMood: good\n" + words(900))
         edited = why(served, send(served, "hi", system=clocked("10:05") + "\nMood: bad\n" + words(900)))
         assert (edited["message"], edited["line"], edited["after"]) == (1, 5, "Mood: bad")
