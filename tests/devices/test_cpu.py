@@ -84,7 +84,11 @@ def test_greedy_output_is_unchanged(tmp_path, family):
     model, _ = load_model(random_model(tmp_path, family), lazy=True)
     reference, _ = load_model(tmp_path)
     cpu.tune(model, GB)
-    assert {type(module) for module in model.modules()} >= {layers.Linear, layers.RMSNorm}
+    kinds = {type(module) for module in model.modules()}
+    assert kinds >= {layers.Linear, layers.RMSNorm}
+    # The other families have MLPs of their own.
+    if family in ("dense", "window", "hybrid"):
+        assert kinds >= {layers.RoPE, layers.MLP}
     tuned, stock = (
         [token for token, _ in generate_step(mx.arange(40, 110), each, max_tokens=40)] for each in (model, reference)
     )
