@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from omlx.cli.options import absolute_texts, json_option
+from omlx.cli.options import json_option
 from omlx.cli.output import note, print_json, print_table, write
 from omlx.cli.survey import OF_A_MODEL, Survey, survey
 from omlx.core import model_settings, paths, settings
@@ -183,7 +183,7 @@ def _value(name: str, texts: tuple[str, ...]) -> Any:
     parsed = getattr(settings.resolve({name: choice}), name)
     if isinstance(parsed, int):
         return parsed
-    texts = absolute_texts(name, choice)
+    texts = settings.absolute_texts(name, choice)
     return list(texts) if declaration.repeated else texts[0]
 
 

@@ -63,20 +63,13 @@ def current_choices() -> dict[str, Choice]:
     return chosen
 
 
-def absolute_texts(name: str, choice: Choice) -> tuple[str, ...]:
-    """A setting's texts as they must be for a process that runs in another folder."""
-    if (parse := DECLARATIONS[name].parse) not in (settings.path, settings.model_name):
-        return choice.texts
-    return tuple(str(parse(text.strip())) for text in choice.texts)
-
-
 def given_flags() -> list[str]:
     """The running command's flags for settings, to pass on. A secret is left out: anyone can read a command line."""
     flags = []
     for name, choice in current_choices().items():
         parse = DECLARATIONS[name].parse
         if choice.source == settings.flag(name) and parse is not settings.secret:
-            texts = absolute_texts(name, choice)
+            texts = settings.absolute_texts(name, choice)
             flags += [choice.source] if parse is settings.switch else [f"{choice.source}={text}" for text in texts]
     return flags
 

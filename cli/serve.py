@@ -6,9 +6,9 @@ import click
 
 from omlx.cli.engine import warn_if_slow
 from omlx.cli.fetch import ensure_draft, ensure_model
-from omlx.cli.options import ENGINE_SETTINGS, SERVER_SETTINGS, absolute_texts, current_choices, with_settings
+from omlx.cli.options import ENGINE_SETTINGS, SERVER_SETTINGS, current_choices, with_settings
 from omlx.cli.output import note
-from omlx.core.settings import Settings
+from omlx.core.settings import Settings, absolute_texts
 
 
 @click.command(short_help="Serve the HTTP APIs in the foreground.")

@@ -41,7 +41,7 @@ def measure(info: ModelInfo, settings: Settings) -> dict[str, Any]:
         opened = service.library.describe(info)
         footprint, capacity, is_chat = opened.model.footprint, service.engine.loop.device.capacity, info.kind == "chat"
         return summary(info) | {
-            "context_length": opened.context_length,
+            "context_length": opened.info.context_length,
             "num_parameters": info.num_parameters,
             "loaded_bytes": footprint.weights,
             "tool_format": opened.chat.tool_format if is_chat else None,

@@ -228,6 +228,13 @@ def choices(flags: Mapping[str, tuple[str, ...]], config: Mapping[str, Any] | No
     return chosen
 
 
+def absolute_texts(name: str, choice: Choice) -> tuple[str, ...]:
+    """A setting's texts as they must be for a process that runs in another folder."""
+    if (parse := DECLARATIONS[name].parse) not in (path, model_name):
+        return choice.texts
+    return tuple(str(parse(text.strip())) for text in choice.texts)
+
+
 def resolve(chosen: Mapping[str, Choice]) -> Settings:
     values: dict[str, Any] = {}
     for name, choice in chosen.items():

@@ -135,11 +135,9 @@ def _spawn(chosen: Mapping[str, Choice], engine_lock: BinaryIO, for_agent: bool)
     import subprocess
 
     paths.make_private(paths.log_file().parent)
-    # Paths are made absolute here, since the engine runs in another folder.
     resolved = settings.resolve(chosen)
-    flags = {name: choice.texts for name, choice in chosen.items() if name not in settings.OF_THE_LISTENER}
-    flags |= {name: (str(value),) for name in flags if isinstance(value := getattr(resolved, name), os.PathLike)}
-    flags["model_dir"] = tuple(map(str, resolved.model_dir))
+    names = (name for name in chosen if name not in settings.OF_THE_LISTENER)
+    flags = {name: settings.absolute_texts(name, chosen[name]) for name in names}
     home = {"OMLX_HOME": str(paths.state_dir().parent)} if os.environ.get("OMLX_HOME") else {}
     agent = [str(os.getpid())] if for_agent else []
     # Other users can read a process's arguments, but not its environment.

@@ -48,11 +48,12 @@ class Follower(Rank):
     def follow(self) -> None:
         """Returns once rank 0 has stopped and the cache is saved. Raises Fatal."""
         while True:
-            verb, news, (ram_bytes, room), arguments = self.link.gather([self.report(), None])[0][1]
+            report = self.report()
+            verb, news, (ram_bytes, room), arguments = self.link.gather([report, None])[0][1]
             if verb == "stop":
                 return self.close()
             self._keep_under(ram_bytes + room)
-            self.device.confine(self.report()["ceiling"], room, 0)
+            self.device.confine(report["ceiling"], room, 0)
             if verb == "begin":
                 self._begin(*news[0], *arguments)
             elif news:

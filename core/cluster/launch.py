@@ -100,9 +100,6 @@ class Cluster:
         """Note a failure that rank 0 saw. Gives the message for it."""
         return self._await_loss() or self._lose(cause)
 
-    def serves(self, info: ModelInfo) -> bool:
-        return info.kind == "chat" and info.path.resolve() == self.info.path.resolve()
-
     @contextlib.contextmanager
     def running(self, settings: Settings, flags: Mapping[str, tuple[str, ...]]) -> Iterator["Cluster"]:
         try:

@@ -43,7 +43,6 @@ class Opened:
     def __init__(self, model: Model, stamp: object, settings: Settings) -> None:
         self.info, self.model, self.stamp = model.info, model, stamp
         self.settings = ModelSettings()
-        self.context_length = self.info.context_length
         self._shared = settings
         self._longest = model.window
         self._idle_timeout = model.idle_timeout
@@ -66,7 +65,7 @@ class Opened:
     def text(self) -> EncoderText:
         with self._lock:
             self._text = self._text or load_encoder_text(self.info)
-            self._text.max_length = self._limited(self.context_length)
+            self._text.max_length = self._limited(self.info.context_length)
             return self._text
 
     def configure(self, settings: ModelSettings, idle_timeout: float) -> None:
@@ -176,7 +175,7 @@ class Library:
         with self._locks.setdefault(info.path, threading.Lock()):
             stamp, stale = _stamp(info.path), self._opened.get((info.path, info.kind))
             # Every rank checked its copy of a split model at the start, and none can follow a change.
-            if stale and (stale.stamp == stamp or (self._engine.cluster and self._engine.cluster.serves(info))):
+            if stale and (stale.stamp == stamp or self._engine.loop.pool.is_split(info)):
                 return stale
             opened = Opened(self._measure(info), stamp, self._settings)
             with self._configuring:

@@ -52,6 +52,10 @@ class Pool:
     def nbytes(self) -> int:
         return sum(model.footprint.weights for model in list(self.loaded))
 
+    def is_split(self, info: ModelInfo) -> bool:
+        """Whether the model is spread over a cluster."""
+        return False
+
     def measure(self, info: ModelInfo) -> Footprint:
         if info.kind != "chat":
             return Footprint(info.weight_bytes)

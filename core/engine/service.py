@@ -185,7 +185,7 @@ class Service:
         if (size := sum(map(len, texts))) > _ENORMOUS:
             text = "".join(texts)
             sample = "".join(text[start : start + 1000] for start in range(0, size, size // 100))
-            if (estimate := len(opened.chat.encode(sample)) * size // len(sample)) > 2 * opened.context_length:
+            if (estimate := len(opened.chat.encode(sample)) * size // len(sample)) > 2 * opened.info.context_length:
                 raise ContextOverflow(estimate, opened.model.window, "That count is an estimate. Shorten it.")
 
     def _check_length(self, opened: Opened, num_tokens: int) -> None:
