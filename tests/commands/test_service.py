@@ -1,5 +1,6 @@
 """launchctl and systemctl are stand-ins throughout."""
 
+import importlib
 import json
 import os
 import platform
@@ -40,6 +41,8 @@ def linux(monkeypatch, tmp_path):
 
 
 def test_launchd_runs_a_server_that_stops_cleanly(cli, calls, tiny, home, tmp_path, monkeypatch):
+    # Its certificate store chooses by the platform when it is first imported.
+    importlib.import_module("huggingface_hub.hf_api")
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
     monkeypatch.setenv("OMLX_MODEL_DIR", "models")
     cli("service", "install", os.path.relpath(tiny()), "--port", 0, "--api-key", "hunter2", "--volatile", AWKWARD)
