@@ -5,21 +5,33 @@ import signal
 import pytest
 
 from omlx.core.engine import devices
+from omlx.core.models import places
 
 # Before any test module imports MLX.
 devices.prepare()
 # A shell starts a background job with SIGINT ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+REAL_HUB_CACHE = places.hub_cache()
+
 
 @pytest.fixture(scope="session", autouse=True)
 def session_home(tmp_path_factory):
-    """Keep fixtures that outlive a test out of the user's own settings, cache and engine."""
+    """Keep every test and fixture away from the user's own settings, cache, engine and models."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("OMLX_")]:
-            patch.delenv(name)
+        for name in list(os.environ):
+            if name.startswith(("OMLX_", "XDG_")) or name in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
+                patch.delenv(name)
         patch.setenv("OMLX_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("user")))
         yield
+        assert not places.scan([]), "A test left a model where later tests find it. Give it the `real_hub` fixture."
+
+
+@pytest.fixture
+def real_hub(monkeypatch):
+    """For a test of a published model, which is then downloaded once on a machine."""
+    monkeypatch.setenv("HF_HUB_CACHE", str(REAL_HUB_CACHE))
 
 
 @pytest.fixture(autouse=True)

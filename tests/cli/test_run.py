@@ -38,7 +38,7 @@ def requests():
     return background.running()[0].get("/omlx/status")["requests"]
 
 
-def test_a_real_model_answers_and_keeps_to_a_schema(tmp_path):
+def test_a_real_model_answers_and_keeps_to_a_schema(tmp_path, real_hub):
     done = omlx("run", "smollm", "What is the capital of France?", "--temperature", 0, "--max-tokens", 16, "-v")
     assert "Paris" in done.stdout
     assert "prompt: 37 tokens, 0 cached, 37 computed at" in done.stderr

@@ -6,13 +6,11 @@ from omlx.core.models import download
 from support.hub import MockHub
 from support.models import random_model
 
-HUB_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME", "HF_HUB_OFFLINE", "HF_TOKEN")
-
 
 @pytest.fixture
 def user(tmp_path, monkeypatch):
     """A home folder with no models in it."""
-    for name in HUB_VARIABLES:
+    for name in ("HF_HUB_OFFLINE", "HF_TOKEN"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOME", str(tmp_path / "user"))
     monkeypatch.chdir(tmp_path)

@@ -38,7 +38,7 @@ def blank(length):
 
 
 @pytest.mark.parametrize("name", [name for name in REFERENCE if name != "source"])
-def test_results_match_the_reference_alone_and_padded(name, tmp_path):
+def test_results_match_the_reference_alone_and_padded(name, tmp_path, real_hub):
     info = describe(VARIANTS[name](tmp_path / name)) if name in VARIANTS else ensure_model(name, Settings())
     encoder, inputs = load_encoder(info), tokenize(info)
     together = encoder.run(inputs)

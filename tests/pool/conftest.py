@@ -10,15 +10,7 @@ TEMPLATE = (
 )
 
 
-@pytest.fixture(scope="package", autouse=True)
-def no_other_models(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HOME", str(tmp_path_factory.mktemp("user")))
-        patch.setenv("HF_HUB_CACHE", str(tmp_path_factory.mktemp("hub")))
-        yield
-
-
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def shelf(tmp_path_factory):
     """Three chat models of 8.3 MB, nearly all weights, a small one that thinks, an embedder and a reranker."""
     folder = tmp_path_factory.mktemp("shelf")

@@ -14,7 +14,7 @@ STDIO = {"command": sys.executable, "args": [str(Path(support.__file__).with_nam
 CALL = '<tool_call>\n{"name": "calc__add", "arguments": {"a": 2, "b": 3}}\n</tool_call>'
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def shared_home(tmp_path_factory):
     """One background engine serves all these tests."""
     folder = tmp_path_factory.mktemp("terminal")
@@ -31,7 +31,7 @@ def home(shared_home, monkeypatch):
     return shared_home
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """`caller` calls a tool and says "Done.", but after a tool's result only says it. `looper` always calls."""
     folder = tmp_path_factory.mktemp("puppets")
@@ -43,7 +43,7 @@ def models(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def mcp_config(tmp_path_factory):
     """Writes a config. An entry with no address of its own is the test server, over stdio."""
 
