@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ from omlx.core.cache import files
 from omlx.core.cache.counts import Counts
 from omlx.core.cache.files import Damaged, Entry, Tensor, Topic
 from omlx.core.cache.index import Match
-from omlx.core.cache.keys import READ_AHEAD, Chain, Origin, Tokens, as_tokens
+from omlx.core.cache.keys import READ_AHEAD, Chain, Origin, Tokens, as_tokens, common_prefix
 from omlx.core.cache.store import INDEX_ERRORS, Store, is_damage
 from omlx.core.units import MB
 
@@ -30,6 +31,21 @@ class Unreadable(Exception):
     """A file could not be read. It is no longer matched."""
 
 
+@dataclass(frozen=True, eq=False)
+class Queued:
+    """A file that the writer has yet to finish: the KV up to the end of `tokens`, or the state there."""
+
+    root: str
+    tokens: Tokens
+    is_checkpoint: bool
+    num_bytes: int
+
+    def reach(self, tokens: Tokens) -> int:
+        """How many of these tokens it will stand for."""
+        shared = common_prefix(self.tokens, tokens)
+        return 0 if self.is_checkpoint and shared < len(self.tokens) else shared
+
+
 class DiskTier:
     """Called from the engine thread. `wake` is called from the writer whenever the queue has more room."""
 
@@ -43,12 +59,18 @@ class DiskTier:
         self._warned = False
         # Files that could not be read, until their removal. On a read-only disk that is for good.
         self._bad: set[str] = set()
+        self._queued: set[Queued] = set()
         self._writer = ThreadPoolExecutor(1, "omlx-writer")
         self._readers = ThreadPoolExecutor(READ_AHEAD, "omlx-reader")
         self._behind(self._tidy)
 
     def takes(self, num_bytes: int, room: int) -> bool:
         return not self.queued_bytes or num_bytes <= min(room, QUEUE_BYTES - self.queued_bytes)
+
+    def queued(self, origin: Origin) -> list[Queued]:
+        """The files that a later `match` may not find yet."""
+        with self._lock:
+            return [file for file in self._queued if file.root == origin.root]
 
     def match(self, origin: Origin, tokens: Tokens) -> Match:
         bad = set(self._bad)
@@ -93,7 +115,7 @@ class DiskTier:
             kv = Tensor("U8", (missing, width), rows.flat()[(num_rows - missing) * width :])
             return self.store.add(entry, origin, topic, {"kv": kv})
 
-        return self._behind(write, rows.data.nbytes)
+        return self._behind(write, Queued(origin.root, tokens, False, rows.data.nbytes))
 
     def write_checkpoint(
         self, origin: Origin, topic: Topic, tokens: Tokens, kind: str, state: Mapping[str, Tensor], thin: Thinning
@@ -109,7 +131,7 @@ class DiskTier:
                 kinds = {position: entry.kind for position, entry in found.checkpoints.items()} | {end: kind}
                 self.store.remove(found.checkpoints[position].name for position in thin(kinds))
 
-        self._behind(write, sum(tensor.data.nbytes for tensor in state.values()))
+        self._behind(write, Queued(origin.root, tokens, True, sum(tensor.data.nbytes for tensor in state.values())))
 
     def record(self, origin: Origin, tokens: Tokens, resumed: int, counts: Counts) -> None:
         """Note a request's use of the cache, so that eviction spares the files that it would need again."""
@@ -155,7 +177,9 @@ class DiskTier:
         self._bad.add(name)
         self._behind(remove)
 
-    def _behind(self, job: Callable[[], T], num_bytes: int = 0) -> Future[T | None]:
+    def _behind(self, job: Callable[[], T], *writing: Queued) -> Future[T | None]:
+        num_bytes = sum(file.num_bytes for file in writing)
+
         def run() -> T | None:
             try:
                 result = self._guard(job)
@@ -164,10 +188,12 @@ class DiskTier:
             finally:
                 with self._lock:
                     self.queued_bytes -= num_bytes
+                    self._queued.difference_update(writing)
                 self._wake()
 
         with self._lock:
             self.queued_bytes += num_bytes
+            self._queued.update(writing)
         return self._writer.submit(run)
 
     def _measure(self) -> None:

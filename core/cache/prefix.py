@@ -73,6 +73,14 @@ class PrefixCache:
         num_in_ram, in_place, _, source = max(options, key=lambda option: option[:3])
         return Plan(matched, length, source, num_in_ram, in_place, in_ram, disk, following)
 
+    def is_arriving(self, tokens: Tokens) -> bool:
+        """Whether KV that has left RAM and has not reached the disk would give a deeper start."""
+        queued = self._disk.queued(self.origin) if self._disk else []
+        if not queued:
+            return False
+        plan, usable = self.plan(tokens), tokens[:-1]
+        return any(file.reach(usable) > (plan.length if file.is_checkpoint else plan.matched) for file in queued)
+
     def holds(self, tokens: Tokens) -> bool:
         """Whether a prompt that goes on from these tokens would resume after them all. Asking counts as a use."""
         self.record(tokens, Counts())

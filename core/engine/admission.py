@@ -15,6 +15,8 @@ from omlx.core.units import format_size
 WAIT_SECONDS = 60.0
 # How long requests and jobs may pass one of the other kind that waits for memory.
 PASSING_SECONDS = 5.0
+# How long a request waits for its prefix to reach the disk. After that it computes what is missing.
+WRITER_SECONDS = 2.0
 
 
 class Admission:
@@ -24,10 +26,15 @@ class Admission:
         self._ledger = ledger
 
     def follows(self, request: Request) -> bool:
-        """Whether the request should wait for a prefill that is about to compute its prefix."""
+        """Whether the request should wait for its prefix, which is about to be written or computed."""
+        if request.model not in self._pool.loaded:
+            return False
+        runner = self._pool.runner(request.model)
+        if time.monotonic() - request.arrived < WRITER_SECONDS and runner.cache.is_arriving(request.tokens):
+            return True
         if not (found := self._scheduler.leader(request)):
             return False
-        runner, (leader, shared) = self._pool.runner(request.model), found
+        leader, shared = found
         if not runner.cache.enabled or runner.cache.plan(request.tokens).length >= shared:
             return False
         runner.expect_branch(leader, shared)

@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import logging
+import math
 import os
 import random
 import resource
@@ -220,6 +221,27 @@ def test_a_stalled_disk_neither_stalls_decoding_nor_fills_the_queue(tiny, rigs, 
     assert (len(run.tokens), backlog) == (20, 1519 * rig.model().footprint.token_bytes)
     rig.crash()
     assert rig.ask(words(1500)).computed == 1
+
+
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+@pytest.mark.parametrize("patience", [math.inf, 0])
+def test_a_prompt_waits_for_its_kv_on_the_way_to_the_disk_but_not_for_ever(tiny, rigs, family, patience, monkeypatch):
+    monkeypatch.setattr("omlx.core.engine.admission.WRITER_SECONDS", patience)
+    rig, released = rigs(tiny(family), hot_cache_max_size=Size(0)), threading.Event()
+    rig.loop.disk._writer.submit(released.wait, 60)
+    first = rig.submit(conversation(words(600)))
+    while rig.loop.turn():
+        pass
+    assert not rig.loop.ram.sequences
+    again, other = rig.submit(conversation(words(600))), rig.submit(words(50, 1))
+    while rig.loop.turn():
+        pass
+    ended = [bool(run.events) for run in (again, other)]
+    released.set()
+    rig.finish()
+    assert ended == [not patience, True]
+    assert (again.cached > 600) if patience else (again.cached == 0)
+    assert again.tokens == first.tokens
 
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])

@@ -25,14 +25,6 @@ def why(served, reply):
     return Client(served.url).get(f"/omlx/cache/why?id={reply.id}")
 
 
-def settled_why(served, reply):
-    """Also waits until the next turn is readied and written. Meanwhile the tail that it cut off is in neither tier."""
-    explanation, engine = why(served, reply), served.server.service.engine
-    eventually(lambda: not engine.call(lambda loop: loop.scheduler.requests).result())
-    engine.call(lambda loop: loop.flush()).result()
-    return explanation
-
-
 def clocked(time):
     return f"You are an agent.\n{words(100)}\nCurrent time (UTC): {time}\n{words(400, 1)}"
 
@@ -88,12 +80,12 @@ def test_an_eviction_is_told_after_a_restart_and_another_kv_format_is_none(tiny,
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
 def test_lines_that_volatile_moves_are_no_miss_and_keep_the_others_numbers(tiny, family):
     with serving(tiny(family), volatile=("^Current time",)) as served:
-        settled_why(served, send(served, "hi", system=clocked("10:01")))
+        why(served, send(served, "hi", system=clocked("10:01")))
         again = send(served, "hi", system=clocked("10:02"), temperature=0)
-        assert settled_why(served, again)["cause"] == "hit"
+        assert why(served, again)["cause"] == "hit"
         onward = send(served, "hi", again.choices[0].message.content, "more", system=clocked("10:03"))
-        assert settled_why(served, onward)["cause"] == "hit"
-        settled_why(served, send(served, "hi", system=clocked("10:04") + "\nMood: good\n" + words(900)))
+        assert why(served, onward)["cause"] == "hit"
+        why(served, send(served, "hi", system=clocked("10:04") + "\nMood: good\n" + words(900)))
         edited = why(served, send(served, "hi", system=clocked("10:05") + "\nMood: bad\n" + words(900)))
         assert (edited["message"], edited["line"], edited["after"]) == (1, 5, "Mood: bad")
         assert edited["fix"].endswith("--volatile '^Mood:'")
