@@ -7,6 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from omlx.core.cache.prefix import PrefixCache
+from omlx.core.engine.devices.cuda import await_step
 from omlx.core.engine.footprint import DRAFT_CHUNK, LAST_CHUNK
 from omlx.core.engine.request import Request
 
@@ -48,6 +49,7 @@ class Draft:
         for _ in range(limit - 1):
             mx.async_eval(guesses[-1])
             guesses.append(self._best(self._model(guesses[-1][None], cache=kv.layers)))
+            await_step(guesses[-2])
         kv.rewind(known, state)
         return cast(list[int], mx.concatenate(guesses).tolist())
 

@@ -13,6 +13,7 @@ from omlx.core.cache.keys import BLOCK
 from omlx.core.cache.layers import KV
 from omlx.core.cache.prefix import Plan, PrefixCache
 from omlx.core.cache.sequence import Sequence
+from omlx.core.engine.devices.cuda import await_step
 from omlx.core.engine.draft import Draft
 from omlx.core.engine.footprint import LAST_CHUNK
 from omlx.core.engine.request import Request
@@ -151,7 +152,7 @@ class Runner:
             self._rows.pop(batch, None)
 
     def _step(self, batch: Batch) -> None:
-        """Start the next step, and only then wait for the last one's tokens, so that the device is never idle."""
+        """Build the next step while the last one runs, and deliver that one's tokens while this one does."""
         rows, requests = self._rows[batch], batch.requests
         previous = rows.draw
         if previous and all(request.num_output + 1 >= request.max_tokens for request in requests):
@@ -160,6 +161,8 @@ class Runner:
         rows.kv.reserve(1)
         tokens = previous.tokens if previous else mx.array([request.tokens[-1] for request in requests], mx.uint32)
         logits = self._model(tokens[:, None], cache=rows.kv.layers)[:, -1]
+        if previous:
+            await_step(previous.tokens)
         if previous and any(request.is_constrained for request in requests):
             # A grammar needs the last token before it can mask the next.
             mx.async_eval(logits)

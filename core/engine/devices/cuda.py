@@ -1,4 +1,4 @@
-"""Stand-ins for the modules that MLX's CUDA build runs slowly."""
+"""Ways around what MLX's CUDA build runs slowly."""
 
 # mlx.nn.Module has few annotations.
 # mypy: disable-error-code="no-any-return"
@@ -75,6 +75,16 @@ _STAND_INS: dict[type, type[layers.StandIn]] = {
 
 def tune(model: nn.Module) -> None:
     layers.swap(model, lambda module: _STAND_INS[type(module)](module) if type(module) in _STAND_INS else module)
+
+
+def await_step(result: mx.array) -> None:
+    """Call between building a step and evaluating it, with a result of the step before on the same KV.
+
+    MLX writes KV in place only if no unfinished step reads it, and otherwise copies it. On an H100 it lets the host get
+    a thousand kernels ahead, which is a whole step. Without CUDA this does nothing.
+    """
+    if mx.cuda.is_available():
+        mx.eval(result)
 
 
 @functools.cache
