@@ -7,13 +7,13 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
-from omlx.core.cache import housekeeping
+from omlx.core.cache import housekeeping, origins
 from omlx.core.chat.conversation import Conversation, Message
 from omlx.core.engine.request import Job
 from omlx.core.engine.service import Query
 from omlx.core.settings import Settings
 from omlx.server.exchange import run_to_end, unless_disconnected
-from omlx.server.wire import Body, Json, caller_of, read_body, service_of
+from omlx.server.wire import Body, Json, caller_of, on_engine, read_body, service_of
 
 if TYPE_CHECKING:
     from omlx.core.engine.loop import Loop
@@ -26,21 +26,34 @@ class Warm(Body):
     system: str
 
 
+class Prune(Body):
+    dry_run: bool = False
+
+
 async def clear(http: Request) -> Json:
     """Empty both tiers, so that the next request is cold."""
     service = service_of(http)
     # A client hears of its request's end before the engine has followed it up, which would fill the cache again.
-    await asyncio.wrap_future(service.engine.call(lambda loop: None))
+    await on_engine(http, lambda loop: None)
     await run_in_threadpool(service.aftermath.forget)
-    while await asyncio.wrap_future(service.engine.call(_cancel_background)):
+    while await on_engine(http, _cancel_background):
         await asyncio.sleep(_RETRY_SECONDS)
-    ram_bytes = await asyncio.wrap_future(service.engine.call(lambda loop: loop.clear()))
+    ram_bytes = await on_engine(http, lambda loop: loop.clear())
     freed = housekeeping.Freed()
     if disk := service.engine.loop.disk:
         await run_in_threadpool(disk.drain)
         freed = await run_in_threadpool(_clear_disk, service.settings)
         disk.refresh()
     return Json({"ram_bytes": ram_bytes, "disk_bytes": freed.bytes, "files": freed.files})
+
+
+async def prune(http: Request) -> Json:
+    """Enforce the cap and remove what can never be used again, as `omlx cache prune` does with no options."""
+    body, service = await read_body(http, Prune), service_of(http)
+    freed = await run_in_threadpool(_prune, service.settings, body.dry_run)
+    if disk := service.engine.loop.disk:
+        disk.refresh()
+    return Json({"dry_run": body.dry_run, "files": freed.files, "bytes": freed.bytes, "reasons": freed.reasons})
 
 
 def why(http: Request) -> Json:
@@ -57,7 +70,7 @@ async def warm(http: Request) -> Response:
     service.engine.submit(check)
     if not (is_held := await asyncio.wrap_future(check.result)):
         await unless_disconnected(http, run_to_end(service.engine, request))
-    await asyncio.wrap_future(service.engine.call(lambda loop: loop.flush()))
+    await on_engine(http, lambda loop: loop.flush())
     cached = request.num_prompt if is_held else request.restored.num_tokens
     return Json({"model": request.model.info.name, "tokens": request.num_prompt, "cached_tokens": cached})
 
@@ -73,3 +86,8 @@ def _cancel_background(loop: "Loop") -> bool:
 def _clear_disk(settings: Settings) -> housekeeping.Freed:
     with housekeeping.opened(settings.cache_dir, settings.paged_ssd_cache_max_size) as store:
         return housekeeping.clear(store)
+
+
+def _prune(settings: Settings, dry_run: bool) -> housekeeping.Freed:
+    with housekeeping.opened(settings.cache_dir, settings.paged_ssd_cache_max_size) as store:
+        return housekeeping.prune(store, is_obsolete=origins.Obsolescence(settings.model_dir), dry_run=dry_run)

@@ -15,11 +15,10 @@ from omlx.core.engine.encoding import Encoding
 from omlx.core.engine.library import Opened
 from omlx.core.errors import InvalidRequest
 from omlx.core.models.encoder_text import Tokens
-from omlx.server.exchange import unless_disconnected
+from omlx.server.exchange import CLIENT_CLOSED, unless_disconnected
 from omlx.server.wire import Body, Json, is_owner, read_body, service_of
 
 MAX_INPUTS = 2048
-_CLIENT_CLOSED = 499
 _SEND_TEXT = "Send text instead: in LangChain, set check_embedding_ctx_length=False."
 
 
@@ -83,7 +82,7 @@ async def respond(
                 values[index] = convert(row)
 
     if not await unless_disconnected(http, collect()):
-        return Response(None, _CLIENT_CLOSED)
+        return Response(None, CLIENT_CLOSED)
     usage = {"prompt_tokens": encoding.num_tokens, "total_tokens": encoding.num_tokens}
     return await run_in_threadpool(Json, {**reply(values), "model": encoding.name, "usage": usage})
 

@@ -27,10 +27,12 @@ if TYPE_CHECKING:
 
 HEARTBEAT_SECONDS = 5.0
 # Nobody reads it: the client has gone.
-_CLIENT_CLOSED = 499
+CLIENT_CLOSED = 499
 
 # The data of one server-sent event. One with a "type" is sent under that name.
 Frame = dict[str, Any] | str
+# The frames of each event. A group must be read before the next is asked for, since that is when its writer acts.
+Frames = AsyncGenerator[Iterable[Frame], None]
 
 
 @dataclass(frozen=True)
@@ -58,16 +60,27 @@ class Writer(Protocol):
 async def respond(
     http: HttpRequest, caller: Caller, queries: Sequence[Query], make_writer: Callable[[Accepted], Writer], stream: bool
 ) -> Response:
+    frames, writer = await begin(http, caller, queries, make_writer, stream)
+    return await deliver(http, frames, writer, stream)
+
+
+async def begin(
+    http: HttpRequest, caller: Caller, queries: Sequence[Query], make_writer: Callable[[Accepted], Writer], stream: bool
+) -> tuple[Frames, Writer]:
     """The queries' choices are numbered in one row. Whatever can be refused is, before any header."""
     service = service_of(http)
     if problem := service.engine.problem:
         raise Unavailable(problem)
     hold_places(http, sum(query.num_choices for query in queries))
     requests, writer = await run_in_threadpool(_prepare, service, queries, caller, make_writer)
-    frames = _frames(service.engine, requests, writer, stream)
+    return _frames(service.engine, requests, writer, stream), writer
+
+
+async def deliver(http: HttpRequest, frames: Frames, writer: Writer, stream: bool, ping: float = 0) -> Response:
+    """`ping` is the seconds between comments, for a stream that can wait on other things than the engine."""
     if stream:
-        return EventSourceResponse(_encoded(frames, writer), ping=0)
-    return Json(writer.body()) if await unless_disconnected(http, _exhaust(frames)) else Response(None, _CLIENT_CLOSED)
+        return EventSourceResponse(_encoded(frames, writer), ping=ping)
+    return Json(writer.body()) if await unless_disconnected(http, _exhaust(frames)) else Response(None, CLIENT_CLOSED)
 
 
 async def unless_disconnected(http: HttpRequest, work: Awaitable[Any]) -> bool:
@@ -131,9 +144,7 @@ async def _events(engine: Engine, requests: list[Request]) -> AsyncGenerator[tup
             engine.cancel(request)
 
 
-async def _frames(
-    engine: Engine, requests: list[Request], writer: Writer, stream: bool
-) -> AsyncGenerator[Iterable[Frame], None]:
+async def _frames(engine: Engine, requests: list[Request], writer: Writer, stream: bool) -> Frames:
     yield writer.start()
     async with contextlib.aclosing(_events(engine, requests)) as events:
         async for news in events:
@@ -146,12 +157,12 @@ async def _frames(
     yield writer.end()
 
 
-async def _exhaust(frames: AsyncIterator[Iterable[Frame]]) -> None:
+async def _exhaust(frames: Frames) -> None:
     async for group in frames:
         list(group)
 
 
-async def _encoded(frames: AsyncGenerator[Iterable[Frame], None], writer: Writer) -> AsyncIterator[bytes]:
+async def _encoded(frames: Frames, writer: Writer) -> AsyncIterator[bytes]:
     async with contextlib.aclosing(frames):
         try:
             async for group in frames:

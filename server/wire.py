@@ -1,8 +1,9 @@
 """JSON in and out, and the status that each failure has in every protocol."""
 
+import asyncio
 import json
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -12,6 +13,9 @@ from starlette.responses import Response
 
 from omlx.core.engine.service import Caller, Service
 from omlx.core.errors import InvalidRequest, ModelTooLarge, ModelUnusable, NotFound, OmlxError, Unavailable
+
+if TYPE_CHECKING:
+    from omlx.core.engine.loop import Loop
 
 MAX_NESTING = 100
 _TOO_DEEP = f"The body is nested more than {MAX_NESTING} levels deep. Flatten it."
@@ -67,6 +71,7 @@ class WireThinking(Body):
 
 
 B = TypeVar("B", bound=Body)
+T = TypeVar("T")
 
 
 class Json(Response):
@@ -79,6 +84,11 @@ class Json(Response):
 def service_of(http: Request) -> Service:
     service: Service = http.app.state.service
     return service
+
+
+async def on_engine(http: Request, function: Callable[["Loop"], T]) -> T:
+    """Run it on the engine's thread, between two steps."""
+    return await asyncio.wrap_future(service_of(http).engine.call(function))
 
 
 def is_owner(http: Request) -> bool:

@@ -1,11 +1,11 @@
 """A Chat Completions request with `"mcp": true`: the server runs the model's calls, and the client sees one reply."""
 
+import contextlib
 import dataclasses
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
-from typing import Any, cast
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-import orjson
-from sse_starlette import EventSourceResponse
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -13,12 +13,12 @@ from omlx.core.chat.deltas import Delta, Reasoning, Text
 from omlx.core.engine.events import Finished, Token
 from omlx.core.errors import InvalidRequest
 from omlx.server import exchange
-from omlx.server.exchange import Accepted, Frame
+from omlx.server.exchange import Accepted, Frame, Frames
 from omlx.server.mcp.routes import toolbox_of
 from omlx.server.mcp.toolbox import MAX_ROUNDS
 from omlx.server.openai.chat import ChatWriter
 from omlx.server.openai.chat_request import ChatRequest, WireMessage, WireTool
-from omlx.server.wire import Json, caller_of
+from omlx.server.wire import caller_of
 
 
 async def respond(http: Request, body: ChatRequest) -> Response:
@@ -29,11 +29,8 @@ async def respond(http: Request, body: ChatRequest) -> Response:
             raise InvalidRequest(f"{field} cannot be combined with mcp. {advice}", field)
     tools = [WireTool.model_validate({"function": function}) for function in await toolbox_of(http).functions()]
     loop = Loop(http, body.model_copy(update={"tools": tools}))
-    stream = loop.run(await loop.begin_round())
-    if body.stream:
-        return EventSourceResponse(stream, ping=exchange.HEARTBEAT_SECONDS)
-    await exchange.unless_disconnected(http, _exhaust(stream))
-    return Json(loop.body())
+    frames = loop.run(await loop.begin_round())
+    return await exchange.deliver(http, frames, loop, bool(body.stream), ping=exchange.HEARTBEAT_SECONDS)
 
 
 class Loop:
@@ -47,31 +44,26 @@ class Loop:
         self._needs_break: set[type[Delta]] = set()
         self._kinds_written: set[type[Delta]] = set()
 
-    async def begin_round(self) -> AsyncIterable[bytes]:
-        queries = [self._request.query()]
-        response = await exchange.respond(self._http, caller_of(self._http), queries, self._accept, stream=True)
-        return cast(AsyncIterable[bytes], cast(EventSourceResponse, response).body_iterator)
+    async def begin_round(self) -> Frames:
+        http, query = self._http, await run_in_threadpool(self._request.query)
+        frames, _ = await exchange.begin(http, caller_of(http), [query], self._accept, bool(self._request.stream))
+        return frames
 
-    async def run(self, events: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
-        try:
-            while True:
-                async for data in events:
-                    yield data
-                if self._rounds[-1].reason != "tool_calls" or self._num_tokens_left() == 0:
-                    break
-                messages = [self._round.body()["choices"][0]["message"]]
-                for call in messages[0].get("tool_calls", ()):
-                    done = await self._execute(call["function"])
-                    messages.append({"role": "tool", "tool_call_id": call["id"], "content": done["content"]})
-                    yield _encoded(self._telling(done))
-                self._go_on_from(messages)
-                events = await self.begin_round()
-            yield _encoded([*self._reply.finish(0, self._total()), *self._reply.end()])
-        except Exception as error:
-            # The headers of a stream are gone, so its failure goes in the stream.
-            if not self._request.stream:
-                raise
-            yield _encoded(self._reply.fail(error))
+    async def run(self, frames: Frames) -> Frames:
+        while True:
+            async with contextlib.aclosing(frames):
+                async for group in frames:
+                    yield group
+            if self._rounds[-1].reason != "tool_calls" or self._num_tokens_left() == 0:
+                break
+            messages = [self._round.body()["choices"][0]["message"]]
+            for call in messages[0].get("tool_calls", ()):
+                done = await self._execute(call["function"])
+                messages.append({"role": "tool", "tool_call_id": call["id"], "content": done["content"]})
+                yield [self._reply.chunk(0, {"mcp_calls": [done]})]
+            self._go_on_from(messages)
+            frames = await self.begin_round()
+        yield [*self._reply.finish(0, self._total()), *self._reply.end()]
 
     def start(self) -> Iterable[Frame]:
         return () if self._rounds else self._reply.start()
@@ -99,7 +91,7 @@ class Loop:
         return ()
 
     def fail(self, error: Exception) -> Iterable[Frame]:
-        raise error
+        return self._reply.fail(error)
 
     def body(self) -> dict[str, Any]:
         body = self._reply.body()
@@ -116,12 +108,6 @@ class Loop:
         result = await toolbox_of(self._http).call(function["name"], function["arguments"])
         self._calls.append({"index": len(self._calls), **function, **dataclasses.asdict(result)})
         return self._calls[-1]
-
-    def _telling(self, call: dict[str, Any]) -> Iterator[Frame]:
-        """A heartbeat is a chunk with an empty delta."""
-        for chunk in self._reply.heartbeat():
-            cast(dict[str, Any], chunk)["choices"][0]["delta"]["mcp_calls"] = [call]
-            yield chunk
 
     def _go_on_from(self, messages: list[dict[str, Any]]) -> None:
         changes = {
@@ -143,12 +129,3 @@ class Loop:
         reason = self._rounds[-1].reason
         usage = dataclasses.replace(self._rounds[0].usage, **sums)
         return Finished("length" if reason == "tool_calls" else reason, usage)
-
-
-async def _exhaust(stream: AsyncIterable[bytes]) -> None:
-    async for _ in stream:
-        pass
-
-
-def _encoded(frames: Iterable[Frame]) -> bytes:
-    return b"".join(b"data: %b\n\n" % (f.encode() if isinstance(f, str) else orjson.dumps(f)) for f in frames)

@@ -76,7 +76,7 @@ class ChatWriter:
 
     def start(self) -> Iterator[Frame]:
         for choice in range(len(self._choices)):
-            yield self._chunk(choice, {"role": "assistant", "content": ""})
+            yield self.chunk(choice, {"role": "assistant", "content": ""})
 
     def token(self, choice: int, event: Token) -> Iterator[Frame]:
         logprobs = None
@@ -84,15 +84,15 @@ class ChatWriter:
             self._choices[choice].logprobs.append(logprob_body(self._chat, event.logprob))
             logprobs = {"content": self._choices[choice].logprobs[-1:]}
         for delta in [self._choices[choice].add(delta) for delta in event.deltas] or [{}]:
-            yield self._chunk(choice, delta, logprobs=logprobs)
+            yield self.chunk(choice, delta, logprobs=logprobs)
             logprobs = None
 
     def finish(self, choice: int, event: Finished) -> Iterator[Frame]:
         self._choices[choice].finished = event
-        yield self._chunk(choice, {}, finish_reason=event.reason)
+        yield self.chunk(choice, {}, finish_reason=event.reason)
 
     def heartbeat(self) -> Iterator[Frame]:
-        yield self._chunk(next(number for number, choice in enumerate(self._choices) if not choice.finished), {})
+        yield self.chunk(next(number for number, choice in enumerate(self._choices) if not choice.finished), {})
 
     def end(self) -> Iterator[Frame]:
         if self._request.streams_usage:
@@ -114,7 +114,7 @@ class ChatWriter:
         ]
         return {**self._head, "object": "chat.completion", "choices": choices, "usage": self._usage()}
 
-    def _chunk(self, choice: int, delta: dict[str, Any], **rest: Any) -> Frame:
+    def chunk(self, choice: int, delta: dict[str, Any], **rest: Any) -> Frame:
         body = {"index": choice, "delta": delta, "logprobs": None, "finish_reason": None, **rest}
         return {**self._head, "object": "chat.completion.chunk", "choices": [body]}
 
