@@ -10,13 +10,14 @@ import click
 
 from omlx.cli import inputs
 from omlx.cli.engine import connection, local_option
-from omlx.cli.fetch import ensure_model
-from omlx.cli.options import CACHE_SETTINGS, ENGINE_SETTINGS, Parsed, json_option, with_settings
+from omlx.cli.fetch import behind_alias, ensure_chat_model
+from omlx.cli.options import CACHE_SETTINGS, ENGINE_SETTINGS, FILE, Parsed, json_option, with_settings
 from omlx.cli.output import note, print_facts, print_json, print_table
 from omlx.core.errors import OmlxError
 from omlx.core.settings import Settings
 from omlx.core.units import Size, format_duration, format_size, parse_duration, parse_size
 from omlx.server import background
+from omlx.tui import words
 
 if TYPE_CHECKING:
     from omlx.core.cache.store import Store
@@ -162,32 +163,30 @@ def prune(
     from omlx.core.cache import housekeeping, origins
 
     with _Live(settings).store() as store:
+        is_chosen = None
+        if model is not None:
+            is_chosen = origins.named(behind_alias(model), store.index.origins().values(), settings.model_dir)
         freed = housekeeping.prune(
             store,
             is_obsolete=origins.Obsolescence(settings.model_dir),
-            is_chosen=origins.named(model, store.index.origins().values(), settings.model_dir)
-            if model is not None
-            else None,
+            is_chosen=is_chosen,
             max_size=max_size,
             older_than=older_than,
             dry_run=dry_run,
         )
         left = store.used() - (freed.bytes if dry_run else 0)
+    result = {"dry_run": dry_run, "files": freed.files, "bytes": freed.bytes, "reasons": freed.reasons}
     if as_json:
-        print_json({"dry_run": dry_run, "files": freed.files, "bytes": freed.bytes, "reasons": freed.reasons})
+        print_json(result)
         return
-    reasons = ", ".join(f"{format_size(size)} {reason}" for reason, size in freed.reasons.items())
-    verb = "Would free" if dry_run else "Freed"
-    click.echo(f"{verb} {format_size(freed.bytes)} in {freed.files} files{f' ({reasons})' if reasons else ''}.")
+    click.echo(f"{'Would free' if dry_run else 'Freed'} {words.freed(result)}.")
     note(f"{format_size(max(0, left))} {'would be' if dry_run else 'is'} left.")
 
 
 @cache.command(short_help="Compute a system text ahead of time.")
 @click.argument("model")
 @click.option("-s", "--system", metavar="TEXT", help="The system text.")
-@click.option(
-    "-f", "--file", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="A file that holds it."
-)
+@click.option("-f", "--file", type=FILE, help="A file that holds it.")
 @json_option
 @local_option
 @with_settings(*ENGINE_SETTINGS)
@@ -202,7 +201,7 @@ def warm(model: str, system: str | None, file: Path | None, as_json: bool, local
     if settings.no_cache:
         raise OmlxError("The cache is switched off, so there is nothing to warm. Leave out --no-cache.")
     text = inputs.read_file(file) if file else inputs.from_argument(system or "")
-    info = ensure_model(model, settings)
+    info = ensure_chat_model(model, settings)
     with connection(settings, local) as engine:
         engine.load(info)
         result = engine.post("/omlx/cache/warm", {"model": str(info.path), "system": text})

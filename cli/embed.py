@@ -10,13 +10,12 @@ import orjson
 from omlx.cli import inputs
 from omlx.cli.engine import connection, local_option
 from omlx.cli.fetch import ensure_model
-from omlx.cli.options import ENGINE_SETTINGS, json_option, with_settings
+from omlx.cli.options import ENGINE_SETTINGS, FILE, json_option, with_settings
 from omlx.cli.output import print_json, write
 from omlx.core.errors import OmlxError
 from omlx.core.models.architectures import Kind
 from omlx.core.settings import Settings
 
-FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 # Well under the server's limits on a request's inputs and bytes.
 _TEXTS_PER_REQUEST = 256
 

@@ -15,12 +15,12 @@ from omlx.core.settings import Settings
 
 def find_model(name: str, settings: Settings, kind: Kind = "chat") -> ModelInfo:
     """The model that an alias, a folder, a hub id or a short name means. `kind` is preferred among matches."""
-    return find(_behind_alias(name), settings.model_dir, allow_path=True, kind=kind, memory=total_memory)
+    return find(behind_alias(name), settings.model_dir, allow_path=True, kind=kind, memory=total_memory)
 
 
 def ensure_model(name: str, settings: Settings, kind: Kind = "chat") -> ModelInfo:
     """As `find_model`, but one of the hub or the catalogue is downloaded if it is missing."""
-    name = _behind_alias(name)
+    name = behind_alias(name)
     try:
         return find(name, settings.model_dir, allow_path=True, kind=kind, memory=total_memory)
     except BrokenModel as error:
@@ -55,7 +55,7 @@ def hub_id_for(name: str) -> str | None:
     return name if "/" in name and not looks_like_path(name) else None
 
 
-def _behind_alias(name: str) -> str:
+def behind_alias(name: str) -> str:
     return model_settings.read().target(name) or name
 
 

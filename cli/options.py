@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -18,6 +19,8 @@ ENGINE_SETTINGS = tuple(
     name for name in DECLARATIONS if name not in (*settings.OF_THE_LISTENER, *settings.OF_THE_CONVERSATION)
 )
 SERVER_SETTINGS = tuple(name for name in DECLARATIONS if name not in ("keepalive", "no_store"))
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

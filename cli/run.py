@@ -13,8 +13,8 @@ from omlx.cli.answer import report
 from omlx.cli.conversations import Conversation
 from omlx.cli.dialogue import OPTIONS, Dialogue
 from omlx.cli.engine import connection, local_option
-from omlx.cli.fetch import ensure_chat_model, hub_id_for
-from omlx.cli.options import ENGINE_SETTINGS, with_settings
+from omlx.cli.fetch import behind_alias, ensure_chat_model, hub_id_for
+from omlx.cli.options import ENGINE_SETTINGS, FILE, with_settings
 from omlx.cli.output import print_json, write
 from omlx.core.errors import OmlxError
 from omlx.core.models.find import BrokenModel, find, looks_like_path
@@ -23,8 +23,6 @@ from omlx.core.settings import OF_THE_CONVERSATION, Settings
 
 if TYPE_CHECKING:
     from omlx.cli.tools import Tools
-
-FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command(short_help="Answer a prompt, or chat.")
@@ -106,7 +104,7 @@ def _names_model(words: tuple[str, ...], settings: Settings) -> bool:
     """After -c, whether the first word is a model. A mere part of a name, like "instruct", may begin a prompt."""
     if not words or (" " in words[0] and not looks_like_path(words[0])):
         return False
-    if hub_id_for(words[0]) or (len(words) == 2 and " " in words[1]):
+    if hub_id_for(words[0]) or behind_alias(words[0]) != words[0] or (len(words) == 2 and " " in words[1]):
         return True
     try:
         name = find(words[0], settings.model_dir, allow_path=True).name.lower()

@@ -35,15 +35,18 @@ def serve(model: str | None, settings: Settings) -> None:
             return launch.follow(launch.join(hosts.Seat()), info, settings)
     guard.check_bind(settings)
     listener, url = listen_on(settings.host, settings.port)
-    with listener, contextlib.ExitStack() as stack:
+    with listener, contextlib.ExitStack() as owned, contextlib.ExitStack() as stack:
         default = ensure_model(model, settings) if model else None
         ensure_draft(settings)
         warn_if_slow()
-        owners = stack.enter_context(take_over(note))
+        owners = [] if is_cluster else owned.enter_context(take_over(note))
         logs.configure(settings.log_level, to_file=True, to_terminal=True)
         cluster = stack.enter_context(launch.start(default, settings, _for_ranks())) if is_cluster and default else None
         server = Server(settings, Lifecycle("serve", settings, url), cluster)
         stack.callback(server.service.stop)
+        if is_cluster:
+            # Only now is it known that the hosts answer and agree, and that the model splits. No weight is loaded yet.
+            owners = owned.enter_context(take_over(note))
         if model and default:
             server.service.serve(default, model)
         server.service.load_pinned()

@@ -11,6 +11,7 @@ from typing import Any
 
 from omlx.core import paths, settings
 from omlx.core.errors import OmlxError
+from omlx.core.models.find import looks_like_path
 from omlx.core.settings import Choice, integer, switch, timeout
 
 log = logging.getLogger(__name__)
@@ -114,6 +115,11 @@ def parse(config: Mapping[str, Any]) -> Tables:
     by_name = {name: _table(f"{heading(name)} in {file}", table) for name, table in written.items()}
     owners: dict[str, str] = {}
     for name, table in by_name.items():
+        if table.given and "/" in name and looks_like_path(name) and not name.startswith(("/", "~")):
+            raise OmlxError(
+                f"{heading(name)} in {file} is a relative path, and the file is read from any folder. "
+                "Write the model's name, or its folder starting with / or ~."
+            )
         for alias in table.alias:
             if (other := owners.setdefault(alias.lower(), name)) != name:
                 raise OmlxError(f"{file} gives the alias {alias!r} to both {other!r} and {name!r}. Remove one.")

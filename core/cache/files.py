@@ -8,7 +8,7 @@ import dataclasses
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -75,11 +75,18 @@ def entry_path(folder: Path, name: str) -> Path:
     return folder / name[:2] / f"{name}.safetensors"
 
 
+def list_folders(folder: Path) -> list[Path]:
+    return list(folder.glob("[0-9a-f][0-9a-f]"))
+
+
 def list_files(folder: Path) -> Iterator[Path]:
     """The files that omlx named, and no others."""
-    for path in folder.glob("[0-9a-f][0-9a-f]/*.safetensors"):
-        if FILE_NAME.fullmatch(path.name) and path == entry_path(folder, path.stem) and not path.is_symlink():
-            yield path
+    for part in list_folders(folder):
+        # Another process may remove an empty folder at any time.
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            for path in part.iterdir():
+                if FILE_NAME.fullmatch(path.name) and path == entry_path(folder, path.stem) and not path.is_symlink():
+                    yield path
 
 
 def write(file: BinaryIO, entry: Entry, origin: Origin, topic: Topic, tensors: Mapping[str, Tensor]) -> None:

@@ -68,8 +68,10 @@ def stats(store: Store) -> dict[str, Any]:
 def conversations(store: Store) -> list[dict[str, Any]]:
     """By model, the latest first. A shared prefix counts for the conversation that first wrote it."""
     groups: dict[tuple[str, str], list[Record]] = defaultdict(list)
-    for record in store.index.records():
+    everything = store.index.records()
+    for record in everything:
         groups[record.root, record.topic].append(record)
+    continued = {record.parent for record in everything if record.kind == "kv"}
     origins = store.index.origins()
     rows: list[dict[str, Any]] = [
         {
@@ -79,7 +81,7 @@ def conversations(store: Store) -> list[dict[str, Any]]:
             "tokens": max(record.end for record in records),
             "checkpoints": sum(record.kind != "kv" for record in records),
             "bytes": sum(record.size for record in records),
-            "last_used": max(record.used for record in records),
+            "last_used": _last_used(store, records, continued),
         }
         for (root, topic), records in groups.items()
     ]
@@ -143,6 +145,16 @@ def clear(store: Store) -> Freed:
     (store.folder / reasons.FILE_NAME).unlink(missing_ok=True)
     sizes = [*(record.size for record in records), *store.sweep()]
     return Freed(len(sizes), {"cleared": sum(sizes)})
+
+
+def _last_used(store: Store, records: list[Record], continued: set[str]) -> float:
+    """Other conversations use the files that they go on from. Of those, only the writing was surely this one's."""
+    if ends := [record.used for record in records if record.kind == "kv" and record.name not in continued]:
+        return max(ends)
+    try:
+        return store.path(records[-1].name).stat().st_mtime
+    except FileNotFoundError:
+        return records[-1].used
 
 
 def _mend(store: Store) -> None:

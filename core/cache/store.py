@@ -171,16 +171,19 @@ class Store:
         return [self.folder / match[0] for match in found if match and not psutil.pid_exists(int(match[1]))]
 
     def sweep(self, dry_run: bool = False) -> list[int]:
-        """Remove the files of ours that the index does not hold, and give their sizes."""
+        """Remove our empty folders and the files of ours that the index does not hold. Gives the files' sizes."""
         index, sizes = self.index, []
         unknown = [path for path in files.list_files(self.folder) if not index.get(path.stem)]
-        # Another writer renames its file and adds its row in one transaction.
+        # Another writer makes its folder, renames its file and adds its row in one transaction.
         with index.transaction():
             for path in (*self.leftovers(), *(path for path in unknown if not index.get(path.stem))):
                 with contextlib.suppress(FileNotFoundError):
                     sizes.append(path.stat().st_size)
                     if not dry_run:
                         path.unlink()
+            for folder in () if dry_run else files.list_folders(self.folder):
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
         return sizes
 
     def _connect(self, options: str = "mode=rw") -> sqlite3.Connection:

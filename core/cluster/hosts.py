@@ -91,15 +91,11 @@ def seats(hostfile: Hostfile, default_backend: str, port: int) -> list[Seat]:
     variables = dict(text.split("=", 1) for text in hostfile.envs)
     files = {}
     if backend == "ring":
-        _check_reachable([ip for host in hosts for ip in _addresses(host)])
-    elif not all(host.is_local for host in hosts):
-        _check_reachable(_addresses(hosts[0])[:1])
-    if backend == "ring":
-        ports = itertools.count(port)
-        files["MLX_HOSTFILE"] = json.dumps([[f"{ip}:{next(ports)}" for ip in _addresses(host)] for host in hosts])
+        addresses, ports = list(map(_addresses, hosts)), itertools.count(port)
+        _check_reachable([ip for ips in addresses for ip in ips])
+        files["MLX_HOSTFILE"] = json.dumps([[f"{ip}:{next(ports)}" for ip in ips] for ips in addresses])
     elif backend == "nccl":
-        variables |= {"NCCL_HOST_IP": _addresses(hosts[0])[0], "NCCL_PORT": str(port)}
-        variables["MLX_WORLD_SIZE"] = str(len(hosts))
+        variables |= {"NCCL_HOST_IP": _coordinator(hosts), "NCCL_PORT": str(port), "MLX_WORLD_SIZE": str(len(hosts))}
     else:
         if any(len(host.rdma) != len(hosts) for host in hosts):
             raise OmlxError(
@@ -107,7 +103,7 @@ def seats(hostfile: Hostfile, default_backend: str, port: int) -> list[Seat]:
                 "`mlx.distributed_config --backend jaccl` writes such a hostfile."
             )
         files["MLX_IBV_DEVICES"] = json.dumps([host.rdma for host in hosts])
-        variables["MLX_JACCL_COORDINATOR"] = f"{_addresses(hosts[0])[0]}:{port}"
+        variables["MLX_JACCL_COORDINATOR"] = f"{_coordinator(hosts)}:{port}"
         variables |= {"MLX_JACCL_RING": "1"} if backend == "jaccl-ring" else {}
     return [
         Seat(
@@ -132,6 +128,13 @@ def _parse(file: Path) -> Hostfile:
         raise OmlxError(f"The hostfile {file} is wrong at {place}: {first['msg']}. {_FORM}") from None
     except ValueError as error:
         raise OmlxError(f"The hostfile {file} is not JSON: {error}. {_FORM}") from None
+
+
+def _coordinator(hosts: list[Host]) -> str:
+    first = _addresses(hosts[0])[0]
+    if not all(host.is_local for host in hosts):
+        _check_reachable([first])
+    return first
 
 
 def _check_reachable(ips: list[str]) -> None:

@@ -10,7 +10,6 @@ from omlx.core.cache.counts import Restored
 from omlx.core.cache.prefix import Plan
 from omlx.core.cluster.link import Link
 from omlx.core.cluster.rank import Rank, ShardPool
-from omlx.core.engine.footprint import Footprint
 from omlx.core.engine.request import Model, Request
 from omlx.core.engine.runner import Runner
 from omlx.core.engine.scheduler import Batch
@@ -74,9 +73,6 @@ class _Pool(ShardPool):
     def __init__(self, *args: Any, leader: Leader, **kwargs: Any) -> None:
         self._leader = leader
         super().__init__(*args, **kwargs)
-
-    def measure(self, info: ModelInfo) -> Footprint:
-        return self.footprint if self.is_split(info) else super().measure(info)
 
     def unload(self, model: Model) -> None:
         if model not in self.loaded or not self.is_split(model.info):

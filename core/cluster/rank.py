@@ -71,28 +71,37 @@ class ShardPool(Pool):
                 "values of --pipeline": settings.pipeline,
             }
         )
-        self.split = split.choose(self.info, link.group, settings)
+        self.split, self._probe = split.choose(self.info, link.group, settings)
+        self._numerics = device.tune(self._probe)
         # Last, since the first fingerprint reads every weight.
-        self.weights, numerics = fingerprint(self.info), self._build(self.info)[1]
+        self.weights = fingerprint(self.info)
         self._check_alike(
             {
                 "weights or config.json": self.weights,
                 "splits": self.split.name,
-                "arithmetic (`omlx doctor` checks the fast path)": numerics,
+                "arithmetic (`omlx doctor` checks the fast path)": self._numerics,
             }
         )
         own = super().measure(self.info)
+        del self._probe
         self.own_bytes, self.footprint = own.weights, _largest(own, link)
 
     def is_split(self, info: ModelInfo) -> bool:
         return info.kind == "chat" and info.path == self.info.path
 
+    def measure(self, info: ModelInfo) -> Footprint:
+        return self.footprint if self.is_split(info) else super().measure(info)
+
+    def _build(self, info: ModelInfo, to_run: bool = False) -> tuple[nn.Module, str]:
+        """The split model is measured once, on the shard that chose the split."""
+        return (self._probe, self._numerics) if self.is_split(info) and not to_run else super()._build(info, to_run)
+
     def _modules(self, info: ModelInfo, to_run: bool) -> nn.Module:
         if not self.is_split(info):
             return super()._modules(info, to_run)
-        if to_run and fingerprint(info) != self.weights:
+        if fingerprint(info) != self.weights:
             raise OmlxError(f"The weights of {info.name!r} have changed since the cluster started.")
-        return self.split.load() if to_run else self.split.build()
+        return self.split.load()
 
     def _cache(self, model: Model, module: nn.Module, numerics: str) -> PrefixCache:
         if not self.is_split(model.info):

@@ -8,12 +8,12 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import sharded_load
 
 from omlx.core.errors import ModelUnusable, gist
+from omlx.core.models.files import INDEX
 from omlx.core.models.info import ModelInfo
 from omlx.core.models.load import blaming, globbable, load_lazily
 from omlx.core.settings import Settings
 
 _HEADS = ("num_attention_heads", "linear_num_key_heads", "linear_num_value_heads")
-_INDEX = "model.safetensors.index.json"
 
 
 class _Unfit(Exception):
@@ -71,21 +71,19 @@ class Split:
             raise _Unfit("mlx-lm's stages cannot hold quantised KV (--kv-bits)")
         if len(model.layers) < self.group.size():
             raise _Unfit(f"it has only {len(model.layers)} layers")
-        if not (self.info.path / _INDEX).exists():
-            raise _Unfit(f"it has no {_INDEX}, which `mlx_lm.convert` writes")
+        if not (self.info.path / INDEX).exists():
+            raise _Unfit(f"it has no {INDEX}, which `mlx_lm.convert` writes")
         model.model.pipeline(self.group)
 
 
-def choose(info: ModelInfo, group: mx.distributed.Group, settings: Settings) -> Split:
-    """Tensor parallel if the model allows it, and else a pipeline. Reads no weights."""
+def choose(info: ModelInfo, group: mx.distributed.Group, settings: Settings) -> tuple[Split, nn.Module]:
+    """Tensor parallel if the model allows it, and else a pipeline; and the shard that it built to tell."""
     reasons = []
     for is_pipeline in (True,) if settings.pipeline else (False, True):
         split = Split(info, group, is_pipeline, settings)
         try:
-            split.build()
+            return split, split.build()
         except _Unfit as reason:
             reasons.append(f"No {split.name}, since {reason}.")
-        else:
-            return split
     fix = "Use another model or " + ("leave out --pipeline." if settings.pipeline else "another number of hosts.")
     raise ModelUnusable(f"Model {info.name!r} cannot be split over {group.size()} ranks. {' '.join(reasons)} {fix}")

@@ -51,6 +51,33 @@ def test_stats_add_up(rig, home):
     assert sum(row["bytes"] for row in cache("ls")) == stats["bytes_written"]
 
 
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+@pytest.mark.parametrize("num_shared", [40, 300])
+def test_ls_does_not_date_a_conversation_by_another_that_shares_its_prefix(tiny, family, num_shared):
+    def ask(question):
+        messages = [{"role": "system", "content": words(num_shared)}, {"role": "user", "content": question}]
+        with serving(tiny(family)) as served:
+            served.openai.chat.completions.create(model="default", messages=messages, max_tokens=2, temperature=0)
+        return {row["title"]: row["last_used"] for row in cache("ls")}
+
+    first = ask("Old?")
+    second = ask("New?")
+    assert second["Old?"] <= first["Old?"] < second["New?"]
+    assert ask("New?")["New?"] > second["New?"]
+
+
+def test_clear_leaves_no_empty_folder_and_disturbs_no_reader_or_writer(rig, home):
+    folder = Store(home / "cache").folder
+    reader = files.list_files(folder)
+    first = next(reader)
+    cache("clear")
+    assert not [path for path in folder.iterdir() if path.is_dir()]
+    assert {path.parent for path in reader} <= {first.parent}
+    rig.ask(words(400))
+    rig.restart()
+    assert rig.ask(words(400)).computed == 1
+
+
 def test_prune_frees_the_least_recently_used_and_says_how_much(rig, home):
     rig.ask(conversation(words(400, 0), system=words(300)))
     rig.restart()
@@ -73,6 +100,12 @@ def test_prune_by_model_and_by_age(rig, home):
     assert cache("prune", "--older-than", "7d")["files"] > 0
     assert [rig.ask(conversation(words(400, salt), system=words(300))).cached > 700 for salt in (1, 2)] == [True, False]
     assert "In the cache: dense" in CliRunner().invoke(main, ["cache", "prune", "--model", "nonesuch"]).output
+
+
+def test_prune_takes_an_alias(rig, tiny):
+    assert CliRunner().invoke(main, ["alias", "coder", str(tiny("hybrid"))]).exit_code == 0
+    cache("prune", "--model", "coder")
+    assert {row["model"] for row in cache("ls")} == {"dense"}
 
 
 def test_bare_prune_removes_what_can_never_be_used(rig, home, tmp_path):

@@ -9,9 +9,11 @@ import psutil
 import pytest
 
 from omlx.core.cache import files
+from omlx.core.cache.store import Store
+from omlx.server import background
 from support.engine import words
 from support.models import random_model
-from support.server import eventually, free_ports, serving
+from support.server import eventually, free_ports, omlx, serving
 
 SYSTEM = {"role": "system", "content": words(300)}
 
@@ -96,7 +98,7 @@ def test_a_prefix_counts_only_when_every_rank_has_it(clusters, divisible, ssh, t
     eventually(lambda: not any(rank["weight_bytes"] for rank in cluster.client.get("/omlx/status")["ranks"]))
     assert missed(ask(cluster, words(400, 1))) < 20
     cluster.client.post("/v1/cache/clear", {})
-    eventually(lambda: not list(far.rglob("*.safetensors")))
+    eventually(lambda: not list(files.list_files(Store(far).folder)))
     assert text(ask(cluster, words(400, 1))) == text(first)
     assert cluster.stop() == 0
 
@@ -139,11 +141,25 @@ def test_it_runs_under_mlx_launch(clusters, divisible):
     assert len(cluster.client.get("/omlx/status")["ranks"]) == 2
 
 
-def test_a_model_that_does_not_divide_is_refused(clusters, tmp_path):
-    cluster = clusters(random_model(tmp_path / "odd", num_attention_heads=3, num_key_value_heads=3))
-    assert cluster.process.wait(60) == 1
-    assert "cannot be split over 2 ranks. No tensor parallel, since its 3 heads do not divide by 2" in cluster.output
-    assert "Loaded" not in cluster.output
+def test_a_background_engine_outlives_a_refusal_and_gives_way_to_a_sound_cluster(clusters, divisible, tmp_path):
+    odd = random_model(tmp_path / "odd", num_attention_heads=3, num_key_value_heads=3)
+    try:
+        assert omlx("load", divisible("dense"), "--keepalive", "forever").returncode == 0
+        pid = background.running()[1]["pid"]
+        for hosts, reason in [
+            (("--hostfile", tmp_path / "absent.json"), "Cannot read the hostfile"),
+            (("--hosts", "127.0.0.1,127.0.0.1"), "No tensor parallel, since its 3 heads do not divide by 2"),
+        ]:
+            refused = clusters(odd, hosts=hosts)
+            assert refused.process.wait(60) == 1
+            assert reason in refused.output and "Loaded" not in refused.output
+            assert background.running()[1]["pid"] == pid
+        cluster = clusters(divisible("dense"))
+        assert background.running()[1]["pid"] == cluster.process.pid
+        assert ask(cluster, "One?").usage.completion_tokens == 8
+    finally:
+        omlx("stop")
+    assert cluster.process.wait(60) == 0
 
 
 def test_ranks_must_agree(clusters, divisible, ssh, tmp_path):

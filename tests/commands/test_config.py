@@ -96,6 +96,7 @@ def test_a_mistake_is_refused_and_nothing_is_written(cli, config, words, code, s
         ('model_dir = "~models"', "unset model_dir"),
         ('mcp_config = "a\\u0000"', "unset mcp_config"),
         ("[models.m]\ntemprature = 1", "unset --model m temprature"),
+        ('[models."./m"]\npin = true', "unset --model ./m pin"),
     ],
 )
 def test_a_faulty_file_is_shown_and_repaired(cli, config, mistake, repair):

@@ -47,6 +47,8 @@ def prepare(service, sampling=None, text="Hi", **asked):
         ("[models.ant]\ntemplate_options = 1", "not a table"),
         ("[models.Qwen3.5]\npin = true", "needs quotes"),
         ("[models]\npin = true", "must be a table"),
+        ("[models.'./ant']\npin = true", "a relative path.* starting with / or ~"),
+        ("[models.'shelf/a/ant']\npin = true", "a relative path"),
         ("models = 1", "a table for each model"),
         ("[models.ant]\nalias = 'a'\n[models.bee]\nalias = 'A'", "both 'ant' and 'bee'"),
     ],

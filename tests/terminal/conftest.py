@@ -28,6 +28,7 @@ def shared_home(tmp_path_factory):
 def home(shared_home, monkeypatch):
     monkeypatch.setenv("OMLX_HOME", str(shared_home))
     shutil.rmtree(shared_home / "chats", ignore_errors=True)
+    (shared_home / "config.toml").unlink(missing_ok=True)
     return shared_home
 
 

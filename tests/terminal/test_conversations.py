@@ -45,12 +45,14 @@ def test_after_c_the_first_word_is_a_model_only_if_it_names_one(models, monkeypa
     monkeypatch.setenv("OMLX_MODEL_DIR", str(models))
     assert "no conversation to continue" in invoke("run", "-c", "Hi").stderr
     invoke("run", "greeter", "Hi")
+    invoke("alias", "again", "looper")
     for words, model, question in [
         (["call", "me", "Al"], "greeter", "call me Al"),
         (["Why?"], "greeter", "Why?"),
         (["looper", "Go"], "looper", "Go"),
         (["greet", "Go on"], "greeter", "Go on"),
         ([models / "caller", "Go"], "caller", "Go"),
+        (["again", "Go"], "looper", "Go"),
     ]:
         assert invoke("run", "-c", *words).exit_code == 0
         assert (conversations.last().model, said()[-2]) == (model, question)
@@ -58,11 +60,12 @@ def test_after_c_the_first_word_is_a_model_only_if_it_names_one(models, monkeypa
 
 def test_no_store_and_local_leave_nothing_unless_local_continues(models, home):
     assert invoke("run", models / "greeter", "--no-store", "Hi").exit_code == 0
-    assert invoke("run", models / "greeter", "--local", "Hi").exit_code == 0
+    # In a process of its own, since --local sets up the logging.
+    assert omlx("run", models / "greeter", "--local", "Hi").returncode == 0
     assert not (home / "chats").exists()
     invoke("run", models / "greeter", "One")
     invoke("run", "-c", "--no-store", "Secret")
-    invoke("run", "-c", "--local", "Two")
+    omlx("run", "-c", "--local", "Two")
     assert said()[::2] == ["One", "Two"]
 
 
