@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.05
 # After the engine has stopped, only a client that does not read can keep a connection open.
 _FAREWELL_SECONDS = 2.0
+# Clients keep an idle connection for about 5 s, as uvicorn would, and could send on one just as it is closed.
+_KEEP_ALIVE_SECONDS = 75
 
 
 class Server:
@@ -42,7 +44,15 @@ class Server:
         self.service = Service(settings, cluster)
         app = create_app(self.service, lifecycle)
         app.state.toolbox = self._toolbox
-        config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none", proxy_headers=False)
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            ws="none",
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
         self._uvicorn = _Uvicorn(config)
         # Or sse-starlette would cut every stream at the first sign of a shutdown.
         AppStatus.disable_automatic_graceful_drain()
