@@ -41,7 +41,7 @@ def _candidates(own: Format, recover: bool) -> dict[Format, tuple[str, ...]]:
 class CallReader:
     """Calls in the model's own format stream as they come. With `recover`, others are read too, once they are whole.
 
-    Only a call in the model's own, undamaged markup may name a tool that was not declared.
+    A tool that was not declared may be named only with `recover`, and in the model's own, undamaged markup.
     """
 
     def __init__(self, source: Source, own: Format, tools: Mapping[str, Schema], recover: bool, emit: Emit) -> None:
@@ -160,7 +160,7 @@ class CallReader:
     def _head(self, row: Format, wrapped: bool, trusted: bool) -> Step[str]:
         """The name of the tool, once it is sure that arguments follow."""
         name = ((yield from self._source.match(row.head, *row.other_heads)) or {}).get("name", "")
-        known = name in self._tools or (trusted and bool(name))
+        known = name in self._tools or (self._recover and trusted and bool(name))
         return name if known and (yield from row.codec.opens(self._source, _ends(row, wrapped))) else ""
 
 

@@ -48,7 +48,10 @@ class Thinking:
 
 @dataclass(frozen=True)
 class Conversation:
-    """`required_tool` narrows `tool_choice="required"` to one tool. JSON mode is the schema `{"type": "object"}`."""
+    """JSON mode is the schema `{"type": "object"}`.
+
+    `required_tool` asks for one call to that tool, and `allowed_tools` bars all others. Neither changes the prompt.
+    """
 
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
@@ -58,3 +61,4 @@ class Conversation:
     schema: Mapping[str, Any] | None = None
     thinking: Thinking = Thinking()
     template_options: Mapping[str, Any] = field(default_factory=dict)
+    allowed_tools: tuple[str, ...] | None = None

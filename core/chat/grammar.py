@@ -37,7 +37,7 @@ def write_grammar(conversation: Conversation, syntax: Syntax, may_think: bool) -
     """`may_think` lets the reply open a thought that the prompt has not opened."""
     grammar, layout = _Grammar(syntax), syntax.layout
     required = conversation.tool_choice == "required"
-    tools = [tool for tool in conversation.tools if conversation.required_tool in (None, tool.name)]
+    tools = [tool for tool in conversation.tools if tool.name in syntax.tools]
     single = not conversation.parallel_tool_calls or conversation.required_tool is not None
     thought = grammar.rule(f"ANY {_string(layout.closing)}", lazy=True)
     optional = f"(gap ({_shape(layout.opening)} {thought} | {_shape(layout.closing)}))?" * may_think

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from omlx.core.chat.constraint import Mask, Matcher, grammar_tokenizer, only
-from omlx.core.chat.conversation import Conversation
+from omlx.core.chat.conversation import Conversation, Tool
 from omlx.core.chat.encoder import Encoder
 from omlx.core.chat.formats import FORMATS
 from omlx.core.chat.normalise import Template
@@ -63,11 +63,12 @@ class ChatModel:
         """Compiles the reply's grammar, if it has one. With no conversation, it is a raw completion."""
         if conversation is None:
             return Reply(self._vocabulary, stop, rules=Rules(min_tokens=min_tokens))
-        conversation = _checked(conversation)
-        dialect = self._dialect
-        tools = () if conversation.tool_choice == "none" else conversation.tools
+        if conversation.required_tool is not None:
+            conversation = replace(conversation, tool_choice="required")
+        tools, dialect = _callable(conversation), self._dialect
         has_schema = conversation.schema is not None
-        exact = has_schema or conversation.tool_choice == "required" or any(tool.strict for tool in tools)
+        is_narrowed = conversation.tool_choice == "required" or conversation.allowed_tools is not None
+        exact = has_schema or any(is_narrowed or tool.strict for tool in tools)
         syntax = Syntax(
             dialect.layout,
             dialect.format,
@@ -175,15 +176,18 @@ class ChatModel:
         return ~only([*tokens], self.vocab_size) if tokens else None
 
 
-def _checked(conversation: Conversation) -> Conversation:
+def _callable(conversation: Conversation) -> list[Tool]:
+    """The tools that the reply may call."""
     names = [tool.name for tool in conversation.tools]
-    if (name := conversation.required_tool) is not None:
+    chosen = conversation.allowed_tools if conversation.required_tool is None else (conversation.required_tool,)
+    for name in chosen or ():
         if name not in names:
             declared = ", ".join(sorted(names)) or "none"
             raise InvalidRequest(
                 f"tool_choice names {name!r}, which is not among the tools ({declared}).", "tool_choice"
             )
-        return replace(conversation, tool_choice="required")
-    if conversation.tool_choice == "required" and not names:
-        raise InvalidRequest("tool_choice requires a call, but there are no tools. Declare one.", "tool_choice")
-    return conversation
+    tools = [tool for tool in conversation.tools if chosen is None or tool.name in chosen]
+    if conversation.tool_choice == "required" and not tools:
+        fix = "Allow one." if names else "Declare one."
+        raise InvalidRequest(f"tool_choice requires a call, but there are no tools to call. {fix}", "tool_choice")
+    return [] if conversation.tool_choice == "none" else tools

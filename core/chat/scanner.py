@@ -37,6 +37,7 @@ class Scanner:
         self._calls: CallReader | None = None
         if syntax.tools:
             self._calls = CallReader(self._source, syntax.format, syntax.tools, syntax.recover, self._emit)
+        self._late_calls = self._calls if syntax.late_calls else None
         self._deltas: list[Delta] = []
         self._space: list[str] = []
         self._answered = False
@@ -65,23 +66,24 @@ class Scanner:
             yield from self._reasoning()
         elif self._syntax.verbatim:
             yield from self._source.run()
+        calls = self._calls
         while True:
-            yield from self._between(after_marker)
+            yield from self._between(after_marker, calls)
             if not (yield from self._source.peek()):
                 return
             if not (yield from self._answer()):
                 self._deltas += [Text("".join(self._space))] * bool(self._space)
                 return
-            after_marker = True
+            after_marker, calls = True, self._late_calls
 
-    def _between(self, after_marker: bool) -> Step[None]:
+    def _between(self, after_marker: bool, calls: CallReader | None) -> Step[None]:
         """Take whatever stands before answer text."""
         source, layout = self._source, self._syntax.layout
         while True:
             start = source.position
             yield from source.run()
             may_think = not self._answered or bool(layout.answer)
-            if self._calls and (yield from self._calls.read(at_start=not self._answered)):
+            if calls and (yield from calls.read(at_start=not self._answered)):
                 pass
             elif may_think and (yield from source.skip(layout.opening.strip())):
                 yield from self._reasoning()
@@ -114,9 +116,8 @@ class Scanner:
 
     def _answer(self) -> Step[bool]:
         """Pass text on, up to a call or a marker. False when the reply ends first."""
-        source, syntax = self._source, self._syntax
+        source, syntax, calls = self._source, self._syntax, self._late_calls
         framing = () if syntax.verbatim else syntax.layout.framing
-        calls = self._calls if syntax.late_calls else None
         stop = starts_of(*map(lead, framing), *(calls.starts if calls else ()))
         while (yield from source.until(stop, self._say)):
             if (calls and (yield from calls.read())) or (yield from source.skip(*framing)):

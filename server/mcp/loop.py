@@ -17,7 +17,8 @@ from omlx.server.exchange import Accepted, Frame, Frames
 from omlx.server.mcp.routes import toolbox_of
 from omlx.server.mcp.toolbox import MAX_ROUNDS
 from omlx.server.openai.chat import ChatWriter
-from omlx.server.openai.chat_request import ChatRequest, WireMessage, WireTool
+from omlx.server.openai.chat_request import ChatRequest, WireMessage
+from omlx.server.openai.chat_tools import ToolChoice, WireTool
 from omlx.server.wire import caller_of
 
 
@@ -112,7 +113,7 @@ class Loop:
     def _go_on_from(self, messages: list[dict[str, Any]]) -> None:
         changes = {
             "messages": [*self._request.messages, *map(WireMessage.model_validate, messages)],
-            "tool_choice": "auto" if len(self._rounds) < MAX_ROUNDS else "none",
+            "tool_choice": _relaxed(self._request.tool_choice) if len(self._rounds) < MAX_ROUNDS else "none",
             "max_completion_tokens": self._num_tokens_left(),
         }
         self._request = self._request.model_copy(update=changes)
@@ -129,3 +130,10 @@ class Loop:
         reason = self._rounds[-1].reason
         usage = dataclasses.replace(self._rounds[0].usage, **sums)
         return Finished("length" if reason == "tool_calls" else reason, usage)
+
+
+def _relaxed(choice: ToolChoice | str | None) -> ToolChoice | str:
+    """A later round need make no call, but the tools that were barred stay so."""
+    if isinstance(choice, ToolChoice) and choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
+        return choice.model_copy(update={"allowed_tools": allowed.model_copy(update={"mode": "auto"})})
+    return "auto"

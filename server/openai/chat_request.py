@@ -2,25 +2,15 @@
 
 from typing import Annotated, Any, Literal
 
-import orjson
 from pydantic import Field, model_validator
 
-from omlx.core.chat.conversation import Conversation, Message, Thinking, Tool, ToolCall
+from omlx.core.chat.conversation import Conversation, Message, Thinking
 from omlx.core.engine.service import Query
 from omlx.core.errors import InvalidRequest
+from omlx.server.openai.chat_tools import Call, ToolChoice, WireTool
 from omlx.server.openai.common import Generation, Part, ReasoningOptions, pieces_of
 from omlx.server.transcript import Transcript
 from omlx.server.wire import Body, Effort, WireThinking
-
-
-class CalledFunction(Body):
-    name: str
-    arguments: str | dict[str, Any] | None = None
-
-
-class Call(Body):
-    id: str = ""
-    function: CalledFunction
 
 
 class WireMessage(Body):
@@ -30,18 +20,6 @@ class WireMessage(Body):
     reasoning: str | None = None
     tool_calls: list[Call] | None = None
     tool_call_id: str | None = None
-
-
-class Function(Body):
-    name: Annotated[str, Field(min_length=1)]
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class WireTool(Body):
-    type: Literal["function"] = "function"
-    function: Function
 
 
 class JsonSchema(Body):
@@ -76,7 +54,7 @@ class ChatRequest(Generation):
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     tools: list[WireTool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | WireTool | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
     reasoning_effort: Effort | None = None
@@ -98,18 +76,23 @@ class ChatRequest(Generation):
 
     def conversation(self) -> Conversation:
         self.refuse("add_special_tokens", "The chat template writes all that the model needs.")
-        functions = [tool.function for tool in self.tools or ()]
-        choice, options = self.tool_choice, dict(self.chat_template_kwargs or {})
+        options = dict(self.chat_template_kwargs or {})
         return Conversation(
             messages=_messages(self.messages),
-            tools=tuple(Tool(f.name, f.description or "", f.parameters or {}, bool(f.strict)) for f in functions),
-            tool_choice="required" if isinstance(choice, WireTool) else choice or "auto",
-            required_tool=choice.function.name if isinstance(choice, WireTool) else None,
+            tools=tuple(tool.read() for tool in self.tools or ()),
             parallel_tool_calls=self.parallel_tool_calls is not False,
             schema=self._schema(),
             thinking=self._thinking(options.pop("enable_thinking", None)),
             template_options=options,
+            **self._choice(),
         )
+
+    def _choice(self) -> dict[str, Any]:
+        if not isinstance(choice := self.tool_choice, ToolChoice):
+            return {"tool_choice": choice or "auto"}
+        if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
+            return {"tool_choice": allowed.mode, "allowed_tools": tuple(tool.read().name for tool in allowed.tools)}
+        return {"tool_choice": "required", "required_tool": choice.read().name}
 
     def _schema(self) -> dict[str, Any] | None:
         if not (form := self.response_format) or form.type == "text":
@@ -139,13 +122,10 @@ def _messages(messages: list[WireMessage]) -> tuple[Message, ...]:
             raise InvalidRequest(f"{field}: a {message.role} message needs content.", field)
         pieces = pieces_of(message.content, field)
         if message.role == "assistant":
-            calls = (ToolCall(call.id, call.function.name, _arguments(call)) for call in message.tool_calls or ())
+            calls = (
+                call.read(f"messages[{number}].tool_calls[{at}]") for at, call in enumerate(message.tool_calls or ())
+            )
             transcript.reply(pieces, message.reasoning_content or message.reasoning or "", calls)
         else:
             transcript.add(message.role, pieces, message.tool_call_id or "")
     return transcript.messages()
-
-
-def _arguments(call: Call) -> str:
-    arguments = call.function.arguments
-    return arguments if isinstance(arguments, str) else orjson.dumps(arguments or {}).decode()

@@ -6,7 +6,8 @@ from typing import Any
 import orjson
 
 from omlx.server.blocks import Block
-from omlx.server.openai.responses_tools import SEARCH, Declared, RawInput
+from omlx.server.openai.custom import RawInput
+from omlx.server.openai.responses_tools import SEARCH, Declared
 from omlx.server.transcript import seal
 
 # An event's type, less "response.", and its own fields.
@@ -115,23 +116,18 @@ class CustomCall(Call):
 
     def __init__(self, block: Block, key: str, declared: Declared | None) -> None:
         super().__init__(block, key, declared)
-        self._reader = RawInput()
-        self._input: list[str] = []
+        self._input = RawInput()
 
     def fields(self) -> dict[str, Any]:
-        return {"type": "custom_tool_call", **self._names, "input": "".join(self._input)}
+        return {"type": "custom_tool_call", **self._names, "input": "".join(self._input.pieces)}
 
     def write(self, text: str, logprobs: list[dict[str, Any]]) -> Iterator[Step]:
-        yield self._add(self._reader.feed(text))
+        yield "custom_tool_call_input.delta", {"delta": self._input.feed(text)}
 
     def close(self) -> Iterator[Step]:
-        if rest := self._reader.rest():
-            yield self._add(rest)
-        yield "custom_tool_call_input.done", {"input": "".join(self._input)}
-
-    def _add(self, text: str) -> Step:
-        self._input.append(text)
-        return "custom_tool_call_input.delta", {"delta": text}
+        if rest := self._input.rest():
+            yield "custom_tool_call_input.delta", {"delta": rest}
+        yield "custom_tool_call_input.done", {"input": "".join(self._input.pieces)}
 
 
 class SearchCall(Call):

@@ -10,7 +10,7 @@ from omlx.core.chat.conversation import Conversation, Thinking, ToolCall
 from omlx.core.engine.service import Query
 from omlx.core.errors import InvalidRequest
 from omlx.server.openai.common import Part, ReasoningOptions, Sampled, pieces_of
-from omlx.server.openai.responses_tools import SEARCH, Declared, WireTool, declare, flat_name
+from omlx.server.openai.responses_tools import SEARCH, Declared, ToolChoice, WireTool, declare, flat_name
 from omlx.server.transcript import Transcript, introduce, unseal
 from omlx.server.wire import Body, Tagged
 
@@ -47,12 +47,6 @@ class Item(Tagged):
     def _may_be_a_bare_id(cls, data: Any) -> Any:
         is_bare = isinstance(data, dict) and {key for key, value in data.items() if value is not None} == {"id"}
         return data | {"type": "item_reference"} if is_bare else data
-
-
-class ToolChoice(Body):
-    type: Literal["function", "custom"]
-    name: str
-    namespace: str | None = None
 
 
 class Format(Tagged):
@@ -97,19 +91,26 @@ class ResponsesRequest(Sampled):
         reader = _Reader(declare(tools, "tools", None if can_load else False), self.instructions)
         for number, item in enumerate([*earlier, *items], start=-len(earlier)):
             reader.read(item, f"input[{number}]" if number >= 0 else "previous_response_id")
-        choice, form = self.tool_choice, self.text.format if self.text else None
+        form = self.text.format if self.text else None
         conversation = Conversation(
             messages=reader.transcript.messages(),
             tools=tuple(declared.tool for declared in reader.tools.values()),
-            tool_choice="required" if isinstance(choice, ToolChoice) else choice or "auto",
-            required_tool=flat_name(choice.namespace, choice.name) if isinstance(choice, ToolChoice) else None,
             parallel_tool_calls=self.parallel_tool_calls is not False,
             schema=form.schema_ if form and form.type != "text" else None,
             thinking=Thinking(effort=self.reasoning.effort if self.reasoning else None),
+            **self._choice(reader.tools),
         )
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         sampling = self.sampling((self.top_logprobs or 0) if wants_logprobs else None)
         return Query(self.model or "", conversation, self.max_output_tokens, sampling), reader.tools
+
+    def _choice(self, tools: dict[str, Declared]) -> dict[str, Any]:
+        if not isinstance(choice := self.tool_choice, ToolChoice):
+            return {"tool_choice": choice or "auto"}
+        if choice.type != "allowed_tools":
+            return {"tool_choice": "required", "required_tool": flat_name(choice.namespace, choice.name)}
+        allowed = tuple(name for mention in choice.tools for name in mention.names(tools))
+        return {"tool_choice": choice.mode, "allowed_tools": allowed}
 
 
 class _Reader:

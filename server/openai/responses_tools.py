@@ -1,27 +1,19 @@
 """The tools of Responses. The model sees each as a plain function, and its calls are turned back."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-import orjson
 from pydantic import Field
 
 from omlx.core.chat.conversation import Tool
 from omlx.core.errors import InvalidRequest
-from omlx.server.wire import Body, Tagged
+from omlx.server.openai.custom import Grammar, as_custom
+from omlx.server.wire import Tagged
 
 SEARCH = "tool_search"
 # Tools that OpenAI's servers run. No client waits for a call to one, so they are hints.
 _SERVER_RUN = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp", "clock", "programmatic")
-_RAW_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-
-
-class Grammar(Body):
-    type: str = "text"
-    syntax: str = ""
-    definition: str = ""
 
 
 class WireTool(Tagged):
@@ -52,6 +44,31 @@ class Declared:
     namespace: str | None = None
 
 
+class Mention(Tagged):
+    """A tool, or a namespace of them, as `tool_choice` names it."""
+
+    needs: ClassVar = dict.fromkeys(("function", "custom", "namespace"), ("name",))
+
+    type: str
+    name: str = ""
+    namespace: str | None = None
+
+    def names(self, tools: Mapping[str, Declared]) -> list[str]:
+        """What the model calls them."""
+        if self.type.startswith(_SERVER_RUN) or (self.type == SEARCH and SEARCH not in tools):
+            return []
+        members = [name for name, each in tools.items() if self.type == "namespace" and each.namespace == self.name]
+        return members or [flat_name(self.namespace, self.name or self.type)]
+
+
+class ToolChoice(Mention):
+    needs: ClassVar = {**Mention.needs, "allowed_tools": ("mode", "tools")}
+
+    type: Literal["function", "custom", "allowed_tools"]
+    mode: Literal["auto", "required"] = "required"
+    tools: list[Mention] = Field(default=[])
+
+
 def flat_name(namespace: str | None, name: str) -> str:
     """Several formats give a dot in a name a meaning of its own."""
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
@@ -74,40 +91,6 @@ def declare(
 
 def _declared(wire: WireTool, within: WireTool | None, deferred: bool) -> Declared:
     name, namespace = wire.name or wire.type, within.name if within else None
-    about = [within.description if within else None, wire.description]
-    if wire.format and wire.format.definition:
-        about.append(f"The input must follow this {wire.format.syntax} grammar:\n{wire.format.definition}")
-    parameters = _RAW_INPUT if wire.type == "custom" else wire.parameters or {}
-    tool = Tool(flat_name(namespace, name), "\n".join(filter(None, about)), parameters, bool(wire.strict), deferred)
-    return Declared(tool, wire.type, name, namespace)
-
-
-class RawInput:
-    """Takes a custom tool's input out of the arguments that the model writes, as they stream."""
-
-    _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
-    # Whole characters of a JSON string. Half a surrogate pair waits for the other.
-    _CHARACTERS = re.compile(r'(?:[^"\\\x00-\x1f]|\\[^u]|\\u(?![dD][89abAB])\w{4}|\\u\w{4}\\u\w{4})*+')
-
-    def __init__(self) -> None:
-        self._held = ""
-        self._is_open = False
-
-    def feed(self, arguments: str) -> str:
-        self._held += arguments
-        if not self._is_open and (opening := self._OPENING.match(self._held)):
-            self._held, self._is_open = self._held[opening.end() :], True
-        if not (self._is_open and (whole := self._CHARACTERS.match(self._held))):
-            return ""
-        self._held = self._held[whole.end() :]
-        return str(orjson.loads(f'"{whole[0]}"'))
-
-    def rest(self) -> str:
-        """If the model gave the input another name, its one argument, or failing that, all that it wrote."""
-        if self._is_open:
-            return ""
-        try:
-            (value,) = orjson.loads(self._held).values()
-        except ValueError:
-            return self._held
-        return value if isinstance(value, str) else self._held
+    about = "\n".join(filter(None, (within.description if within else None, wire.description)))
+    tool = Tool(flat_name(namespace, name), about, wire.parameters or {}, bool(wire.strict), deferred)
+    return Declared(as_custom(tool, wire.format) if wire.type == "custom" else tool, wire.type, name, namespace)

@@ -219,6 +219,26 @@ def test_constrained_calls_are_taken_in_either_spelling(name, before, choice, wh
     assert refuses(reply_to(chat, **options), before + prose) == bool(choice)
 
 
+@pytest.mark.parametrize("mode", ["auto", "required"])
+@pytest.mark.parametrize("format", FORMATS)
+def test_no_tool_but_an_allowed_one_is_called(format, mode):
+    chat, row = chat_model(CHATML, (), format), FORMATS[format]
+    options = {"tools": (READ, tool("ls")), "allowed_tools": ("read",), "tool_choice": mode}
+    calls = [("read", {"path": "a"})] * 2
+    assert collected(play(reply_to(chat, **options), spelled(row.write(calls))))[2] == calls
+    assert refuses(reply_to(chat, **options), "No need.") == (mode == "required")
+    for head in (row.head, *row.other_heads):
+        text = replace(row, head=head.replace("$type", "json")).write([("ls", {})])
+        if not refuses(reply_to(chat, **options), text):
+            assert play(reply_to(chat, **options), spelled(text)) == [Text(text)]
+
+
+def test_what_follows_an_answer_that_no_grammar_held_is_no_call():
+    reply = reply_to(chat_model(*MODELS["harmony"]), tools=(replace(READ, strict=True),))
+    text = "<|channel|>final<|message|>Hi<|end|><|start|>assistant" + FORMATS["harmony"].write([("read", {"n": 1})])
+    assert (collected(play(reply, spelled(text)))[2], reply.finish_reason) == ([], "stop")
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_whatever_a_grammar_allows_is_read_as_a_valid_call(format):
     parameters = {

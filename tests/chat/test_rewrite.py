@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from omlx.core.chat.conversation import Conversation, Message, ToolCall
@@ -110,7 +110,7 @@ def trimmed(text, limit):
     return prompt.text.partition("<tool_response>\n")[2].rpartition("\n</tool_response>")[0]
 
 
-@settings(deadline=None, max_examples=60)
+@settings(derandomize=True, max_examples=60, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.text("a é語🙂\n", min_size=60, max_size=400), st.integers(100, 200))
 def test_trimming_keeps_a_head_and_a_tail_within_the_limit_and_counts_the_rest(text, limit):
     result = trimmed(text, limit)

@@ -72,6 +72,15 @@ def test_a_string_may_hold_what_looks_like_another_argument(format):
         assert read(row.write(calls), syntax(format, tools)) == ("", "", calls)
 
 
+@pytest.mark.parametrize("format", ["qwen_xml", "glm", "minimax_m2"])
+def test_a_string_that_holds_the_next_arguments_tag_is_the_same_text_as_two_arguments(format):
+    row, tools = FORMATS[format], {"write": Schema.of(tool("write", path="string", text="string").parameters)}
+    joint = row.codec.around("path", "string")[1] + row.codec.separator + row.codec.around("text", "string")[0]
+    two = [("write", {"path": "a", "text": "b"})]
+    assert row.write([("write", {"path": f"a{joint}b"})]) == row.write(two)
+    assert read(row.write(two), syntax(format, tools))[2] == two
+
+
 @pytest.mark.parametrize("gap", ["\n", ""])
 @pytest.mark.parametrize("format", ["qwen_xml", "glm", "minimax_m2"])
 def test_an_undeclared_argument_is_not_joined_to_the_string_before_it(format, gap):

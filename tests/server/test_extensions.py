@@ -5,6 +5,7 @@ import json
 import pytest
 
 from omlx.core.chat.vocabulary import Vocabulary
+from omlx.core.engine.speculation import Pacer
 from support.protocols import CHAT, MESSAGES, RESPONSES, function
 
 READ = function("read", path="string")
@@ -125,7 +126,9 @@ def test_a_finished_grammar_ends_the_reply_all_the_same(served, longer):
 
 
 @OPENAI
-def test_usage_gives_the_share_of_guesses_that_were_kept(served, protocol, submitted):
+def test_usage_gives_the_share_of_guesses_that_were_kept(served, protocol, submitted, monkeypatch):
+    # Left to itself, the pacer stops the guessing on a machine where it happens not to pay.
+    monkeypatch.setattr(Pacer, "allows", property(lambda self: len(self._plain) >= 2))
     body = protocol.body("plain", "Hello there. " * 3, max_tokens=200) | {"temperature": 0}
     usage, request = protocol.ask(served, body | {"extra_body": {"ignore_eos": True}}).raw.usage, submitted[0]
     assert 0 < usage.acceptance_rate == round(request.num_accepted / request.num_drafted, 4)

@@ -67,7 +67,7 @@ def test_any_bind_but_loopback_needs_a_key(host):
 
 def test_serve_checks_before_it_binds():
     # No interface has this address, so to try it would fail in other words.
-    done = omlx("serve", "--host", "192.0.2.1")
+    done = omlx("serve", "--host", "192.0.2.1", "--port", "0")
     assert done.returncode == 1 and "needs a key" in done.stderr
 
 

@@ -27,9 +27,14 @@ CALL = {"id": "c", "function": {"name": "read", "arguments": '{"path": "a"}'}}
 TALK = CHAT.body("thinker", [CHAT.text("Hi")], [READ], force="read", max_tokens=2, effort="low") | SAMPLING
 TALK |= {"stop": ["x"], "n": 1, "logprobs": True, "top_logprobs": 1, "chat_template_kwargs": {"a": 1}}
 TALK["messages"] += [{"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "tool_call_id": "c", "content": "x"}]
+CUSTOM = {"type": "custom", "custom": {"name": "c", "format": {"type": "grammar", "grammar": {"definition": "x"}}}}
+TALK["tools"] += [CUSTOM]
+TALK["messages"][1]["tool_calls"] += [{"id": "d", "type": "custom", "custom": {"name": "c", "input": "x"}}]
+ALLOWING = TALK | {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [CUSTOM]}}}
 
 RESPONSE = RESPONSES.body("thinker", [RESPONSES.text("Hi")], [READ], SCHEMA, max_tokens=2) | SAMPLING
 RESPONSE["tools"] += [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "c", "format": {}}]}]
+RESPONSE["tool_choice"] = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "namespace", "name": "n"}]}
 RESPONSE["input"] += [
     {"type": "reasoning", "summary": [{"type": "summary_text", "text": "x"}], "encrypted_content": "omlx1.eA=="},
     {"type": "function_call", "call_id": "c", **CALL["function"]},
@@ -47,7 +52,7 @@ MESSAGE["messages"] += [
 ]
 
 GOOD = {
-    CHAT.path: TALK,
+    CHAT.path: ALLOWING,
     RESPONSES.path: RESPONSE,
     MESSAGES.path: MESSAGE,
     "/v1/messages/count_tokens": MESSAGE,

@@ -4,11 +4,11 @@ import json
 
 import openai
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from omlx.server.openai import responses_store
-from omlx.server.openai.responses_tools import RawInput
+from omlx.server.openai.custom import RawInput
 from support.protocols import RESPONSES, function
 
 READ = function("read", path="string")
@@ -37,7 +37,7 @@ def test_a_custom_tool_streams_its_raw_input_and_takes_it_back(served, stream, p
     assert all(words in text for words in ("Works on files.", "start: /.+/", "Applied."))
 
 
-@settings(derandomize=True, max_examples=60, database=None)
+@settings(derandomize=True, max_examples=60, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.text(), st.booleans(), st.integers(1, 9), st.sampled_from(["input", "patch"]))
 def test_raw_input_is_the_same_however_it_is_split(text, ascii, size, key):
     arguments, reader = json.dumps({key: text}, ensure_ascii=ascii), RawInput()
