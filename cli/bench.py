@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from omlx.cli.engine import warn_if_slow
-from omlx.cli.fetch import ensure_chat_model, ensure_draft
+from omlx.cli.fetch import chat_models, ensure_chat_model, ensure_draft
 from omlx.cli.options import ENGINE_SETTINGS, Parsed, current_choices, given_flags, json_option, with_settings
 from omlx.cli.output import note, print_json
 from omlx.core.errors import OmlxError
-from omlx.core.models.find import discover
-from omlx.core.settings import Settings, secret
+from omlx.core.parsers import secret
+from omlx.core.settings import Settings
 from omlx.core.units import format_size
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ def _own(model: str | None, speculation: bool | None, settings: Settings, stack:
 
 
 def _smallest_model(settings: Settings) -> str:
-    if not (usable := [info for info in discover(settings.model_dir) if info.kind == "chat" and not info.problem]):
+    if not (usable := chat_models(settings)):
         raise OmlxError("There is no chat model on disk. Name one to download, as in `omlx bench smollm`.")
     return min(usable, key=lambda info: info.weight_bytes).name
 

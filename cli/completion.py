@@ -11,7 +11,7 @@ from click.shell_completion import CompletionItem
 from omlx.cli import conversations
 from omlx.cli.output import write
 from omlx.cli.survey import OF_A_MODEL, survey
-from omlx.core import model_settings, settings
+from omlx.core import model_settings, parsers
 from omlx.core.errors import OmlxError
 from omlx.core.models import catalogue, places
 from omlx.core.settings import DECLARATIONS
@@ -67,7 +67,7 @@ def _completer(command: click.Command, parameter: click.Parameter) -> Completer 
         return lambda ctx, typed: _starting(typed, (file.stem for file in conversations.files()))
     if name == "setting_values":
         return lambda ctx, typed: _values(str(ctx.params["setting"]).replace("-", "_"), ctx, typed)
-    if name in DECLARATIONS and DECLARATIONS[name].parse is not settings.switch:
+    if name in DECLARATIONS and DECLARATIONS[name].parse is not parsers.switch:
         return lambda ctx, typed: _values(name, ctx, typed)
     return None
 
@@ -79,9 +79,9 @@ def _values(name: str, ctx: click.Context, typed: str) -> list[CompletionItem]:
         return _models(ctx, typed)
     if declaration.metavar in ("DIR", "FILE"):
         return [CompletionItem(typed, declaration.metavar.lower())]
-    if isinstance(declaration.parse, settings.OneOf):
+    if isinstance(declaration.parse, parsers.OneOf):
         return _starting(typed, declaration.parse.choices)
-    return _starting(typed, ("true", "false") if declaration.parse is settings.switch else ())
+    return _starting(typed, ("true", "false") if declaration.parse is parsers.switch else ())
 
 
 def _models(ctx: click.Context, typed: str) -> list[CompletionItem]:

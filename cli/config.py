@@ -14,7 +14,7 @@ import click
 from omlx.cli.options import json_option
 from omlx.cli.output import note, print_json, print_table, write
 from omlx.cli.survey import OF_A_MODEL, Survey, survey
-from omlx.core import model_settings, paths, settings
+from omlx.core import model_settings, parsers, paths, settings
 from omlx.core.errors import OmlxError
 from omlx.core.models import places
 from omlx.core.models.find import find, looks_like_path
@@ -175,7 +175,7 @@ def _heading(model: str) -> str:
 def _value(name: str, texts: tuple[str, ...]) -> Any:
     """What to write: numbers and switches as TOML's own, and the rest as it was typed."""
     declaration = DECLARATIONS[name]
-    if not texts and declaration.parse is settings.secret:
+    if not texts and declaration.parse is parsers.secret:
         texts = (click.prompt("Key", hide_input=True, err=True),)
     if not texts or not all(texts) or (len(texts) > 1 and not declaration.repeated):
         raise click.UsageError(f"Give {'values' if declaration.repeated else 'one value'} for {name}, or use `unset`.")

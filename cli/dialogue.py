@@ -14,7 +14,7 @@ from omlx.cli.output import note
 from omlx.core import paths
 from omlx.core.errors import OmlxError
 from omlx.core.models.info import ModelInfo
-from omlx.core.settings import switch
+from omlx.core.parsers import switch
 
 if TYPE_CHECKING:
     from omlx.cli.tools import Tools

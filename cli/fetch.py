@@ -6,7 +6,7 @@ from omlx.core import model_settings
 from omlx.core.errors import ModelNotFound, OmlxError
 from omlx.core.models import catalogue, places
 from omlx.core.models.architectures import Kind
-from omlx.core.models.find import BrokenModel, find, looks_like_path
+from omlx.core.models.find import BrokenModel, discover, find, looks_like_path
 from omlx.core.models.info import ModelInfo
 from omlx.core.settings import Settings
 
@@ -42,6 +42,11 @@ def ensure_chat_model(name: str, settings: Settings) -> ModelInfo:
     if (info := ensure_model(name, settings)).kind != "chat":
         raise OmlxError(f"{info.name} is not a chat model. `omlx ls` shows each model's kind.")
     return info
+
+
+def chat_models(settings: Settings) -> list[ModelInfo]:
+    """The usable ones on disk."""
+    return [info for info in discover(settings.model_dir) if info.kind == "chat" and not info.problem]
 
 
 def ensure_draft(settings: Settings) -> None:

@@ -15,13 +15,12 @@ import psutil
 
 from omlx.cli.agents import AGENTS, Setup, Target
 from omlx.cli.engine import warn_if_slow
-from omlx.cli.fetch import ensure_model, find_model
+from omlx.cli.fetch import chat_models, ensure_model, find_model
 from omlx.cli.options import ENGINE_SETTINGS, current_choices, with_settings
 from omlx.cli.output import note, write
 from omlx.cli.show import measure
 from omlx.core import model_settings, paths
 from omlx.core.errors import OmlxError
-from omlx.core.models.find import discover
 from omlx.core.models.info import ModelInfo
 from omlx.core.settings import Settings
 from omlx.server import background
@@ -100,7 +99,7 @@ def _on_disk(model: str | None, settings: Settings, may_download: bool) -> Model
 
 
 def _only_chat_model(settings: Settings) -> ModelInfo:
-    found = [info for info in discover(settings.model_dir) if info.kind == "chat" and not info.problem]
+    found = chat_models(settings)
     if len(found) == 1:
         return found[0]
     names = f"one of {', '.join(info.name for info in found)}" if found else "none is on disk, but qwen is a good start"

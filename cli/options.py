@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from omlx.core import settings
+from omlx.core import parsers, settings
 from omlx.core.errors import OmlxError
 from omlx.core.settings import DECLARATIONS, Choice
 
@@ -71,15 +71,15 @@ def given_flags() -> list[str]:
     flags = []
     for name, choice in current_choices().items():
         parse = DECLARATIONS[name].parse
-        if choice.source == settings.flag(name) and parse is not settings.secret:
+        if choice.source == settings.flag(name) and parse is not parsers.secret:
             texts = settings.absolute_texts(name, choice)
-            flags += [choice.source] if parse is settings.switch else [f"{choice.source}={text}" for text in texts]
+            flags += [choice.source] if parse is parsers.switch else [f"{choice.source}={text}" for text in texts]
     return flags
 
 
 def _flag(name: str) -> Callable[[F], F]:
     declaration = DECLARATIONS[name]
-    if declaration.parse is settings.switch:
+    if declaration.parse is parsers.switch:
         return click.option(settings.flag(name), is_flag=True, help=declaration.help)
     kind = Parsed(declaration.parse, keep_text=True)
     return click.option(

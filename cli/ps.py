@@ -10,7 +10,7 @@ import click
 from omlx.cli.options import Parsed, json_option
 from omlx.cli.output import note, print_facts, print_json, print_table
 from omlx.core.errors import OmlxError
-from omlx.core.settings import secret
+from omlx.core.parsers import secret
 from omlx.core.units import format_size
 from omlx.server import address
 from omlx.server.client import Client, Unreachable

@@ -10,7 +10,8 @@ from omlx.cli.options import SERVER_SETTINGS, current_choices, given_flags, json
 from omlx.cli.output import note, print_facts, print_json
 from omlx.core.errors import OmlxError
 from omlx.core.models import places
-from omlx.core.settings import DECLARATIONS, Settings, absolute_texts, pattern, variable
+from omlx.core.parsers import pattern
+from omlx.core.settings import DECLARATIONS, Settings, absolute_texts, variable
 
 # A service starts with none of the shell's variables. These say where its files are.
 _FOLDERS = ("OMLX_HOME", "HF_HOME", "HF_HUB_CACHE", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "XDG_STATE_HOME")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any
 
-from omlx.core import model_settings, settings
+from omlx.core import model_settings, parsers, settings
 from omlx.core.errors import OmlxError
 from omlx.core.settings import Choice, Settings
 
@@ -34,9 +34,9 @@ class Survey:
         if name not in self.chosen:
             values = default if declaration.repeated else () if default is None else (default,)
             return [_spelt(value, declaration.metavar) for value in values]
-        if declaration.parse is settings.secret:
+        if declaration.parse is parsers.secret:
             return [MASK]
-        return [text.lower() if declaration.parse is settings.switch else text for text in self.chosen[name].texts]
+        return [text.lower() if declaration.parse is parsers.switch else text for text in self.chosen[name].texts]
 
 
 def survey() -> Survey:

@@ -12,7 +12,8 @@ from typing import Any
 from omlx.core import paths, settings
 from omlx.core.errors import OmlxError
 from omlx.core.models.find import looks_like_path
-from omlx.core.settings import Choice, integer, switch, timeout
+from omlx.core.parsers import integer, switch, timeout
+from omlx.core.settings import Choice
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,6 @@ import dataclasses
 import difflib
 import math
 import os
-import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,7 +12,22 @@ from typing import Any, TypeVar
 
 from omlx.core import paths
 from omlx.core.errors import OmlxError
-from omlx.core.units import Size, parse_duration, parse_size
+from omlx.core.parsers import (
+    OneOf,
+    duration_or_forever,
+    host_name,
+    integer,
+    model_name,
+    origin,
+    path,
+    pattern,
+    positive,
+    secret,
+    size_or_auto,
+    switch,
+    timeout,
+)
+from omlx.core.units import Size
 
 CONFIG_VERSION = 1
 
@@ -33,95 +47,6 @@ class Declaration:
 def setting(default: T, parse: Callable[[str], Any], metavar: str, help: str) -> T:
     declaration = Declaration(parse, metavar, help, repeated=isinstance(default, tuple))
     return dataclasses.field(default=default, repr=parse is not secret, metadata={"declaration": declaration})
-
-
-def switch(text: str) -> bool:
-    return one_of("true", "false", "1", "0", "yes", "no", "on", "off")(text) in ("true", "1", "yes", "on")
-
-
-@dataclass(frozen=True)
-class OneOf:
-    choices: tuple[str, ...]
-
-    def __call__(self, text: str) -> str:
-        if text.lower() not in self.choices:
-            raise OmlxError(f"{text!r} is not one of {', '.join(self.choices)}.")
-        return text.lower()
-
-
-def one_of(*choices: str) -> OneOf:
-    return OneOf(choices)
-
-
-def integer(low: int, high: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isascii() and text.isdigit() and low <= int(text) <= high):
-            raise OmlxError(f"{text!r} is not a whole number from {low} to {high}.")
-        return int(text)
-
-    return parse
-
-
-def positive(text: str) -> float:
-    if not (re.fullmatch(r"[0-9]{0,9}\.?[0-9]+", text) and float(text) > 0):
-        raise OmlxError(f"{text!r} is not a number above zero, like 24 or 1.5.")
-    return float(text)
-
-
-def path(text: str) -> Path:
-    if "\0" in text:
-        raise OmlxError(f"{text!r} is not a path, since it holds a zero byte.")
-    try:
-        return Path(text).expanduser().absolute()
-    except RuntimeError:
-        raise OmlxError(f"{text!r} starts in the home of a user who does not exist. Yours is ~/{text[1:]}.") from None
-
-
-def pattern(text: str) -> str:
-    try:
-        matches_all = re.search(text, "")
-    except (re.error, RecursionError, OverflowError) as error:
-        raise OmlxError(f"{text!r} is not a regular expression: {error}. Write a literal ( or [ with a \\.") from None
-    if matches_all:
-        raise OmlxError(f"{text!r} matches even an empty line. Name the text that changes, as in '^Current time:'.")
-    return text
-
-
-def model_name(text: str) -> Path | str:
-    return path(text) if text.startswith(("/", ".", "~")) or Path(text, "config.json").exists() else text
-
-
-def secret(text: str) -> str:
-    """A setting that is read by this is never shown, not even in an error."""
-    if not re.fullmatch(r"[!-~]+", text):
-        raise OmlxError("A key is one word of printable ASCII. `openssl rand -hex 24` makes a good one.")
-    return text
-
-
-def host_name(text: str) -> str:
-    if not re.fullmatch(r"\*|[\w.-]+|[0-9a-fA-F.]*(:[0-9a-fA-F.]*){2,}", text):
-        raise OmlxError(f"{text!r} is not a host name. Give it with no scheme or port, like studio.local.")
-    return text.lower()
-
-
-def origin(text: str) -> str:
-    if not re.fullmatch(r"\*|[\w+.-]+://[^/\s*]+/?", text):
-        raise OmlxError(f"{text!r} is not an origin, like http://localhost:3000.")
-    return text.lower().removesuffix("/")
-
-
-def size_or_auto(text: str) -> Size | None:
-    return None if text.lower() == "auto" else parse_size(text)
-
-
-def duration_or_forever(text: str) -> float:
-    return math.inf if text.lower() in ("forever", "-1") else parse_duration(text)
-
-
-def timeout(text: str) -> float:
-    if not (seconds := duration_or_forever(text)):
-        raise OmlxError(f"{text!r} would unload a model as soon as it is loaded. Give a time, like 10m, or 'forever'.")
-    return seconds
 
 
 @dataclass(frozen=True)
@@ -148,7 +73,7 @@ class Settings:
     max_concurrent_requests: int = setting(8, integer(1, 1024), "N", "Requests that run at once.")
     memory_guard: str = setting(
         "balanced",
-        one_of("safe", "balanced", "aggressive", "off"),
+        OneOf("safe", "balanced", "aggressive", "off"),
         "TIER",
         "How much RAM to leave free: safe, balanced, aggressive or off.",
     )
@@ -156,7 +81,7 @@ class Settings:
         None, positive, "N", "A fixed memory ceiling in GB, in place of the tier's."
     )
     idle_timeout: float = setting(math.inf, timeout, "TIME", "Unload a model that has had no request for this long.")
-    kv_bits: str | None = setting(None, one_of("8", "4"), "BITS", "Quantise plain KV to 8 or 4 bits, to save memory.")
+    kv_bits: str | None = setting(None, OneOf("8", "4"), "BITS", "Quantise plain KV to 8 or 4 bits, to save memory.")
     draft_model: Path | str | None = setting(
         None, model_name, "MODEL", "A small model with the same tokenizer, which guesses tokens ahead."
     )
@@ -175,9 +100,7 @@ class Settings:
     )
     mcp_config: Path | None = setting(None, path, "FILE", "Offer the tools of the MCP servers in this file.")
     no_store: bool = setting(False, switch, "", "Store neither the conversation nor what is typed in a chat.")
-    log_level: str = setting(
-        "info", one_of("trace", "debug", "info", "warning", "error"), "LEVEL", "Detail of the log."
-    )
+    log_level: str = setting("info", OneOf("trace", "debug", "info", "warning", "error"), "LEVEL", "Detail of the log.")
 
     @property
     def cache_dir(self) -> Path:

@@ -11,7 +11,7 @@ from textual.widgets import Static
 
 from omlx.tui import words
 from omlx.tui.draw import BLUE, CYAN, GREEN, MAGENTA, RED, YELLOW, Line, bar, content, dim, fit, text, title
-from omlx.tui.source import Row
+from omlx.tui.source import Row, prompt_shares
 from omlx.tui.tables import PHASE_STYLES, clock
 
 T = TypeVar("T")
@@ -107,12 +107,8 @@ def _wait(request: Row) -> list[Line]:
 
 
 def _prompt(request: Row) -> list[Line]:
-    total, computed = request["prompt_tokens"], max(0, request["ready_tokens"] - request["cached_tokens"])
-    parts = (
-        ("RAM", request["ram_tokens"], CYAN),
-        ("SSD", request["ssd_tokens"], MAGENTA),
-        ("computed", computed, YELLOW),
-    )
+    total = request["prompt_tokens"]
+    parts = zip(("RAM", "SSD", "computed"), prompt_shares(request), (CYAN, MAGENTA, YELLOW), strict=True)
     rows = [_share(name, f"{count:,}", count, total, colour) for name, count, colour in parts]
     return [text(), title("Prompt", words.counted(total, "token")), *rows]
 

@@ -29,7 +29,7 @@ from omlx.tui.draw import (
     title,
     width_of,
 )
-from omlx.tui.source import Rate, Row, Trends
+from omlx.tui.source import Rate, Row, Trends, prompt_shares
 
 _LEGEND_WIDTH = 19
 # Wider than this, a panel has room for the longer captions.
@@ -110,10 +110,7 @@ class Cache(Panel):
         totals = [cache["ram_tokens"], cache["ssd_tokens"], cache["computed_tokens"]]
         rates = [f"{total / sum(totals):.0%}" if sum(totals) else "-" for total in totals]
         legend = dict(zip(("RAM", "SSD", "computed"), rates, strict=True))
-        prompts = [
-            (request["ram_tokens"], request["ssd_tokens"], max(0, request["ready_tokens"] - request["cached_tokens"]))
-            for request in trends.status["recent"][-max(1, width - _LEGEND_WIDTH) :]
-        ]
+        prompts = list(map(prompt_shares, trends.status["recent"][-max(1, width - _LEGEND_WIDTH) :]))
         # A full cache is a healthy one, so these never turn red.
         gauges = [_gauge("RAM", cache["ram_bytes"], cache["ram_cap"], width, CYAN)] if height > 4 else []
         gauges.append(_gauge("disk", cache["disk_bytes"], cache["disk_cap"], width, MAGENTA))

@@ -1,10 +1,11 @@
 """Reads the engine's status, and keeps the short history that the charts draw. No Textual."""
 
 from collections import deque
+from http import HTTPStatus
 from typing import Any
 
 from omlx.core.errors import OmlxError
-from omlx.server.client import Client
+from omlx.server.client import Client, Refused
 
 Status = dict[str, Any]
 Row = dict[str, Any]
@@ -17,9 +18,9 @@ _SECTIONS = {"pid", "device", "decoding", "ranks", "memory", "models", "batch", 
 def read_status(client: Client) -> Status:
     try:
         status = client.get("/omlx/status")
-    except OmlxError as error:
+    except Refused as error:
         # The server's own advice is about headers.
-        if "API key" in str(error):
+        if error.status == HTTPStatus.UNAUTHORIZED:
             raise OmlxError("The server's API key is missing or wrong. Pass --api-key, or set OMLX_API_KEY.") from error
         raise
     if not (isinstance(status, dict) and status.keys() >= _SECTIONS):
@@ -31,6 +32,11 @@ def memory_shares(status: Status) -> tuple[int, int, int]:
     """Weights, live KV and cache. What waits for the disk counts as cache."""
     memory = status["memory"]
     return memory["weights"], memory["live_kv"], memory["ram_cache"] + memory["write_queue"]
+
+
+def prompt_shares(request: Row) -> tuple[int, int, int]:
+    """The tokens that came from RAM, those from SSD, and those computed so far."""
+    return request["ram_tokens"], request["ssd_tokens"], max(0, request["ready_tokens"] - request["cached_tokens"])
 
 
 def requests_of(status: Status) -> list[Row]:

@@ -51,10 +51,6 @@ class Timing:
             return None
         return (self.prompt_tokens - (self.cached_tokens or 0)) / self.time_to_first_token
 
-    @property
-    def decode_tokens_per_second(self) -> float | None:
-        return decode_rate([self])
-
 
 def decode_rate(timings: list[Timing]) -> float | None:
     """Of requests that ran together, from the first token of any to the last. None if nothing was streamed."""

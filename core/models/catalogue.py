@@ -8,29 +8,28 @@ from omlx.core.units import GB
 
 @dataclass(frozen=True)
 class Entry:
-    """Sizes are approximate. `min_memory` leaves room for an agent's context and for the user's other programs."""
+    """`min_memory` leaves room for an agent's context and for the user's other programs."""
 
     hub_id: str
-    weight_bytes: int
     num_active_parameters: int
     min_memory: int = 0
 
 
-def _entry(hub_id: str, weight_gb: float, active_billions: float, min_memory_gb: int = 0) -> Entry:
-    return Entry(hub_id, int(weight_gb * GB), int(active_billions * 1e9), min_memory_gb * GB)
+def _entry(hub_id: str, active_billions: float, min_memory_gb: int = 0) -> Entry:
+    return Entry(hub_id, int(active_billions * 1e9), min_memory_gb * GB)
 
 
 # Largest first. Linux reports a little less than the RAM installed, so each threshold lies under a round size.
 CATALOGUE = {
     "qwen": (
-        _entry("mlx-community/Qwen3.6-35B-A3B-4bit", 19.0, 3, min_memory_gb=44),
-        _entry("mlx-community/Qwen3.5-9B-4bit", 5.6, 9, min_memory_gb=22),
-        _entry("mlx-community/Qwen3.5-4B-MLX-4bit", 2.9, 4),
+        _entry("mlx-community/Qwen3.6-35B-A3B-4bit", 3, min_memory_gb=44),
+        _entry("mlx-community/Qwen3.5-9B-4bit", 9, min_memory_gb=22),
+        _entry("mlx-community/Qwen3.5-4B-MLX-4bit", 4),
     ),
-    "llama": (_entry("mlx-community/Llama-3.2-3B-Instruct-4bit", 1.7, 3.2),),
-    "gemma": (_entry("mlx-community/gemma-4-e4b-it-4bit", 4.9, 4.5),),
-    "gpt-oss": (_entry("mlx-community/gpt-oss-20b-MXFP4-Q8", 11.3, 3.6),),
-    "smollm": (_entry("HuggingFaceTB/SmolLM2-135M-Instruct", 0.25, 0.135),),
+    "llama": (_entry("mlx-community/Llama-3.2-3B-Instruct-4bit", 3.2),),
+    "gemma": (_entry("mlx-community/gemma-4-e4b-it-4bit", 4.5),),
+    "gpt-oss": (_entry("mlx-community/gpt-oss-20b-MXFP4-Q8", 3.6),),
+    "smollm": (_entry("HuggingFaceTB/SmolLM2-135M-Instruct", 0.135),),
 }
 
 

@@ -76,8 +76,7 @@ def load_encoder(info: ModelInfo) -> Encoder:
         model = _build(info)
         mx.eval(model.parameters())
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        summary = gist(error)
-        raise unusable(info, f"its weights do not match its config ({summary})") from error
+        raise unusable(info, f"its weights do not match its config ({gist(error)})") from error
     return Encoder(model)
 
 

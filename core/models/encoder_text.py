@@ -40,8 +40,8 @@ class Tokens:
 class EncoderText:
     """Safe to share between threads. An input over `max_length` is refused, unless `truncate` cuts its end."""
 
-    def __init__(self, info: ModelInfo, tokenizer: Any, max_length: int, lower_case: bool) -> None:
-        self.max_length = max_length
+    def __init__(self, info: ModelInfo, tokenizer: Any, lower_case: bool) -> None:
+        self.max_length = info.context_length
         self._info, self._tokenizer, self._lower_case = info, tokenizer, lower_case
         self._prompt = default_prompt(info)
         self._frame: tuple[list[int], list[int]] | None = None
@@ -113,20 +113,18 @@ class EncoderText:
 
 def load_encoder_text(info: ModelInfo) -> EncoderText:
     tokenizer = load_tokenizer(info)
-    backend = tokenizer.backend_tokenizer
-    backend.no_truncation()  # tokenizer.json often has both switched on.
-    backend.no_padding()
-    declared = files.read_object(info.path / "sentence_bert_config.json")
-    length = declared.get("max_seq_length")
-    length = length if isinstance(length, int) and length > 0 else tokenizer.model_max_length
-    return EncoderText(info, backend, int(min(length, info.context_length)), declared.get("do_lower_case") is True)
+    tokenizer.no_truncation()  # tokenizer.json often has both switched on.
+    tokenizer.no_padding()
+    lower_case = files.read_object(info.path / "sentence_bert_config.json").get("do_lower_case") is True
+    return EncoderText(info, tokenizer, lower_case)
 
 
 def load_tokenizer(info: ModelInfo) -> Any:
     from transformers import AutoTokenizer  # Takes a second or two.
 
     try:
-        return AutoTokenizer.from_pretrained(info.path, trust_remote_code=False, local_files_only=True)
+        loaded = AutoTokenizer.from_pretrained(info.path, trust_remote_code=False, local_files_only=True)
+        return loaded.backend_tokenizer
     except Exception as error:  # tokenizers raises the bare class.
         raise unusable(info, f"its tokenizer does not load ({error})") from error
 

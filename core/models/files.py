@@ -78,10 +78,10 @@ def read_header(shard: Path) -> dict[str, Any]:
     return tensors
 
 
-def count_parameters(folder: Path, quantization: dict[str, Any]) -> dict[str, int]:
-    """The number of parameters in each tensor, as it was before quantisation packed it."""
+def count_parameters(folder: Path, quantization: dict[str, Any]) -> int:
+    """As there were before quantisation packed them."""
     tensors = {name: tensor for shard in shards(folder) for name, tensor in read_header(shard).items()}
-    counts = {}
+    total = 0
     for name, tensor in tensors.items():
         if name.endswith((".scales", ".biases", "_scales")):
             continue
@@ -91,8 +91,8 @@ def count_parameters(folder: Path, quantization: dict[str, Any]) -> dict[str, in
             count = count * 32 // (own if isinstance(own, dict) else quantization).get("bits", 4)
         elif tensor["dtype"] == "U8" and name.endswith("_blocks"):  # MXFP4, as gpt-oss ships it.
             count *= 2
-        counts[name] = count
-    return counts
+        total += count
+    return total
 
 
 def _size(file: Path) -> int:

@@ -48,15 +48,11 @@ class RemoteFile:
     size: int | None
 
 
-def is_hub_id(name: str) -> bool:
-    return _HUB_ID.fullmatch(name) is not None
-
-
 class Hub:
     """A connection to one hub about one repository."""
 
     def __init__(self, hub_id: str, endpoint: str | None = None) -> None:
-        if not is_hub_id(hub_id):
+        if not _HUB_ID.fullmatch(hub_id):
             raise ModelNotFound(f"{hub_id!r} is not a hub id. Write it like publisher/model.")
         if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true"):
             raise OmlxError(f"{hub_id} has to be downloaded, and HF_HUB_OFFLINE forbids that. Unset it.")

@@ -48,16 +48,12 @@ class ModelInfo:
     def text_config(self) -> Mapping[str, Any]:
         return text_config(self.config)
 
-    @property
-    def num_parameters(self) -> int:
-        return sum(self._parameters.values())
-
     @functools.cached_property
-    def _parameters(self) -> dict[str, int]:
+    def num_parameters(self) -> int:
         try:
             return files.count_parameters(self.path, quantization_table(self.config))
         except (ModelUnusable, TypeError, KeyError, ZeroDivisionError):
-            return {}
+            return 0
 
 
 def describe(path: Path, name: str | None = None) -> ModelInfo:

@@ -15,6 +15,7 @@ from mlx_lm.utils import load_model
 from omlx.core.models.architectures import is_classifier, num_labels
 from omlx.core.models.encoder_text import CHUNK, load_tokenizer
 from omlx.core.models.info import ModelInfo
+from omlx.core.models.load import globbable
 from omlx.core.models.pipeline import unusable
 
 
@@ -59,12 +60,13 @@ def load_qwen3(info: ModelInfo) -> Qwen3:
     answers = _answers(info) if info.kind == "reranker" and not is_classifier(info.config) else []
     num_scores = num_labels(info.config) if is_classifier(info.config) else len(answers)
     classes = (lambda args: Qwen3(args, num_scores, answers), qwen3.ModelArgs)
-    model: Qwen3 = load_model(info.path, lazy=True, get_model_classes=lambda config: classes)[0]
+    with globbable(info.path) as folder:
+        model: Qwen3 = load_model(folder, lazy=True, get_model_classes=lambda config: classes)[0]
     return model
 
 
 def _answers(info: ModelInfo) -> list[int]:
-    tokenizer = load_tokenizer(info).backend_tokenizer
+    tokenizer = load_tokenizer(info)
     answers = [tokenizer.token_to_id(word) for word in ("no", "yes")]
     if None in answers:
         raise unusable(info, 'its tokenizer has no tokens "yes" and "no"')

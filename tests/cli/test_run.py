@@ -15,7 +15,7 @@ from omlx.core.errors import OmlxError
 from omlx.server import address, background
 from support.engine import chat_of, conversation, words
 from support.models import puppet
-from support.server import OMLX, eventually, omlx
+from support.server import OMLX, eventually, has_ended, omlx
 from support.templates import QWEN_MARKERS, QWEN_XML
 
 
@@ -55,7 +55,7 @@ def test_one_engine_serves_many_commands(tiny, tmp_path):
     with ThreadPoolExecutor() as pool:
         answers = list(pool.map(lambda seed: ask(*options, "--seed", seed, "hi"), (1, 1, 2, 3)))
     assert answers[0]["text"] == answers[1]["text"] != answers[2]["text"]
-    assert len(background.running()[0].get("/omlx/status")["recent"]) == 4
+    eventually(lambda: len(background.running()[0].get("/omlx/status")["recent"]) == 4)
     assert address.socket_path().stat().st_mode & 0o077 == address.socket_path().parent.stat().st_mode & 0o077 == 0
 
     (tmp_path / "notes.txt").write_text("from a file\n")
@@ -112,7 +112,7 @@ def test_an_engine_with_other_settings_is_replaced_and_an_idle_one_exits(tiny, m
     pid = engine()["pid"]
     done = omlx("run", tiny(), "hi", "--max-tokens", 1, "--no-cache", "--keepalive", "1s")
     assert "--no-cache" in done.stderr
-    assert engine()["pid"] != pid
+    assert done.returncode == 0 and (engine() or {}).get("pid") != pid
     eventually(lambda: not engine())
 
 
@@ -152,7 +152,7 @@ def test_serve_takes_over_is_never_replaced_and_drains_on_sigterm(tiny):
     earlier = psutil.Process(engine()["pid"])
     with subprocess.Popen([OMLX, "serve", tiny(), "--port", "0"], stderr=subprocess.DEVNULL) as server:
         eventually(lambda: (engine() or {}).get("pid") == server.pid)
-        assert not earlier.is_running() or earlier.status() == psutil.STATUS_ZOMBIE
+        eventually(lambda: has_ended(earlier))
         assert cached(ask(tiny(), words(100), "--max-tokens", 1)) > 100
         refused = omlx("run", tiny(), "hi", "--no-cache")
         assert (refused.returncode, "--no-cache" in refused.stderr, "--local" in refused.stderr) == (1, True, True)

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
-import psutil
 import pytest
 
 from omlx.core.cache import files
@@ -13,7 +12,7 @@ from omlx.core.cache.store import Store
 from omlx.server import background
 from support.engine import words
 from support.models import random_model
-from support.server import eventually, free_ports, omlx, serving
+from support.server import eventually, free_ports, has_ended, omlx, serving
 
 SYSTEM = {"role": "system", "content": words(300)}
 
@@ -36,13 +35,6 @@ def endless(server):
     stream = ask(server, "Go on.", stream=True, max_tokens=30_000, extra_body={"ignore_eos": True})
     next(chunk for chunk in stream if chunk.choices and chunk.choices[0].delta.content)
     return stream
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize(("family", "flags"), [("dense", ()), ("hybrid", ()), ("hybrid", ("--pipeline",))])
@@ -72,7 +64,7 @@ def test_two_ranks_do_what_one_process_does(clusters, divisible, family, flags):
     # Every rank holds the embeddings whole.
     assert [0.45 < rank["weight_bytes"] / whole < 0.75 for rank in ranks] == [True, True]
     assert cluster.stop() == 0, cluster.output
-    assert all(map(is_gone, cluster.others))
+    assert all(map(has_ended, cluster.others))
 
     reply = ask(clusters(folder, *flags), "One?", first, "Two?")
     assert text(reply) == second
@@ -129,7 +121,7 @@ def test_no_rank_outlives_the_server(clusters, divisible):
     cluster = clusters(divisible("dense"))
     assert cluster.others
     cluster.process.send_signal(signal.SIGKILL)
-    eventually(lambda: all(map(is_gone, cluster.others)))
+    eventually(lambda: all(map(has_ended, cluster.others)))
 
 
 def test_it_runs_under_mlx_launch(clusters, divisible):

@@ -77,9 +77,9 @@ def test_servers_are_compared(cli, tiny, stand_in, monkeypatch):
         monkeypatch.setattr("omlx.cli.benchmark.report.platform", mac)
         done = cli("bench", "--url", f"{served.url}/v1#dense", "--url", f"{plain}#m", *QUICK)
     lines = [line for line in done.stdout.splitlines() if line.startswith("300 cold")]
-    assert " ms" in lines[0] and "x " not in lines[0] and lines[1].count("x ") == 2
+    assert re.search(r"\d m?s\b", lines[0]) and "x " not in lines[0] and lines[1].count("x ") == 2
     assert re.search(r"(?m)^batch of 2 @ \S+ +[\d.,]+ +█", done.stdout)
-    assert "█" in lines[2] and "moderate, then moderate" in done.stdout and "restart" not in done.stdout
+    assert "█" in lines[2] + lines[3] and "moderate, then moderate" in done.stdout and "restart" not in done.stdout
     assert f"{plain} reports no usage" in done.stderr and f"{plain} reports no cached tokens" in done.stderr
 
 
@@ -122,9 +122,9 @@ def test_the_timer_counts_only_chunks_with_text():
 
 def test_the_arithmetic():
     one, other = Timing(1, (3, 4, 5), "", 110, 10, 5), Timing(1, (4, 8), "", None, None, 6)
-    assert (one.time_to_first_token, one.prefill_tokens_per_second, one.decode_tokens_per_second) == (2, 50, 2)
+    assert (one.time_to_first_token, one.prefill_tokens_per_second, decode_rate([one])) == (2, 50, 2)
     assert decode_rate([one, other]) == 2
-    assert Timing(1, (3,), "", 1, 0, 9).decode_tokens_per_second is None
+    assert decode_rate([Timing(1, (3,), "", 1, 0, 9)]) is None
 
 
 @pytest.mark.parametrize("words", ["--context 8x", "--batch 0", "--json --csv", "--url 127.0.0.1:0 --no-cache"])

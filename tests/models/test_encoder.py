@@ -155,3 +155,9 @@ def test_scratch_bounds_the_peak_and_a_long_input_takes_many_steps(tmp_path, nam
     *pauses, result = encoder.steps([blank(length - 1)] + [blank(length)] * (rows - 1))
     assert mx.get_peak_memory() - before <= scratch_bytes(info, rows, length)
     assert len(result) == rows and pauses == [None] * (4 if length > 512 else 2)
+
+
+@pytest.mark.parametrize("name", ["bert", "qwen3"])
+def test_a_folder_is_not_read_as_a_pattern(name, tmp_path):
+    folder = VARIANTS[name](tmp_path / name)
+    np.testing.assert_array_equal(outputs(shutil.copytree(folder, tmp_path / "[copy]" / name)), outputs(folder))

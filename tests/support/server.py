@@ -13,6 +13,7 @@ from pathlib import Path
 
 import anthropic
 import openai
+import psutil
 
 from omlx.core.models.info import describe
 from omlx.core.settings import Settings
@@ -70,6 +71,13 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, "It never happened"
         time.sleep(0.01)
     return result
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def free_ports():

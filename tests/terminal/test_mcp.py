@@ -20,18 +20,11 @@ from omlx.core.errors import OmlxError
 from omlx.server import background
 from omlx.server.client import Client
 from omlx.server.mcp.toolbox import MAX_ROUNDS, _full_name
-from support.server import eventually, omlx, serving
+from support.server import eventually, has_ended, omlx, serving
 from support.terminal import on_terminal
 
 SCRIPT = Path(support.__file__).with_name("mcp_server.py")
 QUESTION = [{"role": "user", "content": "2 + 3?"}]
-
-
-def has_ended(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def results():

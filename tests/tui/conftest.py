@@ -81,7 +81,6 @@ def ranks(monkeypatch):
             | {"ceiling": 192 << 30, "held": (n + 10) << 30, "weight_bytes": (n + 1) << 30}
             for n in range(count)
         ]
-        for user in ("omlx.core.engine.status", "omlx.server.metrics"):
-            monkeypatch.setattr(f"{user}.snapshot", lambda engine: snapshot(engine) | {"ranks": listed})
+        monkeypatch.setattr("omlx.core.engine.status.snapshot", lambda engine: snapshot(engine) | {"ranks": listed})
 
     return ranks

@@ -1,0 +1,94 @@
+"""From the text of a setting to its value. Each raises OmlxError with an example of the right form."""
+
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from omlx.core.errors import OmlxError
+from omlx.core.units import Size, parse_duration, parse_size
+
+
+def switch(text: str) -> bool:
+    return OneOf("true", "false", "1", "0", "yes", "no", "on", "off")(text) in ("true", "1", "yes", "on")
+
+
+class OneOf:
+    def __init__(self, *choices: str) -> None:
+        self.choices = choices
+
+    def __call__(self, text: str) -> str:
+        if text.lower() not in self.choices:
+            raise OmlxError(f"{text!r} is not one of {', '.join(self.choices)}.")
+        return text.lower()
+
+
+def integer(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isascii() and text.isdigit() and low <= int(text) <= high):
+            raise OmlxError(f"{text!r} is not a whole number from {low} to {high}.")
+        return int(text)
+
+    return parse
+
+
+def positive(text: str) -> float:
+    if not (re.fullmatch(r"[0-9]{0,9}\.?[0-9]+", text) and float(text) > 0):
+        raise OmlxError(f"{text!r} is not a number above zero, like 24 or 1.5.")
+    return float(text)
+
+
+def path(text: str) -> Path:
+    if "\0" in text:
+        raise OmlxError(f"{text!r} is not a path, since it holds a zero byte.")
+    try:
+        return Path(text).expanduser().absolute()
+    except RuntimeError:
+        raise OmlxError(f"{text!r} starts in the home of a user who does not exist. Yours is ~/{text[1:]}.") from None
+
+
+def pattern(text: str) -> str:
+    try:
+        matches_all = re.search(text, "")
+    except (re.error, RecursionError, OverflowError) as error:
+        raise OmlxError(f"{text!r} is not a regular expression: {error}. Write a literal ( or [ with a \\.") from None
+    if matches_all:
+        raise OmlxError(f"{text!r} matches even an empty line. Name the text that changes, as in '^Current time:'.")
+    return text
+
+
+def model_name(text: str) -> Path | str:
+    return path(text) if text.startswith(("/", ".", "~")) or Path(text, "config.json").exists() else text
+
+
+def secret(text: str) -> str:
+    """A setting that is read by this is never shown, not even in an error."""
+    if not re.fullmatch(r"[!-~]+", text):
+        raise OmlxError("A key is one word of printable ASCII. `openssl rand -hex 24` makes a good one.")
+    return text
+
+
+def host_name(text: str) -> str:
+    if not re.fullmatch(r"\*|[\w.-]+|[0-9a-fA-F.]*(:[0-9a-fA-F.]*){2,}", text):
+        raise OmlxError(f"{text!r} is not a host name. Give it with no scheme or port, like studio.local.")
+    return text.lower()
+
+
+def origin(text: str) -> str:
+    if not re.fullmatch(r"\*|[\w+.-]+://[^/\s*]+/?", text):
+        raise OmlxError(f"{text!r} is not an origin, like http://localhost:3000.")
+    return text.lower().removesuffix("/")
+
+
+def size_or_auto(text: str) -> Size | None:
+    return None if text.lower() == "auto" else parse_size(text)
+
+
+def duration_or_forever(text: str) -> float:
+    return math.inf if text.lower() in ("forever", "-1") else parse_duration(text)
+
+
+def timeout(text: str) -> float:
+    if not (seconds := duration_or_forever(text)):
+        raise OmlxError(f"{text!r} would unload a model as soon as it is loaded. Give a time, like 10m, or 'forever'.")
+    return seconds
