@@ -1,7 +1,6 @@
 """The routes behind the terminal commands, and the health check."""
 
 import time
-from typing import Any
 
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
@@ -35,11 +34,7 @@ async def health(http: Request) -> Json:
 
 
 async def status(http: Request) -> Json:
-    return Json(snapshot(http))
-
-
-def snapshot(http: Request) -> dict[str, Any]:
-    return {**_lifecycle(http).describe(), **engine_status.snapshot(service_of(http).engine)}
+    return Json({**_lifecycle(http).describe(), **engine_status.snapshot(service_of(http).engine)})
 
 
 async def identity(http: Request) -> Json:

@@ -8,11 +8,13 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
-from omlx.server.manage import snapshot
+from omlx.core.engine.status import snapshot
+from omlx.server.wire import service_of
 
 
 async def metrics(http: Request) -> Response:
-    return Response(generate_latest(_Collector(snapshot(http))), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    status = {**http.app.state.lifecycle.describe(), **snapshot(service_of(http).engine)}
+    return Response(generate_latest(_Collector(status)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @dataclass(frozen=True)
