@@ -2,7 +2,6 @@ import contextlib
 
 import pytest
 
-from omlx.core.engine.status import snapshot
 from support.models import END, puppet, random_model
 from support.server import eventually, serving
 
@@ -72,7 +71,7 @@ def endless():
 
 
 @pytest.fixture
-def ranks(monkeypatch):
+def ranks(served):
     """Makes the real engine's snapshot list this many machines. The nth holds n + 10 GB, with n + 1 of weights."""
 
     def ranks(count, host="studio"):
@@ -81,6 +80,6 @@ def ranks(monkeypatch):
             | {"ceiling": 192 << 30, "held": (n + 10) << 30, "weight_bytes": (n + 1) << 30}
             for n in range(count)
         ]
-        monkeypatch.setattr("omlx.core.engine.status.snapshot", lambda engine: snapshot(engine) | {"ranks": listed})
+        served.server.service.engine.loop.ranks = listed
 
     return ranks
