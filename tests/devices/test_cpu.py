@@ -11,6 +11,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
+from omlx.core.cache.quantized import quantize
 from omlx.core.engine.devices import blas, cpu, host, layers
 from omlx.core.units import GB
 from support.models import BASE, FAMILIES, RECURRENT, random_model
@@ -49,8 +50,7 @@ def logits(model, kv_bits=None):
     """Of two prompts that are each read in chunks and then decoded together, and of a prompt with no cache."""
     tokens, caches = mx.arange(100)[None], [make_prompt_cache(model), make_prompt_cache(model)]
     if kv_bits:
-        cache = [layer.to_quantized(32, kv_bits) for layer in caches[0]]
-        return np.array(model(tokens, cache=cache))
+        caches = [quantize(cache, kv_bits) for cache in caches]
     chunks = [(0, 0, 40), (0, 40, 45), (0, 45, 46), (1, 60, 61), (1, 61, 70)]
     results = [model(tokens[:, start:end], cache=caches[row]) for row, start, end in chunks]
     batch = [pair[0].merge(pair) for pair in zip(*caches, strict=True)]

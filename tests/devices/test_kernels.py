@@ -84,7 +84,7 @@ def test_inputs_and_weights_may_be_views_of_any_float_type():
 
 
 def test_an_input_of_the_wrong_size_is_refused():
-    with pytest.raises(ValueError, match="64 inputs"):
+    with pytest.raises(ValueError, match=r"\(2,32\) must match .*\(64,8\)"):
         layers.Linear(nn.Linear(64, 8))(mx.ones((2, 32)))
 
 
@@ -159,6 +159,15 @@ def test_softmax(length, width, kind):
     weights = np.exp(logits - logits.max(-1, keepdims=True))
     expected = (weights / weights.sum(-1, keepdims=True)).reshape(scores.shape)
     assert_close(kernels.softmax(scores, 0.125, length, mask), expected, 1e-6)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("dims", "group_size"), [(32, 32), (96, 32), (256, 64)])
+def test_unpacking_kv(bits, dims, group_size):
+    stored = mx.quantize(mx.random.normal((2, 3, 700, dims)), group_size, bits)
+    for length in (1, 2, 650, 700):
+        parts = [part[:, :, :length] for part in stored]
+        assert_close(kernels.unpack(parts, group_size, bits), mx.dequantize(*parts, group_size, bits), 1e-6)
 
 
 @pytest.mark.parametrize("length", [1, 45])

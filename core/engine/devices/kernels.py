@@ -1,12 +1,13 @@
 """The C layers in csrc/, as lazy MLX operations on float32.
 
-MLX has no custom kernels on the CPU, but it calls our `cblas_sgemm`. So a layer is asked for as an outer product of the
-result's shape. Its column is a view of the input's first elements, which gives C the whole input. Its row is a
-request: a key, an operation, that operation's arguments, and perhaps further inputs.
+MLX has no custom kernels on the CPU, but it calls our `cblas_sgemm`. So a layer is asked for as a product of its input
+with a request. That has the shape of a matrix, but is a view of a few bytes that only C reads: a key, an operation, its
+arguments, and perhaps further inputs. Decoding a small model costs as much in MLX's bookkeeping as in arithmetic, so
+each layer takes as few operations as it can.
 """
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import cache, lru_cache
 
@@ -17,7 +18,7 @@ from mlx import nn
 from omlx.core.engine.devices import blas
 
 # These three follow csrc/layers.c and csrc/kernels.h.
-Operation = IntEnum("Operation", "ADDRESS LINEAR EXPERTS RMS_NORM ROPE SWIGLU SOFTMAX DELTA_RULE", start=0)
+Operation = IntEnum("Operation", "ADDRESS LINEAR EXPERTS RMS_NORM ROPE SWIGLU SOFTMAX UNPACK DELTA_RULE", start=0)
 _FORMATS = {mx.float32: 0, mx.bfloat16: 1, mx.float16: 2, "affine": 3, "mxfp4": 4}
 _HEADER_FLOATS = 32
 
@@ -43,11 +44,11 @@ class Matrix:
             storage = _FORMATS[layer.mode], layer.bits, layer.group_size, _FORMATS.get(layer.scales.dtype, 0)
         else:
             storage = _FORMATS[weight.dtype], 8 * weight.itemsize, 0, 0
-        self._width, row_bytes = weight.shape[-2], weight.shape[-1] * weight.itemsize
-        self._depth = 8 * row_bytes // storage[1]
-        self._arguments = self._depth, weight.nbytes, row_bytes, *storage
+        row_bytes = weight.shape[-1] * weight.itemsize
+        self._shape = 8 * row_bytes // storage[1], weight.shape[-2]
+        self._arguments = weight.nbytes, row_bytes, *storage
         self._addresses = mx.concatenate([_address(parts.get(name, weight)) for name in _PARTS])
-        self._request = _request(Operation.LINEAR, self._arguments, self._width, self._addresses)
+        self._request = _request(Operation.LINEAR, self._arguments, self._shape, self._addresses)
 
     @staticmethod
     def can_read(layer: nn.Module) -> bool:
@@ -63,39 +64,33 @@ class Matrix:
 
     def apply(self, x: mx.array, experts: mx.array | None = None) -> mx.array:
         """`x @ weight.T`. For a stack of matrices, `experts` names one for each row of `x`."""
-        _check_inputs(x, self._depth)
         request = self._request
         if experts is not None:
             chosen = experts.astype(mx.uint32).view(mx.float32)
-            request = _request(Operation.EXPERTS, self._arguments, self._width, self._addresses, chosen)
+            request = _request(Operation.EXPERTS, self._arguments, self._shape, self._addresses, chosen)
         # MLX cannot see that the request points into the weights, and might free them first.
-        result: mx.array = mx.depends(_call(request, x), self._parts)
+        result: mx.array = mx.depends(x @ request, self._parts)
         return result
 
 
 def rms_norm(weight: mx.array, eps: float) -> Callable[[mx.array], mx.array]:
-    request = _request(Operation.RMS_NORM, (float(eps),), weight.size, weight.astype(mx.float32))
-
-    def normalise(x: mx.array) -> mx.array:
-        _check_inputs(x, request.size)
-        return _call(request, x)
-
-    return normalise
+    request = _request(Operation.RMS_NORM, (float(eps),), (weight.size, weight.size), weight.astype(mx.float32))
+    return lambda x: x @ request
 
 
 def rope(x: mx.array, frequencies: mx.array, interleaved: bool, scale: float, offset: int | mx.array) -> mx.array:
     """Rotate `x`, of [batch, heads, length, dims]. `frequencies` is float32, one for each pair that turns."""
-    batch, heads, length, width = x.shape
+    batch, heads, length, dims = x.shape
     arguments = float(scale), frequencies.size, interleaved, heads, length
     if not isinstance(offset, mx.array):
-        return _call(_request(Operation.ROPE, (*arguments, False, offset), width, frequencies), x)
+        return x @ _request(Operation.ROPE, (*arguments, False, offset), (dims, dims), frequencies)
     offsets = mx.broadcast_to(offset.astype(mx.int32), (batch,)).view(mx.float32)
-    return _call(_request(Operation.ROPE, (*arguments, True, 0), width, frequencies, offsets), x)
+    return x @ _request(Operation.ROPE, (*arguments, True, 0), (dims, dims), frequencies, offsets)
 
 
 def swiglu(gate: mx.array, up: mx.array) -> mx.array:
     """`silu(gate) * up`, for arrays of one size."""
-    return _call(_request(Operation.SWIGLU, (), gate.shape[-1], up.astype(mx.float32)), gate)
+    return gate @ _request(Operation.SWIGLU, (), (gate.shape[-1],) * 2, up.astype(mx.float32))
 
 
 def softmax(scores: mx.array, scale: float, length: int, mask: mx.array | str | None) -> mx.array:
@@ -105,10 +100,22 @@ def softmax(scores: mx.array, scale: float, length: int, mask: mx.array | str | 
     """
     batch, heads, rows, width = scores.shape
     if not isinstance(mask, mx.array):
-        return _call(_request(Operation.SOFTMAX, (float(scale), length, mask == "causal", 0), width), scores)
+        return scores @ _request(Operation.SOFTMAX, (float(scale), length, mask == "causal", 0), (width, width))
     flags = mx.broadcast_to(mask, (batch, 1, length, width)).flatten()
     flags = (mx.pad(flags, (0, -flags.size % 4)) if flags.size % 4 else flags).view(mx.float32)
-    return _call(_request(Operation.SOFTMAX, (float(scale), length, False, heads * rows), width, flags), scores)
+    request = _request(Operation.SOFTMAX, (float(scale), length, False, heads * rows), (width, width), flags)
+    return scores @ request
+
+
+def unpack(stored: Sequence[mx.array], group_size: int, bits: int) -> mx.array:
+    """`mx.dequantize` for keys or values, of [batch, heads, length, words]. Each head is read where it lies."""
+    packed, scales, biases = stored
+    batch, heads, length, words = packed.shape
+    storage = 4 * length * words, 4 * words, _FORMATS["affine"], bits, group_size, _FORMATS[mx.float32]
+    header = mx.broadcast_to(_header(Operation.UNPACK, storage), (batch, heads, _HEADER_FLOATS))
+    parts = mx.concatenate([header, *(part.astype(mx.float32).flatten(2) for part in (scales, biases))], axis=2)
+    size, dims = parts.shape[2], 32 * words // bits
+    return packed.view(mx.float32) @ mx.as_strided(parts, (batch, heads, words, dims), (heads * size, size, dims, 1))
 
 
 def delta_rule(
@@ -119,33 +126,22 @@ def delta_rule(
     The inputs begin with [batch, length, heads], and the state is [batch, heads, value size, key size].
     """
     _, length, key_heads, key_dims = keys.shape
-    _check_inputs(state, key_dims)
     tokens = mx.concatenate([part.flatten(2) for part in (queries, keys, values, decays, rates)], axis=2)
     arguments = length, key_heads, key_dims, *values.shape[2:]
-    request = _request(Operation.DELTA_RULE, arguments, key_dims + length, tokens.astype(mx.float32))
-    result = _call(request, state)
+    request = _request(Operation.DELTA_RULE, arguments, (key_dims, key_dims + length), tokens.astype(mx.float32))
+    result = state @ request
     # Compact, or the cached state would keep the outputs alive.
     return result[..., key_dims:].transpose(0, 3, 1, 2), mx.contiguous(result[..., :key_dims])
 
 
-def _check_inputs(x: mx.array, expected: int) -> None:
-    if x.shape[-1] != expected:
-        raise ValueError(f"A layer with {expected} inputs was given an array of shape {x.shape}.")
-
-
-def _call(request: mx.array, x: mx.array) -> mx.array:
-    rows = mx.as_strided(x.astype(mx.float32), (x.size // x.shape[-1], 1), (1, 1))
-    return (rows @ request).reshape(*x.shape[:-1], request.size)
-
-
-def _request(operation: Operation, arguments: tuple[float, ...], width: int, *operands: mx.array) -> mx.array:
-    """A row of `width`, at the start of a buffer that holds a header and then the float32 `operands`."""
-    if width < 2:
+def _request(
+    operation: Operation, arguments: tuple[float, ...], shape: tuple[int, int], *operands: mx.array
+) -> mx.array:
+    """A header and then the float32 `operands`, posing as a matrix of [inputs, outputs]. Only `@` may read it."""
+    if shape[1] < 2:
         raise ValueError("A request's row must be wide enough for the key.")
     parts = [_header(operation, arguments), *(part if part.ndim == 1 else part.flatten() for part in operands)]
-    if (padding := width - sum(part.size for part in parts)) > 0:
-        parts.append(mx.zeros(padding))
-    return mx.as_strided(mx.concatenate(parts), (1, width), (width, 1))
+    return mx.as_strided(mx.concatenate(parts), shape, (shape[1], 1))
 
 
 @lru_cache(maxsize=256)
@@ -159,4 +155,4 @@ def _header(operation: Operation, arguments: tuple[float, ...]) -> mx.array:
 def _address(array: mx.array) -> mx.array:
     """Where a contiguous array will lie, as two floats. Asking C keeps the array lazy."""
     first = array.flatten()[: 4 // array.itemsize].view(mx.float32)
-    return _call(_request(Operation.ADDRESS, (), 2), first)
+    return first @ _request(Operation.ADDRESS, (), (1, 2))

@@ -125,19 +125,21 @@ class SwiGLU(StandIn):
 
 class MLP(StandIn):
     def __call__(self, x: mx.array) -> mx.array:
-        return self.down_proj(kernels.swiglu(self.gate_proj(x), self.up_proj(x)))
+        rows = _rows(x)
+        return self.down_proj(kernels.swiglu(self.gate_proj(rows), self.up_proj(rows))).reshape(*x.shape[:-1], -1)
 
 
 class Attention(StandIn):
     """Llama's attention, with Qwen3's norms on queries and keys where the module has them."""
 
     def __call__(self, x: mx.array, mask: mx.array | str | None = None, cache: Any = None) -> mx.array:
-        queries = self.q_proj(x).reshape(*x.shape[:2], self.n_heads, -1)
-        return self.o_proj(self._attend(x, queries, mask, cache))
+        rows = _rows(x)
+        queries = self.q_proj(rows).reshape(*x.shape[:2], self.n_heads, -1)
+        return self.o_proj(self._attend(rows, queries, mask, cache)).reshape(*x.shape[:2], -1)
 
-    def _attend(self, x: mx.array, queries: mx.array, mask: mx.array | str | None, cache: Any) -> mx.array:
+    def _attend(self, rows: mx.array, queries: mx.array, mask: mx.array | str | None, cache: Any) -> mx.array:
         batch, length, _, dims = queries.shape
-        keys, values = (project(x).reshape(batch, length, -1, dims) for project in (self.k_proj, self.v_proj))
+        keys, values = (project(rows).reshape(batch, length, -1, dims) for project in (self.k_proj, self.v_proj))
         if "q_norm" in self:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
         offset = 0 if cache is None else cache.offset
@@ -145,11 +147,13 @@ class Attention(StandIn):
         values = values.swapaxes(1, 2)
         if cache is not None:
             keys, values = cache.update_and_fetch(keys, values)
-        return self.mix(queries, keys, values, mask, cache).swapaxes(1, 2).reshape(batch, length, -1)
+        return self.mix(queries, keys, values, mask, cache).swapaxes(1, 2).reshape(batch * length, -1)
 
     def mix(self, queries: mx.array, keys: Any, values: Any, mask: mx.array | str | None, cache: Any) -> mx.array:
         if not _is_plain(keys, mask):
             return scaled_dot_product_attention(queries, keys, values, cache, self.scale, mask)
+        if not isinstance(keys, mx.array):
+            keys, values = (kernels.unpack(packed, cache.group_size, cache.bits) for packed in (keys, values))
         batch, _, length, dims = queries.shape
         # The heads of a group become rows of one product, which reads their keys once.
         scores = queries.reshape(batch, keys.shape[1], -1, dims) @ keys.swapaxes(2, 3)
@@ -160,8 +164,10 @@ class GatedAttention(Attention):
     """Qwen3.5's attention, where each query comes with a gate for its head's output."""
 
     def __call__(self, x: mx.array, mask: mx.array | str | None = None, cache: Any = None) -> mx.array:
-        queries, gates = mx.split(self.q_proj(x).reshape(*x.shape[:2], self.num_attention_heads, -1), 2, axis=-1)
-        return self.o_proj(self._attend(x, queries, mask, cache) * mx.sigmoid(gates.flatten(2)))
+        rows = _rows(x)
+        queries, gates = mx.split(self.q_proj(rows).reshape(*x.shape[:2], self.num_attention_heads, -1), 2, axis=-1)
+        mixed = self._attend(rows, queries, mask, cache)
+        return self.o_proj(mixed * mx.sigmoid(gates.reshape(mixed.shape))).reshape(*x.shape[:2], -1)
 
 
 class GatedDeltaNet(StandIn):
@@ -201,8 +207,13 @@ class GatedDeltaNet(StandIn):
         return self.blend([x[:, tap : tap + length] for tap in range(num_taps)], weights), mx.contiguous(x[:, length:])
 
 
-def _is_plain(keys: object, mask: mx.array | str | None) -> bool:
-    """Whether the keys are unquantised and more than one, and the mask is a yes or no that all heads share."""
+def _rows(x: mx.array) -> mx.array:
+    """Each product of an array with more axes would flatten it anew."""
+    return x.reshape(-1, x.shape[-1])
+
+
+def _is_plain(keys: Any, mask: mx.array | str | None) -> bool:
+    """Whether there is more than one key, and the mask is a yes or no that all heads share."""
     if isinstance(mask, mx.array) and (mask.dtype != mx.bool_ or (mask.ndim > 2 and mask.shape[-3] > 1)):
         return False
-    return isinstance(keys, mx.array) and keys.shape[2] > 1
+    return (keys if isinstance(keys, mx.array) else keys[0]).shape[2] > 1

@@ -27,8 +27,8 @@ EXPORT void cblas_sgemm(int order, int transpose_a, int transpose_b, int m, int 
                         int lda, const float *b, int ldb, float beta, float *c, int ldc) {
     if (order != ROW_MAJOR)
         return cblas_sgemm(ROW_MAJOR, transpose_b, transpose_a, n, m, k, alpha, b, ldb, a, lda, beta, c, ldc);
-    /* An outer product whose row begins with the key is a request for a layer. No data can guess the key. */
-    if (k == 1 && n > 1 && request_key && memcmp(b, &request_key, sizeof request_key) == 0)
-        return serve((const struct request *)b, a, c, m, n);
+    /* A matrix that begins with the key is a request for a layer. No data can guess the key. */
+    if (k && n > 1 && transpose_b == PLAIN && request_key && memcmp(b, &request_key, sizeof request_key) == 0)
+        return serve((const struct request *)b, view(a, transpose_a, lda), c, m, k, n);
     multiply(&(struct product){m, n, k, alpha, beta, view(a, transpose_a, lda), view(b, transpose_b, ldb), c, ldc});
 }

@@ -99,6 +99,6 @@ void multiply_weights(const struct product *p); /* With `weights`, transposed, i
 /* weights.c: the same, with no alpha or beta. False, with nothing done, unless it is one row times 4-bit weights. */
 bool multiply_nibbles(const struct product *p);
 
-/* layers.c: fills `out`, which is rows x width, from `x` and a request. kernels.py writes the requests. */
+/* layers.c: fills `out`, which is rows x width, from `x`, which is rows x depth. kernels.py writes the requests. */
 struct request;
-void serve(const struct request *request, const float *x, float *out, long rows, long width);
+void serve(const struct request *request, struct view x, float *out, long rows, long depth, long width);

@@ -1,15 +1,16 @@
 /* The layers that MLX computes one element at a time. */
 #include <math.h>
+#include <stdlib.h>
 
 #include "kernels.h"
 
-enum operation { ADDRESS, LINEAR, EXPERTS, RMS_NORM, ROPE, SWIGLU, SOFTMAX, DELTA_RULE };
+enum operation { ADDRESS, LINEAR, EXPERTS, RMS_NORM, ROPE, SWIGLU, SOFTMAX, UNPACK, DELTA_RULE };
 
 struct request {
     uint64_t key;
     long operation;
     union {
-        struct { long depth; struct storage storage; } linear;
+        struct storage storage;
         struct { double eps; } norm;
         struct { double scale; long pairs, interleaved, heads, length, batched, offset; } rope;
         struct { double scale; long length, causal, rows_per_mask; } softmax;
@@ -23,7 +24,7 @@ struct job {
     const struct request *request;
     const float *x;
     float *out;
-    long rows, width;
+    long rows, depth, width;
 };
 
 INLINE floats splat(float x) { return x - (floats){0}; }
@@ -135,6 +136,16 @@ static void softmax(const struct job *job, long row) {
     memset(out + seen, 0, (width - seen) * sizeof(float));
 }
 
+/* x is one head's packed keys or values. The operands are their scales and their biases. */
+static void unpack_row(const struct job *job, long row) {
+    struct storage as = job->request->storage;
+    const float *scales = job->request->operands, *biases = scales + job->rows * job->width / as.group_size;
+    struct weights packed = {(const char *)job->x, (const char *)scales, (const char *)biases, as};
+    for (long start = 0; start < job->width; start += MAX_UNPACK)
+        unpack(&packed, row, start, least(job->width - start, MAX_UNPACK), job->width,
+               job->out + row * job->width + start);
+}
+
 /* The gated delta rule over one head. x is the state, [batch, heads, dims, key_dims], with key_dims in whole vectors.
  * For each token the operand holds the queries, keys, values, decays and rates of all heads.
  * A row of the result is a row of the final state, then that row's output for each token. */
@@ -171,17 +182,17 @@ static void delta_rule(const void *argument, long index) {
 /* The operands are the addresses of the weights, their scales and their biases. */
 static void linear(const struct job *job, long first, long rows, long expert) {
     const char *const *parts = (const char *const *)job->request->operands;
-    long depth = job->request->linear.depth, width = job->width;
+    long depth = job->depth, width = job->width;
     struct product p = {rows, width, depth, .alpha = 1, .a = {job->x + first * depth, depth, 1},
                         .c = job->out + first * width, .c_step = width, .first_row = expert * width,
-                        .weights = {parts[0], parts[1], parts[2], job->request->linear.storage}};
+                        .weights = {parts[0], parts[1], parts[2], job->request->storage}};
     if (!multiply_nibbles(&p)) multiply_weights(&p);
 }
 
 /* After the addresses comes each row's expert. Neighbours that share one make a single product. */
 static void experts(const struct job *job) {
     const uint32_t *chosen = (const uint32_t *)job->request->operands + 3 * sizeof(char *) / sizeof(uint32_t);
-    struct storage storage = job->request->linear.storage;
+    struct storage storage = job->request->storage;
     long last = storage.bytes / storage.row_bytes / job->width - 1;
     for (long first = 0, end = 0; first < job->rows; first = end) {
         while (end < job->rows && chosen[end] == chosen[first]) end++;
@@ -208,16 +219,28 @@ static void for_each(void (*run)(const struct job *, long), const struct job *jo
     parallel(run_rows, &(struct each){run, job, count}, blocks(count, ROWS_PER_TASK), cost);
 }
 
-void serve(const struct request *request, const float *x, float *out, long rows, long width) {
-    struct job job = {request, x, out, rows, width};
-    switch (request->operation) {
-    case ADDRESS: return (void)memcpy(out, &x, sizeof x);
-    case LINEAR: return linear(&job, 0, rows, 0);
-    case EXPERTS: return experts(&job);
-    case RMS_NORM: return for_each(rms_norm, &job, rows);
-    case ROPE: return for_each(rope, &job, rows / request->rope.heads);
-    case SWIGLU: return for_each(swiglu, &job, rows);
-    case SOFTMAX: return for_each(softmax, &job, rows);
-    case DELTA_RULE: return parallel(delta_rule, &job, rows / request->delta.dims, rows * width * COST_PER_ELEMENT);
+static void run(const struct job *job) {
+    long rows = job->rows, cost = rows * job->width * COST_PER_ELEMENT;
+    switch (job->request->operation) {
+    case ADDRESS: return (void)memcpy(job->out, &job->x, sizeof job->x);
+    case LINEAR: return linear(job, 0, rows, 0);
+    case EXPERTS: return experts(job);
+    case RMS_NORM: return for_each(rms_norm, job, rows);
+    case ROPE: return for_each(rope, job, rows / job->request->rope.heads);
+    case SWIGLU: return for_each(swiglu, job, rows);
+    case SOFTMAX: return for_each(softmax, job, rows);
+    case UNPACK: return for_each(unpack_row, job, rows);
+    case DELTA_RULE: return parallel(delta_rule, job, rows / job->request->delta.dims, cost);
     }
+}
+
+void serve(const struct request *request, struct view x, float *out, long rows, long depth, long width) {
+    if ((x.step == 1 || depth == 1) && (x.row_step == depth || rows == 1))
+        return run(&(struct job){request, x.data, out, rows, depth, width});
+    /* MLX copies any other view itself, but leaves a transposed one to BLAS. */
+    float *copy = malloc(rows * depth * sizeof(float));
+    if (!copy) abort();
+    for (long i = 0; i < rows * depth; i++) copy[i] = x.data[i / depth * x.row_step + i % depth * x.step];
+    run(&(struct job){request, copy, out, rows, depth, width});
+    free(copy);
 }
