@@ -24,8 +24,9 @@ def serve(model: str | None, settings: Settings) -> None:
     """
     from omlx.core.cluster import hosts, launch
     from omlx.server import guard, logs
+    from omlx.server.background import take_over
     from omlx.server.lifecycle import Lifecycle
-    from omlx.server.serve import Server, listen_on, take_over
+    from omlx.server.serve import Server, listen_on
 
     if is_cluster := launch.is_wanted(settings):
         settings = launch.fitted(settings, model)

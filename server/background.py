@@ -1,10 +1,11 @@
-"""Finds the running engine, or starts one in the background. Any number of commands may do so at once."""
+"""Finds, starts or takes over from the background engine. Any number of commands may do so at once."""
 
 import contextlib
 import os
+import socket
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 import orjson
@@ -56,6 +57,27 @@ def hold(chosen: Mapping[str, Choice], tell: Callable[[str], None]) -> tuple[Cli
                 return client, url
         time.sleep(_CLOSING_SECONDS)
     raise OmlxError(f"The server keeps stopping before it answers. Its log is {paths.log_file()}.")
+
+
+@contextlib.contextmanager
+def take_over(tell: Callable[[str], None]) -> Iterator[list[socket.socket]]:
+    """The engine's socket, once a background engine has drained. None while another server has it."""
+    with contextlib.ExitStack() as held:
+        with starting():
+            found, listeners = running(), []
+            if found and found[1]["mode"] != "background":
+                other = f"Another `omlx {found[1]['mode']}` runs at {found[1]['url']}"
+                tell(f"{other}. `omlx run` and `omlx stop` will use that one.")
+            else:
+                if found:
+                    tell("Taking over from the background engine once it is idle.")
+                    request_stop(found[0], when_idle=True)
+                engine_lock = held.enter_context(await_exit())
+                held.callback(engine_lock.truncate, 0)
+                with contextlib.suppress(OSError):
+                    os.write(engine_lock.fileno(), b"%d" % os.getpid())
+                listeners.append(held.enter_context(address.listen(address.socket_path())))
+        yield listeners
 
 
 def stop() -> bool:

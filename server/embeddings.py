@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from omlx.core.engine.encoding import Encoding
-from omlx.core.engine.library import Opened
+from omlx.core.engine.opened import Opened
 from omlx.core.errors import InvalidRequest
 from omlx.core.models.encoder_text import Tokens
 from omlx.server.exchange import CLIENT_CLOSED, unless_disconnected

@@ -10,7 +10,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
@@ -21,7 +21,7 @@ from omlx.core.cluster.launch import Cluster
 from omlx.core.engine.service import Service
 from omlx.core.errors import OmlxError
 from omlx.core.settings import Settings
-from omlx.server import address, background
+from omlx.server import address
 from omlx.server.app import create_app
 from omlx.server.client import Client
 from omlx.server.lifecycle import Lifecycle
@@ -119,27 +119,6 @@ def listen_on(host: str, port: int) -> tuple[socket.socket, str]:
     # Accepted sockets inherit this. Without it, a token can sit for 40 ms behind the one before.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-
-
-@contextlib.contextmanager
-def take_over(tell: Callable[[str], None]) -> Iterator[list[socket.socket]]:
-    """The engine's socket, once a background engine has drained. None while another server has it."""
-    with contextlib.ExitStack() as held:
-        with background.starting():
-            found, listeners = background.running(), []
-            if found and found[1]["mode"] != "background":
-                other = f"Another `omlx {found[1]['mode']}` runs at {found[1]['url']}"
-                tell(f"{other}. `omlx run` and `omlx stop` will use that one.")
-            else:
-                if found:
-                    tell("Taking over from the background engine once it is idle.")
-                    background.request_stop(found[0], when_idle=True)
-                engine_lock = held.enter_context(background.await_exit())
-                held.callback(engine_lock.truncate, 0)
-                with contextlib.suppress(OSError):
-                    os.write(engine_lock.fileno(), b"%d" % os.getpid())
-                listeners.append(held.enter_context(address.listen(address.socket_path())))
-        yield listeners
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from omlx.core.chat.conversation import Conversation
-from omlx.core.engine.library import Opened
+from omlx.core.engine.opened import Opened
 from omlx.core.errors import InvalidRequest
 from omlx.server.openai.chat_request import ChatRequest, WireMessage
 from omlx.server.wire import Body, Json, is_owner, read_body, service_of

@@ -17,8 +17,8 @@ from omlx.core.chat.prompt import Prompt
 from omlx.core.chat.rewrite import Rewriter
 from omlx.core.engine import misses
 from omlx.core.engine.engine import Engine
-from omlx.core.engine.library import Opened
 from omlx.core.engine.misses import Earlier
+from omlx.core.engine.opened import Opened
 from omlx.core.engine.request import Request, Sampling
 from omlx.core.errors import OmlxError
 

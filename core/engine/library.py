@@ -7,24 +7,20 @@ import logging
 import re
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from omlx.core.engine.devices import host
 from omlx.core.engine.encoding import longest_input
 from omlx.core.engine.engine import Engine
+from omlx.core.engine.opened import Opened
 from omlx.core.engine.request import Model
 from omlx.core.errors import InvalidRequest, ModelNotFound, ModelTooLarge, OmlxError
 from omlx.core.model_settings import ModelSettings, Tables, Watched
 from omlx.core.models.architectures import Kind
-from omlx.core.models.encoder_text import EncoderText, load_encoder_text
 from omlx.core.models.find import discover, find
 from omlx.core.models.fingerprint import fingerprint
 from omlx.core.models.info import ModelInfo, share_vocabulary
 from omlx.core.settings import Settings
 from omlx.core.units import format_size
-
-if TYPE_CHECKING:
-    from omlx.core.chat.model import ChatModel
 
 log = logging.getLogger(__name__)
 
@@ -35,50 +31,6 @@ _VENDOR_NAMES = {
     "reranker": r"|default|rerank-.*",
 }
 _A = {"chat": "a chat", "embedding": "an embedding", "reranker": "a reranking"}
-
-
-class Opened:
-    """A model's files as they were at one time. What is dear to make is made once, on first use."""
-
-    def __init__(self, model: Model, stamp: object, settings: Settings) -> None:
-        self.info, self.model, self.stamp = model.info, model, stamp
-        self.settings = ModelSettings()
-        self._shared = settings
-        self._longest = model.window
-        self._idle_timeout = model.idle_timeout
-        self._lock = threading.Lock()
-        self._chat: ChatModel | None = None
-        self._text: EncoderText | None = None
-
-    @property
-    def chat(self) -> "ChatModel":
-        with self._lock:
-            if self._chat is None:
-                from omlx.core.models.tokenizer import load_chat
-
-                trusted, parser = self._shared.trust_remote_code, self._shared.tool_parser
-                self._chat = load_chat(self.info.path, trust_remote_code=trusted, tool_parser=parser)
-                self.model.on_unload = self._chat.forget
-            return self._chat
-
-    @property
-    def text(self) -> EncoderText:
-        with self._lock:
-            self._text = self._text or load_encoder_text(self.info)
-            self._text.max_length = self._limited(self.info.context_length)
-            return self._text
-
-    def configure(self, settings: ModelSettings, idle_timeout: float) -> None:
-        """Only what has changed is applied, so that an edit elsewhere in the file undoes no `omlx load --pin`."""
-        if settings.pin != self.settings.pin:
-            self.model.pinned = bool(settings.pin)
-        if (idle_timeout := settings.idle_timeout or idle_timeout) != self._idle_timeout:
-            self.model.idle_timeout = self._idle_timeout = idle_timeout
-        self.settings = settings
-        self.model.window = self._limited(self._longest)
-
-    def _limited(self, length: int) -> int:
-        return min(length, self.settings.context_limit or length)
 
 
 class Library:

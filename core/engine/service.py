@@ -19,7 +19,8 @@ from omlx.core.chat.rewrite import Rewriter
 from omlx.core.chat.writer import wants_thinking
 from omlx.core.engine.aftermath import Aftermath
 from omlx.core.engine.engine import Engine
-from omlx.core.engine.library import Library, Opened
+from omlx.core.engine.library import Library
+from omlx.core.engine.opened import Opened
 from omlx.core.engine.request import Job, Request, Sampling
 from omlx.core.errors import ContextOverflow, InvalidRequest, OmlxError
 from omlx.core.model_settings import Watched, heading

@@ -1,4 +1,4 @@
-"""Stand-ins for the modules of MLX and mlx-lm that are slow on the CPU. They compute in float32."""
+"""Stand-ins for the modules of MLX and mlx-lm that are slow on the CPU, in float32. cuda.py adapts two."""
 
 # mlx.nn.Module has few annotations.
 # mypy: disable-error-code="no-untyped-call, no-any-return"
