@@ -1,4 +1,4 @@
-"""load, unload, show, embed and rerank, against one real `omlx serve`."""
+"""load, unload, show, embed and rerank, against a real `omlx serve`."""
 
 import json
 import subprocess
@@ -22,24 +22,16 @@ def report(*args, stdin=None):
     return json.loads(omlx(*args, "--json", stdin=stdin).stdout)
 
 
-@pytest.fixture(scope="module")
-def server(shelf, tmp_path_factory):
-    home = tmp_path_factory.mktemp("served")
+@pytest.fixture
+def client(shelf, home):
+    """A server for each test, since they load and unload its models."""
+    home.mkdir()
     tables = "[models.thinker]\nalias = 'sage'\n[models.ranker]\npin = true"
     (home / "config.toml").write_text(f"model_dir = ['{shelf}']\nmemory_guard_gb = 0.03\n{tables}")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMLX_HOME", str(home))
-        process = subprocess.Popen([OMLX, "serve", "--port", "0"], stderr=subprocess.PIPE, text=True)
-    with process:
+    with subprocess.Popen([OMLX, "serve", "--port", "0"], stderr=subprocess.PIPE, text=True) as process:
         url = next(line for line in process.stderr if "Serving at" in line).split()[-1]
-        yield home, Client(url)
+        yield Client(url)
         process.terminate()
-
-
-@pytest.fixture
-def client(server, monkeypatch):
-    monkeypatch.setenv("OMLX_HOME", str(server[0]))
-    return server[1]
 
 
 def test_load_pin_and_unload(client):
