@@ -5,6 +5,7 @@ import difflib
 import json
 import logging
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -117,9 +118,10 @@ def parse(config: Mapping[str, Any]) -> Tables:
     owners: dict[str, str] = {}
     for name, table in by_name.items():
         if table.given and "/" in name and looks_like_path(name) and not name.startswith(("/", "~")):
+            unset = shlex.join(["omlx", "config", "unset", "--model", name, next(iter(table.given))])
             raise OmlxError(
                 f"{heading(name)} in {file} is a relative path, and the file is read from any folder. "
-                "Write the model's name, or its folder starting with / or ~."
+                f"Write the model's name, or its folder starting with / or ~. Or empty the table: `{unset}`."
             )
         for alias in table.alias:
             if (other := owners.setdefault(alias.lower(), name)) != name:

@@ -1,4 +1,5 @@
 import json
+import shlex
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -136,3 +137,10 @@ def test_edits_at_once_lose_nothing(config):
         list(pool.map(add, range(16)))
     assert len(tomllib.loads(config.read_text())) == 17
     assert list(config.parent.iterdir()) == [config]
+
+
+def test_a_relative_table_is_mended_by_the_commands_that_its_error_names(cli, config):
+    config.write_text('[models."./my model"]\nalias = "old"\ntop-k = 5\n')
+    for _ in range(2):
+        cli(*shlex.split(cli("alias", code=1).stderr.split("`")[1])[1:])
+    assert json.loads(cli("alias", "--json").stdout) == {}
