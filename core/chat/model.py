@@ -86,6 +86,7 @@ class ChatModel:
             self._budget(conversation) if may_think or syntax.starts_thinking else None,
             self._closing,
             single_call=not conversation.parallel_tool_calls,
+            only_calls=conversation.tool_choice == "required",
             min_tokens=min_tokens,
         )
         return Reply(self._vocabulary, stop, Scanner(syntax), rules)

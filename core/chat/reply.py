@@ -24,6 +24,7 @@ class Rules:
     budget: int | None = None
     closing: tuple[int, ...] = ()
     single_call: bool = False
+    only_calls: bool = False
     min_tokens: int = 0
 
 
@@ -83,7 +84,9 @@ class Reply:
 
     def cut(self) -> list[Delta]:
         """The token limit was reached: give up what was held back, and complete nothing."""
-        return [] if self.finish_reason else self._flush(truncated=True)
+        deltas = [] if self.finish_reason else self._flush(truncated=True)
+        # Where a call is forced, what was held back is the start of its markup.
+        return [delta for delta in deltas if not (self._rules.only_calls and isinstance(delta, Text))]
 
     def allowed(self) -> Mask | None:
         """The tokens that may come next, or None for any. Raises InvalidRequest if a grammar proves too complex."""

@@ -233,6 +233,15 @@ def test_no_tool_but_an_allowed_one_is_called(format, mode):
             assert play(reply_to(chat, **options), spelled(text)) == [Text(text)]
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_forced_calls_give_no_text_wherever_the_limit_cuts_them(format):
+    chat, tokens = chat_model(CHATML, (), format), spelled(FORMATS[format].write([("read", {"path": "a"})] * 2))
+    for length in (2, 8, len(tokens) // 2 + 4, len(tokens) - 2):
+        reply = reply_to(chat, tools=(READ,), tool_choice="required")
+        deltas = [delta for token in tokens[:length] for delta in reply.feed(token)] + reply.cut()
+        assert not [delta for delta in deltas if isinstance(delta, Text)]
+
+
 def test_what_follows_an_answer_that_no_grammar_held_is_no_call():
     reply = reply_to(chat_model(*MODELS["harmony"]), tools=(replace(READ, strict=True),))
     text = "<|channel|>final<|message|>Hi<|end|><|start|>assistant" + FORMATS["harmony"].write([("read", {"n": 1})])
