@@ -74,12 +74,13 @@ class PrefixCache:
         return Plan(matched, length, source, num_in_ram, in_place, in_ram, disk, following)
 
     def is_arriving(self, tokens: Tokens) -> bool:
-        """Whether KV that has left RAM and has not reached the disk would give a deeper start."""
+        """Whether KV that has left RAM and has not reached the disk would save more than a message's header."""
         queued = self._disk.queued(self.origin) if self._disk else []
         if not queued:
             return False
         plan, usable = self.plan(tokens), tokens[:-1]
-        return any(file.reach(usable) > (plan.length if file.is_checkpoint else plan.matched) for file in queued)
+        gains = (file.reach(usable) - (plan.length if file.is_checkpoint else plan.matched) for file in queued)
+        return max(gains) > HEADER_TOKENS
 
     def holds(self, tokens: Tokens) -> bool:
         """Whether a prompt that goes on from these tokens would resume after them all. Asking counts as a use."""

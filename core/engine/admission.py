@@ -30,8 +30,10 @@ class Admission:
         if request.model not in self._pool.loaded:
             return False
         runner = self._pool.runner(request.model)
-        if time.monotonic() - request.arrived < WRITER_SECONDS and runner.cache.is_arriving(request.tokens):
-            return True
+        if runner.cache.is_arriving(request.tokens):
+            request.awaits_disk_since = request.awaits_disk_since or time.monotonic()
+            if time.monotonic() - request.awaits_disk_since < WRITER_SECONDS:
+                return True
         if not (found := self._scheduler.leader(request)):
             return False
         leader, shared = found

@@ -102,6 +102,7 @@ class Request:
         self.phase: Phase = "queue"
         self.seconds = {"load": 0.0, "restore": 0.0, "prefill": 0.0}
         self.passed_over = 0.0
+        self.awaits_disk_since: float | None = None
         self.first_token: float | None = None
         self.last_token = self.arrived
         self.blocked_since: float | None = None

@@ -151,7 +151,7 @@ class Scheduler:
     def requeue(self, request: Request) -> None:
         """Put a running request first in the queue. It resumes from whatever the cache kept."""
         self.remove(request)
-        request.phase, request.num_computed = "queue", 0
+        request.phase, request.num_computed, request.awaits_disk_since = "queue", 0, None
         self.waiting.insert(0, request)
 
     def _chunk(self, request: Request) -> int:

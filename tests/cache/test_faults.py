@@ -233,7 +233,7 @@ def test_a_prompt_waits_for_its_kv_on_the_way_to_the_disk_but_not_for_ever(tiny,
     while rig.loop.turn():
         pass
     assert not rig.loop.ram.sequences
-    again, other = rig.submit(conversation(words(600))), rig.submit(words(50, 1))
+    again, other = rig.submit(conversation(words(600))), rig.submit(conversation(words(50, 1)))
     while rig.loop.turn():
         pass
     ended = [bool(run.events) for run in (again, other)]
