@@ -91,7 +91,7 @@ class Top(App[None]):
         while True:
             interval = self._interval
             try:
-                status = await _in_thread(read_status, self._watcher)
+                status = await self._ask(read_status, self._watcher)
             except OmlxError as error:
                 self._show_absence(error)
             else:
@@ -152,7 +152,7 @@ class Top(App[None]):
         if detail.request["phase"] in words.OPEN_PHASES:
             return
         try:
-            detail.why = await _in_thread(self._actor.get, f"/omlx/cache/why?id={quote(detail.request['id'])}")
+            detail.why = await self._ask(self._actor.get, f"/omlx/cache/why?id={quote(detail.request['id'])}")
         except OmlxError as error:
             detail.why = str(error)
         detail.redraw()
@@ -213,7 +213,15 @@ class Top(App[None]):
         return bool(await self.push_screen_wait(Confirm(question, consequence)))
 
     async def _post(self, route: str, **body: Any) -> Any:
-        return await _in_thread(self._actor.post, route, body)
+        return await self._ask(self._actor.post, route, body)
+
+    async def _ask(self, function: Callable[..., T], *args: Any) -> T:
+        """Textual may close the screens before it cancels the workers, and then an answer has nowhere to go."""
+        try:
+            return await _in_thread(function, *args)
+        finally:
+            if not self.is_running:
+                raise asyncio.CancelledError
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:

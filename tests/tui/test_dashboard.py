@@ -89,6 +89,20 @@ async def test_the_acceptance_rate_is_shown(guessed):
         await sees(pilot, f" {rate} of guesses accepted")
 
 
+async def test_an_answer_that_comes_while_the_screens_close_is_dropped(served, monkeypatch):
+    async with watch(served.url) as pilot:
+        await sees(pilot, "● live")
+        close_all, drawn = pilot.app._close_all, []
+
+        async def close_slowly():
+            monkeypatch.setattr(pilot.app, "_show", drawn.append)
+            await close_all()
+            await asyncio.sleep(0.5)
+
+        monkeypatch.setattr(pilot.app, "_close_all", close_slowly)
+    assert not drawn
+
+
 async def test_a_cluster_fits_with_all_else(served, ask, ranks):
     ask(served)
     others = ("weights", "disk", "Prefill.*Decode.*Batch", "alpha .* idle", "▶ .*probe", "1 ended", "q quit")
