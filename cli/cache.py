@@ -175,7 +175,7 @@ def prune(
             dry_run=dry_run,
         )
         left = store.used() - (freed.bytes if dry_run else 0)
-    result = {"dry_run": dry_run, "files": freed.files, "bytes": freed.bytes, "reasons": freed.reasons}
+    result = freed.report(dry_run)
     if as_json:
         print_json(result)
         return

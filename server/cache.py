@@ -53,7 +53,7 @@ async def prune(http: Request) -> Json:
     freed = await run_in_threadpool(_prune, service.settings, body.dry_run)
     if disk := service.engine.loop.disk:
         disk.refresh()
-    return Json({"dry_run": body.dry_run, "files": freed.files, "bytes": freed.bytes, "reasons": freed.reasons})
+    return Json(freed.report(body.dry_run))
 
 
 def why(http: Request) -> Json:

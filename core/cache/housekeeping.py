@@ -35,6 +35,10 @@ class Freed:
     def bytes(self) -> int:
         return sum(self.reasons.values())
 
+    def report(self, dry_run: bool) -> dict[str, Any]:
+        """A prune's JSON, from the command and from the route alike."""
+        return {"dry_run": dry_run, "files": self.files, "bytes": self.bytes, "reasons": self.reasons}
+
 
 @contextlib.contextmanager
 def opened(cache_dir: Path, cap: Size | None) -> Iterator[Store]:
