@@ -20,6 +20,7 @@ NUM_CHECKPOINTS = 4
 _LOGIT_BYTES = 24
 # Scratch varies with how far the host gets ahead of the device, and a short chunk's says little of a long one's.
 _MARGIN = 1.12
+_LEEWAY = 0.8
 _NUM_NEAREST = 3
 _TELLING_CHUNK = 64
 
@@ -75,6 +76,13 @@ class Footprint:
         if len(near) < 2 or chunk < _TELLING_CHUNK:
             return int(self._worst * self._estimate(chunk, context))
         return int(_MARGIN * max(seen.share * self._estimate(chunk, max(context, seen.context)) for seen in near))
+
+    def leeway(self, chunk: int, context: int) -> int:
+        """The scratch at which a host should wait for its device, so that one more array is still within `scratch`.
+
+        A chunk that is held to this measures about as much, so the first limit keeps the correction from sinking.
+        """
+        return int(min(self.scratch(chunk, context) / _MARGIN, _LEEWAY * self._estimate(chunk, context)))
 
     def observe(self, chunk: int, context: int, measured: int) -> None:
         if chunk >= _TELLING_CHUNK:

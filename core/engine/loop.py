@@ -70,10 +70,10 @@ class Loop:
             self._run_job(step)
         else:
             self.ledger.make_room(0)
-        if step:
-            self.scheduler.record(step, time.monotonic() - started, num_tokens)
         self._retire()
         self.ledger.feed_writer()
+        if step:
+            self.scheduler.record(step, time.monotonic() - started, num_tokens)
         return step is not None
 
     def rest(self) -> float:
@@ -164,8 +164,8 @@ class Loop:
         chunk = footprint.chunk(wanted, position, self.ledger.room())
         self.ledger.spend(footprint.scratch(chunk, position + chunk))
         is_last, started = chunk == request.num_remaining, time.monotonic()
-        rise = self.device.watch_memory()
-        runner.prefill(request, chunk)
+        with self.device.watching_memory(footprint.leeway(chunk, position + chunk)) as rise:
+            runner.prefill(request, chunk)
         footprint.observe(chunk, position + chunk, rise())
         request.seconds["prefill"] += time.monotonic() - started
         request.num_prefilled += chunk

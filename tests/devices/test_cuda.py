@@ -5,12 +5,13 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.gated_delta import gated_delta_ops
 from mlx_lm.utils import load_model
 
-from omlx.core.engine.devices import cuda, cuda_delta
+from omlx.core.engine.devices.cuda import kernels
+from omlx.core.engine.devices.cuda import layers as cuda
 
 
 @pytest.mark.parametrize("num_rows", [1, 5, 8])
 def test_the_stand_ins_compute_what_mlx_lm_does(tiny, num_rows):
-    """They use only operations that every device has."""
+    """In float32 they use only operations that every device has."""
     results = []
     for tune in (cuda.tune, id):
         model = load_model(tiny("window"))[0]
@@ -24,7 +25,7 @@ def test_the_stand_ins_compute_what_mlx_lm_does(tiny, num_rows):
 
 def test_the_recurrent_layer_computes_what_mlx_lm_does(tiny, monkeypatch):
     if not mx.cuda.is_available():
-        monkeypatch.setattr(cuda_delta, "delta_rule", gated_delta_ops)
+        monkeypatch.setattr(kernels, "delta_rule", gated_delta_ops)
     results = []
     for tune in (cuda.tune, id):
         model = load_model(tiny("hybrid"))[0]

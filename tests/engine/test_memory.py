@@ -66,6 +66,16 @@ def test_measured_peaks_correct_the_estimate_but_not_the_window():
     assert footprint.longest(2 * GB, 10**6) == window
 
 
+def test_chunks_that_are_held_to_their_leeway_stay_under_the_prediction_without_dragging_it_down():
+    footprint = Footprint(GB, token_bytes=1000, token_scratch=10_000)
+    first = footprint.leeway(2048, 8192)
+    for _ in range(20):
+        measured = int(1.02 * footprint.leeway(2048, 8192))
+        assert measured < footprint.scratch(2048, 8192)
+        footprint.observe(2048, 8192, measured)
+    assert footprint.leeway(2048, 8192) == first
+
+
 @pytest.mark.parametrize("family", ["dense", "window", "hybrid"])
 def test_the_ceiling_holds_and_every_request_is_served(tiny, rigs, family):
     gc.collect()

@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from omlx.core.engine.devices import ceiling, cpu, cuda, host
+from omlx.core.engine.devices import ceiling, cpu, host
 from omlx.core.engine.devices.ceiling import Reading
+from omlx.core.engine.devices.cuda import layers as cuda
 from omlx.core.settings import Settings
 from omlx.core.units import GB
 
@@ -17,7 +19,8 @@ _GPU_CHUNK = 2048
 # The head sizes for which a GPU's prefill never writes the attention scores out.
 _FUSED_HEAD_SIZES = {"metal": (64, 80, 128), "cuda": (64, 96, 128), "cpu": ()}
 # Even at those sizes a few queries may: Metal's prefill kernel starts at nine, and its other one has narrow limits.
-_MAX_UNFUSED_QUERIES = {"metal": 8, "cuda": cuda.MAX_UNFUSED_QUERIES, "cpu": 0}
+# CUDA's partial results take about as much.
+_MAX_UNFUSED_QUERIES = {"metal": 8, "cuda": 32, "cpu": 0}
 # Unloading runs the garbage collector between two steps, and it need not go through the libraries each time.
 _freeze_once = functools.cache(gc.freeze)
 
@@ -92,12 +95,20 @@ class Device:
         """Call last. MLX otherwise cleans up after the thread is joined, and aborts if Python is exiting by then."""
         mx.clear_streams()
 
-    def watch_memory(self) -> Callable[[], int]:
-        """Gives a function that tells the most by which memory has since risen."""
+    @contextmanager
+    def watching_memory(self, leeway: int) -> Iterator[Callable[[], int]]:
+        """Gives a function that tells the most by which memory has since risen.
+
+        On CUDA the host waits for the card once the rise is `leeway`. It would otherwise run a whole model ahead.
+        """
         self._peak = self.peak
         mx.reset_peak_memory()
-        before = mx.get_active_memory()
-        return lambda: mx.get_peak_memory() - before
+        before, limit = mx.get_active_memory(), mx.get_memory_limit()
+        mx.set_memory_limit(min(limit, before + leeway) if self.kind == "cuda" else limit)
+        try:
+            yield lambda: mx.get_peak_memory() - before
+        finally:
+            mx.set_memory_limit(limit)
 
     @property
     def peak(self) -> int:

@@ -1,4 +1,4 @@
-"""Stand-ins for the modules of MLX and mlx-lm that are slow on the CPU, in float32. cuda.py adapts two."""
+"""Stand-ins for the modules of MLX and mlx-lm that are slow on the CPU, in float32. cuda/ adapts some."""
 
 # mlx.nn.Module has few annotations.
 # mypy: disable-error-code="no-untyped-call, no-any-return"
@@ -150,7 +150,7 @@ class Attention(StandIn):
         return self.mix(queries, keys, values, mask, cache).swapaxes(1, 2).reshape(batch * length, -1)
 
     def mix(self, queries: mx.array, keys: Any, values: Any, mask: mx.array | str | None, cache: Any) -> mx.array:
-        if not _is_plain(keys, mask):
+        if not is_plain_mask(mask) or (keys if isinstance(keys, mx.array) else keys[0]).shape[2] < 2:
             return scaled_dot_product_attention(queries, keys, values, cache, self.scale, mask)
         if not isinstance(keys, mx.array):
             keys, values = (kernels.unpack(packed, cache.group_size, cache.bits) for packed in (keys, values))
@@ -212,8 +212,6 @@ def _rows(x: mx.array) -> mx.array:
     return x.reshape(-1, x.shape[-1])
 
 
-def _is_plain(keys: Any, mask: mx.array | str | None) -> bool:
-    """Whether there is more than one key, and the mask is a yes or no that all heads share."""
-    if isinstance(mask, mx.array) and (mask.dtype != mx.bool_ or (mask.ndim > 2 and mask.shape[-3] > 1)):
-        return False
-    return (keys if isinstance(keys, mx.array) else keys[0]).shape[2] > 1
+def is_plain_mask(mask: mx.array | str | None) -> bool:
+    """Whether it is a yes or no that all heads share."""
+    return not isinstance(mask, mx.array) or (mask.dtype == mx.bool_ and (mask.ndim < 3 or mask.shape[-3] == 1))

@@ -1,0 +1,46 @@
+"""Compiles the kernels in this folder, with the compiler that MLX has loaded.
+
+`mx.fast.cuda_kernel` would take seconds for each in every process, as it first reads CUDA's headers.
+"""
+
+import ctypes
+import functools
+from importlib.resources import files
+
+import mlx.core as mx
+
+
+@functools.cache
+def compiled(name: str, **constants: int | str) -> tuple[str, bytes]:
+    """The kernel's own name and its machine code. The file calls it KERNEL."""
+    own_name = "_".join(map(str, (name, *constants.values())))
+    lines = [f"#define {key} " + (f'"{v}"' if isinstance(v, str) else str(v)) for key, v in constants.items()]
+    return own_name, _compile("\n".join([f"#define KERNEL {own_name}", *lines, _read(f"{name}.cu")]))
+
+
+def _read(name: str) -> str:
+    return files(__package__).joinpath(name).read_text()
+
+
+def _compile(source: str) -> bytes:
+    nvrtc, program = ctypes.CDLL(mx.__file__), ctypes.c_void_p()
+
+    def fetch(what: str) -> bytes:
+        size = ctypes.c_size_t()
+        nvrtc[f"nvrtcGet{what}Size"](program, ctypes.byref(size))
+        result = ctypes.create_string_buffer(size.value)
+        nvrtc[f"nvrtcGet{what}"](program, result)
+        return result.raw
+
+    header = (_strings(_read("mma.cuh")), _strings("mma.cuh"))
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), None, 1, *header)
+    try:
+        if nvrtc.nvrtcCompileProgram(program, 1, _strings(f"--gpu-architecture={mx.device_info()['architecture']}")):
+            raise RuntimeError(f"A CUDA kernel does not compile: {fetch('ProgramLog').decode()}")
+        return fetch("CUBIN")
+    finally:
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def _strings(text: str) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * 1)(text.encode())

@@ -1,0 +1,103 @@
+"""Runs a CUDA kernel's source on the CPU, so that its indexing is tested without a GPU. Its instructions are not."""
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+
+import mlx.core as mx
+import numpy as np
+
+# The threads of a block take turns: each runs until it needs the others, which all come to the same place.
+_PROGRAM = """
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <ucontext.h>
+#include <utility>
+using std::min;
+#define __shared__ static
+#define __global__
+struct Half {
+    unsigned short bits;
+    Half(float value) : bits((std::bit_cast<unsigned>(value) + 0x8000) >> 16) {}
+    operator float() const { return std::bit_cast<float>(unsigned(bits) << 16); }
+};
+static struct { int x, y, z; } threadIdx, blockIdx, blockDim, gridDim;
+static ucontext_t launcher, threads[256];
+static char stacks[256][1 << 16];
+static enum { RUNNING, WAITING, ENDED } states[256];
+static void** arguments;
+static void pass() { swapcontext(&threads[threadIdx.x], &launcher); }
+static void __syncthreads() { states[threadIdx.x] = WAITING; pass(); }
+static float __shfl_xor_sync(unsigned, float value, int gap) {
+    static float values[256];
+    values[threadIdx.x] = value; pass();
+    value = values[threadIdx.x ^ gap]; pass();
+    return value;
+}
+static unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
+    unsigned result = 0;
+    for (int i = 0; i < 4; i++) result |= ((size_t(high) << 32 | low) >> (choice >> 4 * i & 7) * 8 & 255) << 8 * i;
+    return result;
+}
+static unsigned pack(float low, float high) { return Half(low).bits | Half(high).bits << 16; }
+static float dot(unsigned a, unsigned b) {
+    auto part = [](unsigned bits) { return std::bit_cast<float>(bits & 0xffff0000); };
+    return part(a) * part(b) + part(a << 16) * part(b << 16);
+}
+// The fragments of mma.m16n8k16, as NVIDIA's PTX manual lays them out.
+static void mma(float* sums, const unsigned* upper, const unsigned* lower, const unsigned* inputs) {
+    static const unsigned *a[2][256], *b[256];
+    const int lane = threadIdx.x;
+    a[0][lane] = upper, a[1][lane] = lower, b[lane] = inputs; pass();
+    for (int i = 0; i < 4; i++)
+        for (int k = 0; k < 8; k++)
+            sums[i] += dot(a[i / 2][lane / 4 * 4 + k / 2][k % 2],
+                           b[lane / 32 * 32 + (lane % 4 * 2 + i % 2) * 4 + k / 2][k % 2]);
+    pass();
+}
+SOURCE
+template <typename... Each, size_t... At>
+static void call(void (*function)(Each...), std::index_sequence<At...>) { function(*(Each*)arguments[At]...); }
+template <typename... Each>
+static void call(void (*function)(Each...)) { call(function, std::index_sequence_for<Each...>()); }
+static void kernel() { call(KERNEL), states[threadIdx.x] = ENDED; }
+extern "C" void launch(void** pointers, int width, int height, int depth, int size) {
+    arguments = pointers, blockDim.x = size, gridDim = {width, height, depth};
+    for (int block = 0; block < width * height * depth; block++) {
+        blockIdx = {block % width, block / width % height, block / width / height};
+        for (int i = 0; i < size; i++) {
+            getcontext(&threads[i]);
+            threads[i].uc_stack = {stacks[i], 0, sizeof stacks[i]}, threads[i].uc_link = &launcher;
+            makecontext(&threads[i], kernel, 0);
+            states[i] = RUNNING;
+        }
+        while (std::count(states, states + size, ENDED) < size) {
+            if (!std::count(states, states + size, RUNNING)) std::replace(states, states + size, WAITING, RUNNING);
+            for (int& i = threadIdx.x = 0; i < size; i++)
+                if (states[i] == RUNNING) swapcontext(&launcher, &threads[i]);
+        }
+    }
+}
+"""
+
+
+def launch(name, compiled_source, inputs, output_shapes, output_dtypes, scalars, grid, threadgroup, **options):
+    """In place of `mx.fast.precompiled_cuda_kernel`, with the source for its machine code."""
+    outputs = [mx.full(shape, mx.nan, dtype) for shape, dtype in zip(output_shapes, output_dtypes, strict=True)]
+    buffers = [np.array(mx.contiguous(array).view(mx.uint8)) for array in inputs + outputs]
+    arguments = [ctypes.c_void_p(buffer.ctypes.data) for buffer in buffers]
+    arguments += map(ctypes.c_int, scalars)
+    pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+    _library(compiled_source).launch(pointers, grid[0] // threadgroup[0], *grid[1:], threadgroup[0])
+    return [mx.array(data).view(dtype) for data, dtype in zip(buffers[len(inputs) :], output_dtypes, strict=True)]
+
+
+@functools.cache
+def _library(source):
+    program = _PROGRAM.replace("SOURCE", source.decode().replace('#include "mma.cuh"', ""))
+    with tempfile.NamedTemporaryFile(suffix=".so") as file:
+        command = ["g++", "-std=c++20", "-shared", "-fPIC", "-xc++", "-", "-o", file.name]
+        subprocess.run(command, input=program, text=True, check=True)
+        return ctypes.CDLL(file.name)
