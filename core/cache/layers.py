@@ -243,13 +243,6 @@ class KV:
         return leaf
 
 
-def row_buffers(layout: Layout, count: int) -> list[mx.array]:
-    """Evaluated arrays that other threads can read a block's rows straight into, which saves a copy."""
-    buffers = [mx.zeros(max(1, BLOCK * layout.token_bytes), mx.uint8) for _ in range(count)]
-    mx.eval(buffers)
-    return buffers
-
-
 def export_state(state: State) -> dict[str, Tensor]:
     names = {str(dtype): name for name, dtype in _DTYPES.items()}
     return {name: Tensor(names[str(a.dtype)], tuple(a.shape), _as_bytes(a)) for name, a in state.items()}

@@ -6,13 +6,14 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field, replace
 
 from omlx.core.cache import checkpoints
+from omlx.core.cache.buffers import read_buffers
 from omlx.core.cache.checkpoints import HEADER_TOKENS, Mark
 from omlx.core.cache.counts import Counts, Restored
 from omlx.core.cache.disk import DiskTier, Unreadable
 from omlx.core.cache.files import Entry, Topic
 from omlx.core.cache.index import Match
 from omlx.core.cache.keys import BLOCK, EXCERPT_TOKENS, READ_AHEAD, Origin, Tokens, as_tokens
-from omlx.core.cache.layers import Layout, import_state, row_buffers
+from omlx.core.cache.layers import Layout, import_state
 from omlx.core.cache.ram import RamTier
 from omlx.core.cache.sequence import Checkpoint, Sequence
 from omlx.core.chat.prompt import Prompt
@@ -180,12 +181,13 @@ class PrefixCache:
             return
         spans = _spans(plan.disk, plan.num_in_ram, plan.length)
         num_buffers = min(READ_AHEAD, len(spans), (plan.length - plan.num_in_ram) // BLOCK + 1)
-        buffers, width = row_buffers(self._layout, num_buffers), self._layout.token_bytes
-        loaded = self._disk.read([entry for entry, _, _ in spans], buffers)
-        for (_, first, last), buffer, _ in zip(spans, itertools.cycle(buffers), loaded):
-            sequence.kv.import_rows(buffer[first * width : last * width], last - first)
-            if sequence.length < plan.length:
-                yield
+        width = self._layout.token_bytes
+        with read_buffers(num_buffers, BLOCK * width) as buffers:
+            loaded = self._disk.read([entry for entry, _, _ in spans], buffers)
+            for (_, first, last), buffer, _ in zip(spans, itertools.cycle(buffers), loaded):
+                sequence.kv.import_rows(buffer[first * width : last * width], last - first)
+                if sequence.length < plan.length:
+                    yield
         # Last, or a bad checkpoint would hide the bad segments under it, and they would not be written again.
         if self._has_checkpoints and plan.length and plan.length not in sequence.checkpoints:
             entry = plan.disk.checkpoints[plan.length]
