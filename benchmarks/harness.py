@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -115,8 +115,10 @@ class Timed:
         return max(later - earlier for earlier, later in itertools.pairwise(self.times))
 
 
-def ask(server: Server, texts: Sequence[str], max_tokens: int, **fields: Any) -> Timed:
-    """A greedy, streamed chat in which the user and the assistant take turns."""
+def ask(
+    server: Server, texts: Sequence[str], max_tokens: int, is_enough: Callable[[], bool] = bool, **fields: Any
+) -> Timed:
+    """A greedy, streamed chat in which the user and the assistant take turns. It hangs up once `is_enough`."""
     messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     body = {"model": server.model, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
     body |= {"stream_options": {"include_usage": True}, **server.extra, **fields}
@@ -127,6 +129,8 @@ def ask(server: Server, texts: Sequence[str], max_tokens: int, **fields: Any) ->
             if (text := choice["delta"].get("content") or "") or (choice.get("finish_reason") and not timed.times):
                 timed.text += text
                 timed.times.append(time.perf_counter() - started)
+        if is_enough():
+            break
     return timed
 
 

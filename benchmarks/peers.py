@@ -16,6 +16,7 @@ import shutil
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -26,6 +27,7 @@ import mlx.core as mx
 from harness import Server, ask, folder_of, omlx_server, prose, text_of
 
 from omlx.core.engine.devices import blas
+from omlx.core.models.tokenizer import load_chat
 
 Results = dict[str, float]
 # A prompt that a real model answers at length.
@@ -56,10 +58,15 @@ def decoding(server: Server, prompt: str, args: argparse.Namespace) -> Results:
 
 
 def pausing(server: Server, prompt: str, args: argparse.Namespace) -> Results:
+    is_done = threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        story = pool.submit(ask, server, [STORY], 3 * args.output)
+        story = pool.submit(ask, server, [STORY], 100 * args.output, is_done.is_set, logit_bias=args.no_end)
         time.sleep(0.5)
-        ask(server, [prompt], 1)
+        ask(server, [prompt], 4)
+        time.sleep(0.5)
+        if story.done():
+            raise SystemExit(f"{server.name} ended its story before the other request was answered.")
+        is_done.set()
         return {"longest pause beside a prefill, s": story.result().longest_pause}
 
 
@@ -134,6 +141,7 @@ def main() -> None:
     parser.add_argument("--lend-blas", action="store_true")
     args = parser.parse_args()
     folder = folder_of(args.model)
+    args.no_end = dict.fromkeys(map(str, load_chat(Path(folder)).end_tokens), -100)
     peers = [f"mlx_lm.server={sys.executable} -m mlx_lm server --model {{model}}", *args.peer]
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(omlx_server(args.model, "--no-speculation"))]

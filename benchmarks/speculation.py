@@ -4,9 +4,10 @@ python benchmarks/speculation.py smollm [--draft-model MODEL]
 """
 
 import argparse
+import math
 import statistics
 
-from harness import ask, omlx_server
+from harness import Server, ask, omlx_server
 
 FILE = """import csv
 import sys
@@ -40,6 +41,19 @@ TASKS = {
 }
 
 
+def parting(guessing: Server, plain: Server, task: str) -> str:
+    """Where the two replies first differ, and how near a tie that was without speculation."""
+    body = {"model": "default", "messages": [{"role": "user", "content": task}], "max_tokens": 256, "temperature": 0}
+    body |= {"logprobs": True, "top_logprobs": 5}
+    answers = (server.client.post("/v1/chat/completions", body) for server in (guessing, plain))
+    replies = (answer["choices"][0]["logprobs"]["content"] for answer in answers)
+    for number, (ours, theirs) in enumerate(zip(*replies, strict=False)):
+        if ours["token"] != theirs["token"]:
+            rival = next((top["logprob"] for top in theirs["top_logprobs"] if top["token"] == ours["token"]), -math.inf)
+            return f"the replies part at token {number}, between logits {theirs['logprob'] - rival:.3f} apart"
+    return "the same reply"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -53,7 +67,7 @@ def main() -> None:
             print(
                 f"{name}: {statistics.median(ratios):.3f}x ({min(ratios):.2f} to {max(ratios):.2f}); last round "
                 f"{ours.decode_rate:.1f} against {theirs.decode_rate:.1f} tokens/s, {ours.usage['completion_tokens']} "
-                f"tokens, acceptance rate {ours.usage['acceptance_rate']}, same text: {ours.text == theirs.text}"
+                f"tokens, acceptance rate {ours.usage['acceptance_rate']}; {parting(guessing, plain, task)}"
             )
 
 
