@@ -29,6 +29,7 @@ _OTHERS: dict[type, type[layers.StandIn]] = {
     qwen3_next.Qwen3NextAttention: layers.GatedAttention,
     qwen3_5.GatedDeltaNet: layers.GatedDeltaNet,
 }
+_BLOCKS = (llama.TransformerBlock, qwen2.TransformerBlock, qwen3.TransformerBlock)
 
 
 def tune(model: nn.Module, capacity: int) -> str:
@@ -48,6 +49,8 @@ def tune(model: nn.Module, capacity: int) -> str:
 def _stand_in(module: nn.Module) -> nn.Module:
     if _is_matrix(module):
         return _MATRICES[type(module)](module)
+    if type(module) in _BLOCKS and (type(module.self_attn), type(module.mlp)) == (layers.Attention, layers.MLP):
+        return layers.Block(module)
     return _OTHERS[type(module)](module) if type(module) in _OTHERS else module
 
 

@@ -7,6 +7,7 @@ each layer takes as few operations as it can.
 """
 
 import struct
+import weakref
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import cache, lru_cache
@@ -23,6 +24,8 @@ _FORMATS = {mx.float32: 0, mx.bfloat16: 1, mx.float16: 2, "affine": 3, "mxfp4": 
 _HEADER_FLOATS = 32
 
 _PARTS = ("weight", "scales", "biases")
+# The layers of a step share their mask, and so its request, for as long as the mask lives.
+_maskings: dict[object, mx.array] = {}
 
 
 @cache
@@ -78,14 +81,21 @@ def rms_norm(weight: mx.array, eps: float) -> Callable[[mx.array], mx.array]:
     return lambda x: x @ request
 
 
-def rope(x: mx.array, frequencies: mx.array, interleaved: bool, scale: float, offset: int | mx.array) -> mx.array:
-    """Rotate `x`, of [batch, heads, length, dims]. `frequencies` is float32, one for each pair that turns."""
-    batch, heads, length, dims = x.shape
-    arguments = float(scale), frequencies.size, interleaved, heads, length
-    if not isinstance(offset, mx.array):
-        return x @ _request(Operation.ROPE, (*arguments, False, offset), (dims, dims), frequencies)
-    offsets = mx.broadcast_to(offset.astype(mx.int32), (batch,)).view(mx.float32)
-    return x @ _request(Operation.ROPE, (*arguments, True, 0), (dims, dims), frequencies, offsets)
+def rope(
+    shape: tuple[int, int, int], frequencies: mx.array, interleaved: bool, scale: float, offset: int | mx.array
+) -> Callable[[mx.array], mx.array]:
+    """Rotates arrays in the order [batch, length, heads, dims]. `shape` leaves out the heads, which may be any number.
+
+    `frequencies` is float32, one for each pair that turns.
+    """
+    batch, length, dims = shape
+    arguments = float(scale), frequencies.size, interleaved, batch, length
+    if isinstance(offset, mx.array):
+        offsets = mx.broadcast_to(offset.astype(mx.int32), (batch,)).view(mx.float32)
+        request = _request(Operation.ROPE, (*arguments, True, 0), (dims, dims), frequencies, offsets)
+    else:
+        request = _request(Operation.ROPE, (*arguments, False, offset), (dims, dims), frequencies)
+    return lambda x: x @ request
 
 
 def swiglu(gate: mx.array, up: mx.array) -> mx.array:
@@ -101,10 +111,13 @@ def softmax(scores: mx.array, scale: float, length: int, mask: mx.array | str | 
     batch, heads, rows, width = scores.shape
     if not isinstance(mask, mx.array):
         return scores @ _request(Operation.SOFTMAX, (float(scale), length, mask == "causal", 0), (width, width))
-    flags = mx.broadcast_to(mask, (batch, 1, length, width)).flatten()
-    flags = (mx.pad(flags, (0, -flags.size % 4)) if flags.size % 4 else flags).view(mx.float32)
-    request = _request(Operation.SOFTMAX, (float(scale), length, False, heads * rows), (width, width), flags)
-    return scores @ request
+    arguments = float(scale), length, False, heads * rows
+    if (key := (id(mask), scores.shape, arguments)) not in _maskings:
+        flags = mx.broadcast_to(mask, (batch, 1, length, width)).flatten()
+        flags = (mx.pad(flags, (0, -flags.size % 4)) if flags.size % 4 else flags).view(mx.float32)
+        _maskings[key] = _request(Operation.SOFTMAX, arguments, (width, width), flags)
+        weakref.finalize(mask, _maskings.pop, key)
+    return scores @ _maskings[key]
 
 
 def unpack(stored: Sequence[mx.array], group_size: int, bits: int) -> mx.array:

@@ -113,7 +113,11 @@ class RoPE(StandIn):
     def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
         if x.ndim != 4 or x.shape[-1] < self.dims:
             return self._original(x, offset=offset)
-        return kernels.rope(x, self._frequencies, self.traditional, self.scale, offset)
+        batch, _, length, dims = x.shape
+        return self.turning(batch, length, dims, offset)(x.swapaxes(1, 2)).swapaxes(1, 2)
+
+    def turning(self, batch: int, length: int, dims: int, offset: int | mx.array) -> Callable[[mx.array], mx.array]:
+        return kernels.rope((batch, length, dims), self._frequencies, self.traditional, self.scale, offset)
 
 
 class SwiGLU(StandIn):
@@ -126,28 +130,49 @@ class SwiGLU(StandIn):
 class MLP(StandIn):
     def __call__(self, x: mx.array) -> mx.array:
         rows = _rows(x)
-        return self.down_proj(kernels.swiglu(self.gate_proj(rows), self.up_proj(rows))).reshape(*x.shape[:-1], -1)
+        return self.down_proj(kernels.swiglu(self.gate_proj(rows), self.up_proj(rows))).reshape(x.shape)
+
+
+class Block(StandIn):
+    """Llama's transformer block on plain rows, which saves reshaping them for each of its parts."""
+
+    def __call__(self, x: mx.array, mask: mx.array | str | None = None, cache: Any = None) -> mx.array:
+        rows = _rows(x)
+        rows = rows + self.self_attn.on_rows(self.input_layernorm(rows), len(x), mask, cache)
+        return (rows + self.mlp(self.post_attention_layernorm(rows))).reshape(x.shape)
 
 
 class Attention(StandIn):
     """Llama's attention, with Qwen3's norms on queries and keys where the module has them."""
 
     def __call__(self, x: mx.array, mask: mx.array | str | None = None, cache: Any = None) -> mx.array:
-        rows = _rows(x)
-        queries = self.q_proj(rows).reshape(*x.shape[:2], self.n_heads, -1)
-        return self.o_proj(self._attend(rows, queries, mask, cache)).reshape(*x.shape[:2], -1)
+        return self.on_rows(_rows(x), len(x), mask, cache).reshape(*x.shape[:2], -1)
 
-    def _attend(self, rows: mx.array, queries: mx.array, mask: mx.array | str | None, cache: Any) -> mx.array:
-        batch, length, _, dims = queries.shape
-        keys, values = (project(rows).reshape(batch, length, -1, dims) for project in (self.k_proj, self.v_proj))
+    def on_rows(self, rows: mx.array, batch: int, mask: mx.array | str | None, cache: Any) -> mx.array:
+        queries = self.q_proj(rows)
+        return self.o_proj(self._attend(rows, queries, (batch, queries.shape[1] // self.n_heads), mask, cache))
+
+    def _attend(
+        self, rows: mx.array, queries: mx.array, sizes: tuple[int, int], mask: mx.array | str | None, cache: Any
+    ) -> mx.array:
+        (batch, dims), offset = sizes, 0 if cache is None else cache.offset
+        keys, length = self.k_proj(rows), len(rows) // batch
+
+        def by_head(x: mx.array) -> mx.array:
+            return x.reshape(batch, -1, 1, dims) if length == 1 else x.reshape(batch, length, -1, dims).swapaxes(1, 2)
+
         if "q_norm" in self:
-            queries, keys = self.q_norm(queries), self.k_norm(keys)
-        offset = 0 if cache is None else cache.offset
-        queries, keys = (self.rope(heads.swapaxes(1, 2), offset=offset) for heads in (queries, keys))
-        values = values.swapaxes(1, 2)
+            queries, keys = self.q_norm(queries.reshape(-1, dims)), self.k_norm(keys.reshape(-1, dims))
+        if isinstance(self.rope, RoPE):
+            turn = self.rope.turning(batch, length, dims, offset)
+            queries, keys = (by_head(turn(x.reshape(-1, dims))) for x in (queries, keys))
+        else:
+            queries, keys = (self.rope(by_head(x), offset=offset) for x in (queries, keys))
+        values = by_head(self.v_proj(rows))
         if cache is not None:
             keys, values = cache.update_and_fetch(keys, values)
-        return self.mix(queries, keys, values, mask, cache).swapaxes(1, 2).reshape(batch * length, -1)
+        mixed = self.mix(queries, keys, values, mask, cache)
+        return (mixed if length == 1 else mixed.swapaxes(1, 2)).reshape(len(rows), -1)
 
     def mix(self, queries: mx.array, keys: Any, values: Any, mask: mx.array | str | None, cache: Any) -> mx.array:
         if not is_plain_mask(mask) or (keys if isinstance(keys, mx.array) else keys[0]).shape[2] < 2:
@@ -163,11 +188,10 @@ class Attention(StandIn):
 class GatedAttention(Attention):
     """Qwen3.5's attention, where each query comes with a gate for its head's output."""
 
-    def __call__(self, x: mx.array, mask: mx.array | str | None = None, cache: Any = None) -> mx.array:
-        rows = _rows(x)
-        queries, gates = mx.split(self.q_proj(rows).reshape(*x.shape[:2], self.num_attention_heads, -1), 2, axis=-1)
-        mixed = self._attend(rows, queries, mask, cache)
-        return self.o_proj(mixed * mx.sigmoid(gates.reshape(mixed.shape))).reshape(*x.shape[:2], -1)
+    def on_rows(self, rows: mx.array, batch: int, mask: mx.array | str | None, cache: Any) -> mx.array:
+        queries, gates = mx.split(self.q_proj(rows).reshape(len(rows), self.num_attention_heads, -1), 2, axis=-1)
+        mixed = self._attend(rows, queries, (batch, queries.shape[2]), mask, cache)
+        return self.o_proj(mixed * mx.sigmoid(gates.reshape(mixed.shape)))
 
 
 class GatedDeltaNet(StandIn):
@@ -209,7 +233,7 @@ class GatedDeltaNet(StandIn):
 
 def _rows(x: mx.array) -> mx.array:
     """Each product of an array with more axes would flatten it anew."""
-    return x.reshape(-1, x.shape[-1])
+    return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
 
 
 def is_plain_mask(mask: mx.array | str | None) -> bool:

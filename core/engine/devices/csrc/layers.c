@@ -12,7 +12,7 @@ struct request {
     union {
         struct storage storage;
         struct { double eps; } norm;
-        struct { double scale; long pairs, interleaved, heads, length, batched, offset; } rope;
+        struct { double scale; long pairs, interleaved, batch, length, batched, offset; } rope;
         struct { double scale; long length, causal, rows_per_mask; } softmax;
         struct { long length, key_heads, key_dims, heads, dims; } delta;
         long room[14]; /* Makes the header 32 floats long. */
@@ -68,11 +68,11 @@ static void rms_norm(const struct job *job, long row) {
     for (long i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
 }
 
-/* x is [batch, heads, length, width], and one call turns one token.
+/* x is [batch, length, heads, width], and one call turns one token.
  * The operands are the frequencies and, if batched, each sequence's offset. */
 static void rope(const struct job *job, long token) {
     __auto_type r = job->request->rope;
-    long sequence = token / r.length, position = token % r.length;
+    long sequence = token / r.length, position = token % r.length, heads = job->rows / r.batch / r.length;
     const float *frequencies = job->request->operands;
     long offset = r.batched ? ((const int32_t *)(frequencies + r.pairs))[sequence] : r.offset;
     float time = (offset + position) * (float)r.scale;
@@ -82,8 +82,8 @@ static void rope(const struct job *job, long token) {
         cosines[i] = cosf(angle), sines[i] = sinf(angle);
     }
     long step = r.interleaved ? 2 : 1, partner = r.interleaved ? 1 : r.pairs;
-    for (long head = 0; head < r.heads; head++) {
-        long first = ((sequence * r.heads + head) * r.length + position) * job->width;
+    for (long head = 0; head < heads; head++) {
+        long first = (token * heads + head) * job->width;
         const float *restrict x = job->x + first;
         float *restrict out = job->out + first;
         for (long i = 0; i < r.pairs; i++) {
@@ -226,7 +226,7 @@ static void run(const struct job *job) {
     case LINEAR: return linear(job, 0, rows, 0);
     case EXPERTS: return experts(job);
     case RMS_NORM: return for_each(rms_norm, job, rows);
-    case ROPE: return for_each(rope, job, rows / job->request->rope.heads);
+    case ROPE: return for_each(rope, job, job->request->rope.batch * job->request->rope.length);
     case SWIGLU: return for_each(swiglu, job, rows);
     case SOFTMAX: return for_each(softmax, job, rows);
     case UNPACK: return for_each(unpack_row, job, rows);
