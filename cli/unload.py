@@ -33,7 +33,10 @@ def unload(model: str | None, everything: bool, settings: Settings, as_json: boo
     if model and not found:
         raise OmlxError(f"No engine is running, so {model!r} is not loaded.")
     names = [_for_engine(model, loaded, settings)] if model else loaded
-    replies = [found[0].post("/omlx/unload", {"model": name}) for name in names] if found else []
+    try:
+        replies = [found[0].post("/omlx/unload", {"model": name}) for name in names] if found else []
+    except OmlxError as error:
+        raise OmlxError(str(error).replace(repr(names[0]), repr(model or names[0]))) from error
     if as_json:
         print_json(replies)
         return

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -82,7 +82,7 @@ class DiskTier:
         usable = {end: entry for end, entry in found.checkpoints.items() if end <= length and entry.name not in bad}
         return Match(length, segments, usable, found.following if length == found.length else as_tokens())
 
-    def read(self, entries: Sequence[Entry], into: Sequence[Any] = (None,)) -> Iterator[dict[str, Tensor]]:
+    def read(self, entries: Sequence[Entry], into: Sequence[Any] = (None,)) -> Generator[dict[str, Tensor], None, None]:
         """Each entry's tensors, in order. Raises Unreadable.
 
         The entries take turns at the buffers of `into`, each keeping its own until the next entry is asked for.

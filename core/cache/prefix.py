@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 from omlx.core.cache import checkpoints
@@ -181,9 +182,8 @@ class PrefixCache:
             return
         spans = _spans(plan.disk, plan.num_in_ram, plan.length)
         num_buffers = min(READ_AHEAD, len(spans), (plan.length - plan.num_in_ram) // BLOCK + 1)
-        width = self._layout.token_bytes
-        with read_buffers(num_buffers, BLOCK * width) as buffers:
-            loaded = self._disk.read([entry for entry, _, _ in spans], buffers)
+        width, entries = self._layout.token_bytes, [entry for entry, _, _ in spans]
+        with read_buffers(num_buffers, BLOCK * width) as buffers, closing(self._disk.read(entries, buffers)) as loaded:
             for (_, first, last), buffer, _ in zip(spans, itertools.cycle(buffers), loaded):
                 sequence.kv.import_rows(buffer[first * width : last * width], last - first)
                 if sequence.length < plan.length:

@@ -20,6 +20,7 @@ NUM_CHECKPOINTS = 4
 _LOGIT_BYTES = 24
 # Scratch varies with how far the host gets ahead of the device, and a short chunk's says little of a long one's.
 _MARGIN = 1.12
+# Of the uncorrected estimate, so that even a first chunk stays within it.
 _LEEWAY = 0.8
 _NUM_NEAREST = 3
 _TELLING_CHUNK = 64
@@ -80,7 +81,7 @@ class Footprint:
     def leeway(self, chunk: int, context: int) -> int:
         """The scratch at which a host should wait for its device, so that one more array is still within `scratch`.
 
-        A chunk that is held to this measures about as much, so the first limit keeps the correction from sinking.
+        A chunk that is held to this measures as much, and with the margin that gives the same `scratch` again.
         """
         return int(min(self.scratch(chunk, context) / _MARGIN, _LEEWAY * self._estimate(chunk, context)))
 

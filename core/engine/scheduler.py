@@ -159,7 +159,6 @@ class Scheduler:
             return self.max_chunk
         seconds_per_token = self._seconds_per_token.get(request.model.weights)
         affordable = max(MIN_CHUNK, int(PAUSE_SECONDS / seconds_per_token) if seconds_per_token else 0)
-        # Few distinct lengths, since a GPU plans for each. But doubling would never be affordable where most of a
-        # chunk's time is fixed.
-        step = 1 << affordable.bit_length() - 3
+        # Round lengths suit a GPU. The steps are small, or a chunk whose time is mostly fixed could never grow.
+        step = 1 << affordable.bit_length() - 5
         return min(self.max_chunk, affordable // step * step)

@@ -28,14 +28,19 @@ def device(monkeypatch):
         monkeypatch.setattr(kernels, "takes", lambda dtype: dtype == mx.bfloat16)
 
 
+@pytest.fixture(params=[mx.bfloat16, mx.float16] if mx.cuda.is_available() else [mx.bfloat16], ids=str)
+def dtype(request):
+    return request.param
+
+
 @pytest.mark.parametrize(
     ("bits", "group_size", "shape", "num_columns"),
     [(4, 64, (8, 1, 1152), 32), (8, 32, (1, 27, 96), 21), (3, 128, (2, 256), 16), (6, 64, (3, 3, 576), 5)],
 )
-def test_the_product_equals_that_of_the_unpacked_weights(bits, group_size, shape, num_columns):
+def test_the_product_equals_that_of_the_unpacked_weights(dtype, bits, group_size, shape, num_columns):
     layer = nn.Linear(shape[-1], num_columns, bias=False)
-    layer.set_dtype(mx.bfloat16)
-    layer, x = layer.to_quantized(group_size, bits), mx.random.normal(shape).astype(mx.bfloat16)
+    layer.set_dtype(dtype)
+    layer, x = layer.to_quantized(group_size, bits), mx.random.normal(shape).astype(dtype)
     scales, biases = layer.scales.astype(mx.float32), layer.biases.astype(mx.float32)
     expected = x @ mx.dequantize(layer.weight, scales, biases, group_size, bits).T
     found = kernels.multiply(x, layer)
@@ -55,10 +60,10 @@ def test_the_product_equals_that_of_the_unpacked_weights(bits, group_size, shape
         (256, 1, 90, None),
     ],
 )
-def test_attention_equals_mlxs(dims, length, num_keys, mask):
+def test_attention_equals_mlxs(dtype, dims, length, num_keys, mask):
     """Two rows of six heads, which share two KV heads. The keys and values are the start of longer buffers."""
-    queries = 3 * mx.random.normal((2, length, 6, dims)).astype(mx.bfloat16).swapaxes(1, 2)
-    keys, values = (mx.random.normal((2, 2, 600, dims)).astype(mx.bfloat16) for _ in range(2))
+    queries = 3 * mx.random.normal((2, length, 6, dims)).astype(dtype).swapaxes(1, 2)
+    keys, values = (mx.random.normal((2, 2, 600, dims)).astype(dtype) for _ in range(2))
     if mask == "padded":
         mask = create_causal_mask(length, num_keys - length, left_padding=mx.array([0, num_keys - 9]))
     elif mask == "window":

@@ -6,10 +6,12 @@ import pytest
 
 from omlx.core.engine.devices import ceiling, host
 from omlx.core.engine.devices.ceiling import Reading
+from omlx.core.engine.devices.device import Device
 from omlx.core.engine.events import Failed
 from omlx.core.engine.footprint import MAX_CHUNK_BY_CONTEXT, MIN_CHUNK, Footprint
 from omlx.core.engine.request import Job
 from omlx.core.errors import Unavailable
+from omlx.core.settings import Settings
 from omlx.core.units import GB, MB, Size
 from support.engine import conversation, words
 from support.models import random_model
@@ -35,6 +37,7 @@ def test_each_tier_keeps_its_reserve(tier, total, expected):
 def test_the_device_limits_every_tier_and_a_fixed_ceiling():
     mac = Reading(128 * GB, 100 * GB, 0, limit=96 * GB)
     assert [ceiling.capacity(mac, "off", fixed) / GB for fixed in (None, 200, 0.5)] == [96, 96, 0.5]
+    assert ceiling.capacity(Reading(16 * GB, 0, 0), "balanced", 200) == 16 * GB
 
 
 def test_the_live_ceiling_follows_other_programs():
@@ -64,6 +67,16 @@ def test_measured_peaks_correct_the_estimate_but_not_the_window():
         assert share * estimate < footprint.scratch(256, 4096) < 1.25 * share * estimate
     assert footprint.scratch(256, 40_960) > 3 * estimate
     assert footprint.longest(2 * GB, 10**6) == window
+
+
+@pytest.mark.parametrize("kind", ["cuda", "metal"])
+def test_only_cuda_is_held_to_the_leeway_and_only_meanwhile(kind):
+    device = Device(Settings())
+    device.kind, usual, held = kind, mx.get_memory_limit(), mx.get_active_memory()
+    with pytest.raises(ValueError, match="reshape"), device.watching_memory(MB):
+        assert mx.get_memory_limit() == (pytest.approx(held + MB, abs=MB) if kind == "cuda" else usual)
+        mx.zeros(3).reshape(2)
+    assert mx.get_memory_limit() == usual
 
 
 def test_chunks_that_are_held_to_their_leeway_stay_under_the_prediction_without_dragging_it_down():

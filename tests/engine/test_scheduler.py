@@ -1,5 +1,7 @@
 from types import SimpleNamespace
 
+import pytest
+
 from omlx.core.engine.scheduler import PAUSE_SECONDS, Batch, Prefill, Scheduler
 
 
@@ -26,19 +28,20 @@ def test_a_long_prefill_shares_the_time_evenly():
     assert turns([1000], 0.025, 8) == "PDDDPDDD"
 
 
-def test_a_chunk_grows_to_the_pause_that_is_allowed_even_if_most_of_its_time_is_fixed():
+@pytest.mark.parametrize("fixed", [0.05, 0.08, 0.125])
+def test_a_chunk_grows_to_the_pause_that_is_allowed_even_if_most_of_its_time_is_fixed(fixed):
     model, scheduler = SimpleNamespace(weights="w"), Scheduler(8, 2048)
     scheduler.batches = [Batch(model)]
     scheduler.prefilling = [SimpleNamespace(model=model, num_remaining=30_000, passed_over=0, background=False)]
     pauses = []
-    while len(pauses) < 20:
+    while len(pauses) < 40:
         step = scheduler.choose()
         if isinstance(step, Prefill):
-            pauses.append(0.08 + step.max_tokens * 50e-6)
+            pauses.append(fixed + step.max_tokens * 50e-6)
             scheduler.record(step, pauses[-1], step.max_tokens)
         else:
             scheduler.record(step, 0.01)
-    assert 0.8 * PAUSE_SECONDS < pauses[-1] == max(pauses) <= PAUSE_SECONDS
+    assert 0.9 * PAUSE_SECONDS < pauses[-1] == max(pauses) <= PAUSE_SECONDS
 
 
 def test_short_prompts_go_first_but_keep_no_batch_waiting_long():

@@ -43,7 +43,7 @@ def test_load_pin_and_unload(client):
     assert report("run", "sage", "Hi", "--max-tokens", 1)["model"] == "thinker"
     assert pins() == {"ranker": True, "thinker": True}
     assert "Name one, or pass --all" in omlx("unload", status=2).stderr
-    assert "No model named" in omlx("unload", "ant", status=1).stderr
+    assert "No model named 'ant'" in omlx("unload", "ant", status=1).stderr
     assert [reply["model"] for reply in report("unload", "sage")] == ["thinker"]
     omlx("load", "embedder")
     omlx("unload", "--all")

@@ -48,7 +48,7 @@ class Reading:
 
 def capacity(reading: Reading, tier: str, fixed_gb: float | None) -> int:
     wanted = reading.total - TIERS[tier].reserve(reading.total) if fixed_gb is None else int(fixed_gb * GB)
-    return wanted if reading.limit is None else min(wanted, reading.limit)
+    return min(wanted, reading.total if reading.limit is None else reading.limit)
 
 
 def ceiling(reading: Reading, tier: str, fixed_gb: float | None) -> int:

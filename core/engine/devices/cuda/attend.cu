@@ -98,8 +98,9 @@ extern "C" __global__ void KERNEL(const Eight* queries, const Eight* keys, const
         if (turn == warp) {
             #pragma unroll
             for (int i = 0; i < DIMS / 2; i++) {
-                float& sum = sums[i % 4 / 2 * 8 + line][i / 32 * 64 + (2 * quarter + i % 2) * 8 + i / 4 % 8];
-                sum = (turn ? sum : 0) + shares[i % 4 / 2] * mixed[i / 4][i % 4];
+                const int product = i / 4, half = i % 4 / 2, column = 2 * quarter + i % 2;
+                float& sum = sums[8 * half + line][product / 8 * 64 + 8 * column + product % 8];
+                sum = (turn ? sum : 0) + shares[half] * mixed[product][i % 4];
             }
         }
         __syncthreads();

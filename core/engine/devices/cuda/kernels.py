@@ -45,14 +45,16 @@ def attend(
     group, rows, dtype = num_heads // num_kv_heads, (batch, length, num_heads), queries.dtype
     num_tiles = -(-group * length // _TILE)
     num_parts = max(1, min(-(-num_keys // _LEAST_PART), _NUM_BLOCKS // (num_tiles * batch * num_kv_heads)))
+    # A mask's missing axes are ones. Without a mask the kernel is told of no rows, and reads none of what it is given.
     mask_batch, _, mask_length, _ = (0,) * 4 if mask is None else (1, 1, 1, *mask.shape)[-4:]
+    fixed_scale = round(scale * math.log2(math.e) * 2**24)
     sizes = (num_kv_heads, group, length, num_keys, capacity, mask_batch, mask_length)
     mixed, levels = _launch(
         compiled("attend", TYPE=_TYPES[dtype], DIMS=dims),
         inputs=[queries, keys, values, queries if mask is None else mask],
         shapes=[(*rows, num_parts * dims), (*rows, num_parts)],
         dtypes=[dtype, mx.float32],
-        scalars=[round(scale * math.log2(math.e) * 2**24), *sizes],
+        scalars=[fixed_scale, *sizes],
         blocks=(num_tiles, num_parts, batch * num_kv_heads),
         num_threads=4 * _WARP,
     )
