@@ -82,11 +82,15 @@ def report(answer: Answer, load_seconds: float = 0) -> None:
     total, cached = usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
     if load_seconds:
         note(f"model loaded in {format_duration(load_seconds)}")
+    num_output = usage["completion_tokens"]
+    output = (
+        "1 token" if num_output == 1 else f"{num_output} tokens, {usage['generation_tokens_per_second']:.1f} tokens/s"
+    )
     note(
         f"prompt: {total} tokens, {cached} cached, {total - cached} computed at "
         f"{usage['prompt_tokens_per_second']:.1f} tokens/s\n"
         f"time to first token: {format_duration(usage['time_to_first_token'])}\n"
-        f"output: {usage['completion_tokens']} tokens, {usage['generation_tokens_per_second']:.1f} tokens/s"
+        f"output: {output}"
     )
     if usage["acceptance_rate"] is not None:
         details = usage["completion_tokens_details"]

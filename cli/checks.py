@@ -1,6 +1,7 @@
 """What `omlx doctor` looks at. Each check gives its findings, and changes nothing."""
 
 import difflib
+import importlib.util
 import os
 import platform
 import shutil
@@ -90,6 +91,9 @@ def _builds() -> Iterator[Finding]:
     cuda = next((name for name in versions if name.startswith("mlx-cuda")), None)
     pip, version = f"{sys.executable} -m pip", versions.get("mlx", "*")
     remove = f"{pip} uninstall -y mlx-cpu"
+    if not importlib.util.find_spec("pip"):
+        pip = f"UV_PYTHON={sys.executable} uv pip"
+        remove = f"{pip} uninstall mlx-cpu"
     if cuda and "mlx-cpu" in versions:
         fix = f"Run `{remove} && {pip} install --force-reinstall --no-deps {cuda}=={version}`."
         yield Finding("fault", f"mlx-cpu and {cuda} are both installed, and one has overwritten the other.", fix)
@@ -102,8 +106,8 @@ def memory(settings: Settings) -> Iterator[Finding]:
     reading, guard = host.read_memory(), (settings.memory_guard, settings.memory_guard_gb)
     capacity, now = ceiling.capacity(reading, *guard), ceiling.ceiling(reading, *guard)
     message = f"{format_size(host.total_memory())} of RAM; the guard allows {format_size(capacity)}"
-    if capacity > reading.total:
-        yield Finding("warning", f"{message}, which is more.", "Lower memory_guard_gb, or unset it.")
+    if (settings.memory_guard_gb or 0) * GB > reading.total:
+        yield Finding("warning", f"{message}, as memory_guard_gb is more.", "Lower memory_guard_gb, or unset it.")
     elif now < capacity / 2 and not running_engine():
         fix = "Close other programs, or run `omlx config set memory_guard aggressive`."
         yield Finding("warning", f"{message}, but only {format_size(now)} of that is free.", fix)

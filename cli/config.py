@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import json
 import os
+import sys
 import tomllib
 from collections.abc import MutableMapping
 from pathlib import Path
@@ -127,6 +128,8 @@ def unset(setting: str, model: str | None) -> None:
             _name(setting, model)
         for key in keys:
             del table[key]
+        if model and not table and isinstance(tables := document.get("models"), dict):
+            tables.pop(model, None)
     _remind(survey())
 
 
@@ -176,7 +179,9 @@ def _value(name: str, texts: tuple[str, ...]) -> Any:
     """What to write: numbers and switches as TOML's own, and the rest as it was typed."""
     declaration = DECLARATIONS[name]
     if not texts and declaration.parse is parsers.secret:
-        texts = (click.prompt("Key", hide_input=True, err=True),)
+        texts = (
+            click.prompt("Key", hide_input=True, err=True) if sys.stdin.isatty() else sys.stdin.readline().strip(),
+        )
     if not texts or not all(texts) or (len(texts) > 1 and not declaration.repeated):
         raise click.UsageError(f"Give {'values' if declaration.repeated else 'one value'} for {name}, or use `unset`.")
     choice = Choice(texts, name)

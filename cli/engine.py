@@ -34,7 +34,11 @@ class Connection:
     def load(self, info: ModelInfo) -> Any:
         keepalive = self._settings.keepalive
         body = {"model": str(info.path), "kind": info.kind, "keepalive": 1e12 if math.isinf(keepalive) else keepalive}
-        return self.post("/omlx/load", body)
+        loaded, draft = self.post("/omlx/load", body), self._settings.draft_model
+        wants_draft = draft and info.kind == "chat" and not self._settings.no_speculation
+        if wants_draft and not (loaded["was_loaded"] or loaded["has_draft"]):
+            note(f"{draft} does not draft for {info.name}. A draft model must be another with the same tokenizer.")
+        return loaded
 
     def post(self, route: str, body: dict[str, Any]) -> Any:
         return self._retrying(lambda client: client.post(route, body))

@@ -53,7 +53,8 @@ async def load(http: Request) -> Json:
         _lifecycle(http).keepalive = body.keepalive
     opened = await run_in_threadpool(service.library.open, body.model, is_owner(http), body.kind)
     was_loaded = await run_in_threadpool(service.load, opened)
-    return Json({"model": opened.info.name, "was_loaded": was_loaded, "seconds": time.monotonic() - started})
+    facts = {"model": opened.info.name, "was_loaded": was_loaded, "has_draft": opened.model.draft is not None}
+    return Json({**facts, "seconds": time.monotonic() - started})
 
 
 async def hold(http: Request) -> Json:

@@ -1,8 +1,11 @@
 """The cache's work for one request, and in ever-rising totals from which rates and savings are derived."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+# However short a prefill is, it takes as long as about this many tokens of a long one.
+_OVERHEAD_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -35,20 +38,19 @@ class Counts:
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*(a + b for a, b in zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)))
 
-    @property
-    def seconds_saved(self) -> float:
-        """An estimate: the restored tokens at the model's mean prefill speed, less the time to restore them."""
-        seconds_per_token = self.prefill_seconds / max(1, self.computed_tokens)
+    def seconds_saved(self, pace: "Counts") -> float:
+        """An estimate: the restored tokens at the mean prefill speed of `pace`, less the time to restore them."""
+        seconds_per_token = pace.prefill_seconds / max(1, pace.computed_tokens + _OVERHEAD_TOKENS * pace.requests)
         return max(0.0, (self.ram_tokens + self.ssd_tokens) * seconds_per_token - self.restore_seconds)
 
 
-def summarise(per_model: Iterable[Counts]) -> dict[str, float]:
-    per_model = list(per_model)
-    total = sum(per_model, Counts())
+def summarise(per_model: Mapping[str, Counts], lifetime: Mapping[str, Counts]) -> dict[str, float]:
+    """`lifetime` tells the prefill speed, which an engine that has only restored does not know."""
+    total = sum(per_model.values(), Counts())
     num_tokens = max(1, total.ram_tokens + total.ssd_tokens + total.computed_tokens)
     return {
         **dataclasses.asdict(total),
         "ram_hit_rate": total.ram_tokens / num_tokens,
         "ssd_hit_rate": total.ssd_tokens / num_tokens,
-        "seconds_saved": sum(counts.seconds_saved for counts in per_model),
+        "seconds_saved": sum(each.seconds_saved(lifetime.get(name, each)) for name, each in per_model.items()),
     }

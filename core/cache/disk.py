@@ -54,6 +54,7 @@ class DiskTier:
         self.queued_bytes = 0
         self.used_bytes = 0
         self.cap_bytes = 0
+        self.counts: dict[str, Counts] = {}
         self._wake = wake
         self._lock = threading.Lock()
         self._warned = False
@@ -144,6 +145,7 @@ class DiskTier:
                 index.touch(entry.name for entry in (*found.segments, *wanted))
                 index.count(origin.model, counts)
                 index.note_origin(origin)
+            self.counts = index.counts()
 
         self._behind(write)
 

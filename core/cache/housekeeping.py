@@ -65,7 +65,7 @@ def stats(store: Store) -> dict[str, Any]:
         "disk_bytes": store.used(),
         "disk_cap": store.cap(),
         "files": store.index.total()[1],
-        **counts.summarise(store.index.counts().values()),
+        **counts.summarise(store.index.counts(), {}),
     }
 
 

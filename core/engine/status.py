@@ -14,12 +14,14 @@ def snapshot(engine: Engine) -> dict[str, Any]:
     scheduler, history, ram, disk = loop.scheduler, loop.history, loop.ram, loop.disk
     requests = [request for request in scheduler.requests if not request.background]
     is_guessing = not settings.no_speculation
+    drafts = [model.draft for model in list(loop.pool.loaded) if model.info.kind == "chat"]
+    is_drafting = is_guessing and (any(drafts) or not drafts)
     return {
         "problem": engine.problem,
         "device": {"kind": loop.device.kind, "name": loop.device.name},
         "decoding": {
             "speculation": is_guessing,
-            "draft_model": Path(settings.draft_model).name if settings.draft_model and is_guessing else None,
+            "draft_model": Path(settings.draft_model).name if settings.draft_model and is_drafting else None,
             "kv_bits": int(settings.kv_bits) if settings.kv_bits else None,
         },
         # For each machine of a cluster: rank, host, device, ceiling, held and weight_bytes.
@@ -55,7 +57,7 @@ def snapshot(engine: Engine) -> dict[str, Any]:
             "disk_bytes": disk.used_bytes if disk else 0,
             "disk_cap": disk.cap_bytes if disk else 0,
             "write_backlog": ram.unsaved_bytes + disk.queued_bytes if ram and disk else 0,
-            **counts.summarise(dict(history.counts).values()),
+            **counts.summarise(dict(history.counts), disk.counts if disk else {}),
         },
         "totals": {
             "prefilled_tokens": history.num_prefilled,

@@ -210,3 +210,10 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
     assert "click" in imported
     assert not imported & {"mlx", "mlx_lm", "transformers", "textual", "numpy"}
+
+
+def test_a_draft_model_that_is_refused_is_reported_and_not_shown_as_in_use(tiny, tmp_path):
+    other = puppet(tmp_path / "other", "Its tokenizer has more words.")
+    done = omlx("run", tiny(), "hi", "--max-tokens", 1, "-v", "--draft-model", other)
+    assert "does not draft for dense" in done.stderr and "output: 1 token\n" in done.stderr
+    assert json.loads(omlx("ps", "--json").stdout)["decoding"]["draft_model"] is None

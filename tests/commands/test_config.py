@@ -144,3 +144,10 @@ def test_a_relative_table_is_mended_by_the_commands_that_its_error_names(cli, co
     for _ in range(2):
         cli(*shlex.split(cli("alias", code=1).stderr.split("`")[1])[1:])
     assert json.loads(cli("alias", "--json").stdout) == {}
+
+
+def test_a_model_with_no_setting_left_leaves_the_file(cli, config):
+    config.write_text("version = 1\n[models.kept]\ntop_k = 5\n")
+    cli("config", "set", "--model", "absent", "temperature", "0.6")
+    cli("config", "unset", "--model", "absent", "temperature")
+    assert tomllib.loads(config.read_text())["models"] == {"kept": {"top_k": 5}}
