@@ -6,9 +6,14 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import CacheList, KVCache
 
+from omlx.core.cache.keys import BLOCK
+
 # Attention reads packed KV only through unfused products, which lose to unpacking once there are many queries.
 # On CUDA those products reject most lengths.
-_MAX_PACKED_QUERIES = 0 if mx.cuda.is_available() else 16
+_ON_CUDA = mx.cuda.is_available()
+_MAX_PACKED_QUERIES = 0 if _ON_CUDA else 16
+# How many layers may be unpacked at once.
+NUM_UNPACKED = 2
 
 
 class QuantizedKV(CacheList):  # type: ignore[misc]
@@ -45,6 +50,9 @@ class QuantizedKV(CacheList):  # type: ignore[misc]
         triples = list(zip(*fetched, strict=True))
         if self._is_packed:
             return triples
+        if _ON_CUDA and self.caches[0].size() > BLOCK:
+            # The host would run ahead and unpack every layer. A model that is only being probed must stay lazy.
+            mx.eval(keys)
         return [
             mx.dequantize(data, scales, biases, self.group_size, self._num_bits) for data, scales, biases in triples
         ]

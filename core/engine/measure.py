@@ -5,6 +5,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from omlx.core.cache.layers import Layout
+from omlx.core.cache.quantized import NUM_UNPACKED
 from omlx.core.engine.devices.device import Device
 from omlx.core.engine.footprint import Footprint
 from omlx.core.models.info import ModelInfo
@@ -35,7 +36,7 @@ def measure(model: nn.Module, layout: Layout, info: ModelInfo, device: Device) -
     experts = stated("num_experts_per_tok", "top_k_experts") * stated("moe_intermediate_size", "intermediate_size")
     inner = max(stated("intermediate_size", "intermediate_size_mlp"), experts) or 4 * hidden
     num_kv_heads = stated("num_key_value_heads") or max(1, num_heads)
-    unpacked = 4 * num_kv_heads * head_size * size * device.layers_in_flight if layout.bits else 0
+    unpacked = 4 * num_kv_heads * head_size * size * NUM_UNPACKED if layout.bits else 0
     return Footprint(
         weights=weight_bytes(model),
         token_bytes=layout.token_bytes + layout.unknown_bytes,

@@ -1,9 +1,12 @@
+import io
+
 import mlx.core as mx
 import pytest
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import QuantizedKVCache
 from mlx_lm.utils import load_model
 
+from omlx.core.cache import quantized
 from omlx.core.errors import ModelUnusable
 from support.engine import conversation, words
 from support.models import random_model
@@ -48,3 +51,17 @@ def test_a_model_with_attention_sinks_is_told_so(rigs, tmp_path):
     shape = {"model_type": "gpt_oss", "num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 48}
     with pytest.raises(ModelUnusable, match="cannot take --kv-bits, since it has attention sinks"):
         rigs(random_model(tmp_path / "sinks", **shape), kv_bits="8").model()
+
+
+def test_on_cuda_a_layer_is_unpacked_only_once_those_before_it_have_run(monkeypatch):
+    monkeypatch.setattr(quantized, "_ON_CUDA", True)
+    monkeypatch.setattr(quantized, "_MAX_PACKED_QUERIES", 0)
+
+    def runs_what_came_before(layer, length):
+        keys, graph = mx.exp(mx.zeros((1, 2, length, 64))), io.StringIO()
+        layer.update_and_fetch(keys, keys)
+        mx.export_to_dot(graph, keys)
+        return "Exp" not in graph.getvalue()
+
+    layer = quantized.QuantizedKV(8)
+    assert [runs_what_came_before(layer, length) for length in (2, 300, 1)] == [False, True, True]
