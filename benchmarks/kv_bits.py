@@ -6,6 +6,7 @@ The logits are those of the same real text, this project's licence, under each k
 """
 
 import argparse
+import time
 from pathlib import Path
 
 from harness import ask, folder_of, omlx_server, text_of
@@ -21,7 +22,10 @@ def compare_peaks(model: str, num_tokens: int) -> None:
     for flags in ((), ("--kv-bits", "8"), ("--kv-bits", "4")):
         with omlx_server(model, *flags) as server:
             prompt = prompt or text_of(server, num_tokens)
-            timed, memory = ask(server, [prompt], 64, ignore_eos=True), server.status()["memory"]
+            timed = ask(server, [prompt], 64, ignore_eos=True)
+            # The answer ends a moment before its KV has passed to the cache.
+            while (memory := server.status()["memory"])["live_kv"]:
+                time.sleep(0.05)
             peak, kv = memory["measured_peak"] / 2**20, memory["ram_cache"] / 2**20
             print(f"{' '.join(flags) or 'plain'}: peak {peak:.0f} MB, KV {kv:.0f} MB, {timed.decode_rate:.1f} tokens/s")
 
