@@ -20,7 +20,7 @@ class _Location(ctypes.Structure):
 def read_buffers(count: int, num_bytes: int) -> Iterator[list[mx.array]]:
     buffers = [mx.zeros(max(1, num_bytes), mx.uint8) for _ in range(count)]
     mx.eval(buffers)
-    if mx.cuda.is_available():
+    if buffers and mx.cuda.is_available():
         with _kept_on_host(buffers):
             yield buffers
     else:

@@ -8,9 +8,9 @@ from mlx_lm.models.cache import CacheList, KVCache
 
 from omlx.core.cache.keys import BLOCK
 
+_ON_CUDA = mx.cuda.is_available()
 # Attention reads packed KV only through unfused products, which lose to unpacking once there are many queries.
 # On CUDA those products reject most lengths.
-_ON_CUDA = mx.cuda.is_available()
 _MAX_PACKED_QUERIES = 0 if _ON_CUDA else 16
 # How many layers may be unpacked at once.
 NUM_UNPACKED = 2
