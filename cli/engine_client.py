@@ -11,7 +11,7 @@ import click
 from omlx.cli.options import current_choices
 from omlx.cli.output import note
 from omlx.cli.resolve import ensure_draft
-from omlx.core import paths
+from omlx.core import fs, paths
 from omlx.core.config.settings import Settings
 from omlx.core.errors import OmlxError
 from omlx.core.models.info import ModelInfo
@@ -120,6 +120,6 @@ def warn_if_slow() -> None:
     with contextlib.suppress(OSError):
         if host.device_kind() != "cpu" or (told.exists() and told.read_text() == build()):
             return
-        paths.make_private(told.parent)
+        fs.make_private(told.parent)
         told.write_text(build())
     note(advice)

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from omlx.cli.output import note
-from omlx.core import paths
+from omlx.core import fs, paths
 
 MAX_FAILED_STARTS = 5
 
@@ -15,7 +15,7 @@ def count_start(ctx: click.Context, param: click.Parameter, is_service: bool) ->
     """Count a start as failed until `forget` is called, since it may crash. After too many, exit with 0."""
     num_failed = 0
     if is_service and not ctx.resilient_parsing:
-        with contextlib.suppress(OSError), (paths.make_private(_tally().parent) / _tally().name).open("ab") as tally:
+        with contextlib.suppress(OSError), (fs.make_private(_tally().parent) / _tally().name).open("ab") as tally:
             num_failed = tally.tell()
             tally.write(b".")
     if num_failed >= MAX_FAILED_STARTS:

@@ -8,8 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from omlx.core import paths
-from omlx.core.config.config_file import write_private
+from omlx.core import fs, paths
 from omlx.core.errors import OmlxError
 
 # Running requests get 30 seconds, and then the cache is saved.
@@ -35,7 +34,7 @@ class Launchd:
 
     def install(self, command: list[str], environment: dict[str, str]) -> None:
         self._call("print", self._domain)
-        paths.make_private(paths.log_file().parent)
+        fs.make_private(paths.log_file().parent)
         job = {
             "Label": self.label,
             "ProgramArguments": command,
@@ -135,7 +134,7 @@ def _write(file: Path, content: bytes) -> None:
     """For its owner alone, since it may hold the key."""
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_private(file, content)
+        fs.write_atomically(file, content)
     except OSError as error:
         raise OmlxError(f"Cannot write {file}: {error.strerror}. Check that its folder is yours.") from None
 

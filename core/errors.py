@@ -31,6 +31,23 @@ class ContextOverflow(InvalidRequest):
         self.advice = advice
 
 
+class UnknownToken(InvalidRequest):
+    """A token id lies outside the model's vocabulary. `where` says which part of the request holds it."""
+
+    def __init__(self, where: str, token: int, vocab_size: int, field: str, advice: str = "") -> None:
+        problem = f"{where}: {token} is not a token of this model, whose ids are 0 to {vocab_size - 1}."
+        super().__init__(f"{problem} {advice}".strip(), field)
+
+
+class WrongKind(InvalidRequest):
+    """The model is of another kind than the command or the route needs."""
+
+    def __init__(self, name: str, kind: str, needed: str) -> None:
+        labels = {"chat": "a chat", "embedding": "an embedding", "reranker": "a reranking"}
+        problem = f"{name!r} is {labels[kind]} model, and this needs {labels[needed]} one."
+        super().__init__(f"{problem} `omlx ls` shows each model's kind.", "model")
+
+
 class NotFound(OmlxError):
     """Nothing has that name or id."""
 

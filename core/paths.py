@@ -1,9 +1,6 @@
 """Where omlx keeps its files: under `OMLX_HOME` if that is set, else where the platform says."""
 
-import contextlib
-import fcntl
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from platformdirs import PlatformDirs
@@ -33,23 +30,6 @@ def chats_dir() -> Path:
 def log_file() -> Path:
     home = _home()
     return (home / "logs" if home else _PLATFORM.user_log_path) / "omlx.log"
-
-
-def make_private(folder: Path) -> Path:
-    """Create the folder if need be, for its owner alone."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return folder
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[Path]:
-    """Locks the folder itself, since its files are replaced and a lock file would be litter."""
-    descriptor = os.open(make_private(folder), os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield folder
-    finally:
-        os.close(descriptor)
 
 
 def _home() -> Path | None:

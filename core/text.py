@@ -49,3 +49,13 @@ def _detect(raw: bytes) -> str | None:
         prefer_superset=True,
         compat_names=False,
     )["encoding"]
+
+
+def replace_surrogates(text: str) -> str:
+    """Put U+FFFD in place of each lone surrogate, which JSON encoders and tokenizers reject."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def last_line(output: str) -> str:
+    """Return the last line of a program's output, which usually says why it failed."""
+    return output.strip().rpartition("\n")[2].strip()

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from logging.handlers import RotatingFileHandler
 from typing import Any, BinaryIO
 
-from omlx.core import paths
+from omlx.core import fs, paths
 from omlx.core.units import MB
 
 MAX_BYTES = 5 * MB
@@ -40,7 +40,7 @@ class _File(RotatingFileHandler):
     """Owner-only. Output that was sent to the log, as a background engine's is, stays with it when it rotates."""
 
     def __init__(self) -> None:
-        paths.make_private(paths.log_file().parent)
+        fs.make_private(paths.log_file().parent)
         self._redirected = [descriptor for descriptor in (1, 2) if _is_log(descriptor)]
         super().__init__(
             paths.log_file(), maxBytes=MAX_BYTES, backupCount=NUM_BACKUPS, encoding="utf-8", errors="backslashreplace"

@@ -67,33 +67,27 @@ class Server:
         try:
             asyncio.run(self._serve_with_tools(listeners))
         finally:
-            self.service.stop()
-        return self.service.engine.failure
+            failure = self.service.stop()
+        return failure
 
     async def _serve_with_tools(self, listeners: list[socket.socket]) -> None:
         async with mcp.running(self._toolbox):
             await self._serve(listeners)
 
     async def _serve(self, listeners: list[socket.socket]) -> None:
-        lifecycle, engine = self.lifecycle, self.service.engine
+        lifecycle = self.lifecycle
         # However long the start took, it was not idle time.
         lifecycle.last_active = time.monotonic()
         serving = asyncio.create_task(self._uvicorn.serve(listeners))
         connections.report_shortages_briefly(asyncio.get_running_loop())
-        while not (serving.done() or lifecycle.is_overdue):
-            if (cluster := engine.cluster) and (problem := cluster.loss or engine.problem):
-                # The other ranks would wait for a dead or stuck engine for ever.
-                await asyncio.to_thread(cluster.lose, problem)
-                break
-            if engine.failure:
-                break
+        while not (serving.done() or lifecycle.is_overdue or self.service.has_failed()):
             connections.close_stalled(self._uvicorn.server_state.connections)
             if lifecycle.has_expired:
                 lifecycle.stop(patient=True)
             self._uvicorn.should_exit |= self._uvicorn.started and lifecycle.is_stopping
             await asyncio.wait([serving], timeout=_TICK_SECONDS)
         self._uvicorn.should_exit = True
-        await asyncio.to_thread(engine.stop)
+        await asyncio.to_thread(self.service.stop)
         await asyncio.wait([serving], timeout=_SHUTDOWN_GRACE_SECONDS)
         self._uvicorn.force_exit = True
 

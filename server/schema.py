@@ -20,7 +20,8 @@ from omlx.core.errors import (
     Unavailable,
     is_shortage,
 )
-from omlx.core.service.service import Caller, Service
+from omlx.core.service.service import Service
+from omlx.core.types.requests import Caller
 
 MAX_NESTING = 100
 # Each list and object of a body takes about a kilobyte once it is checked.

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -13,12 +12,12 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from omlx.core.engine.engine import Engine
-from omlx.core.engine.request import Request
 from omlx.core.errors import Unavailable
-from omlx.core.service.service import Caller, GenerateRequest, Service
-from omlx.core.types.events import Event, Failed, Finished, Token
+from omlx.core.service.generation import Generation
+from omlx.core.service.service import Service
+from omlx.core.types.events import Finished, Token
 from omlx.core.types.prompt import Prompt
+from omlx.core.types.requests import Caller, GenerateRequest
 from omlx.server.middleware import reserve_queue_slots
 from omlx.server.schema import Json, service_of
 
@@ -77,11 +76,11 @@ async def begin(
 ) -> tuple[Frames, ResponseSerializer]:
     """The queries' choices are numbered in one row. Whatever can be refused is, before any header."""
     service = service_of(http)
-    if problem := service.engine.problem:
+    if problem := service.problem:
         raise Unavailable(problem)
     reserve_queue_slots(http, sum(query.num_choices for query in queries))
-    requests, writer = await run_in_threadpool(_prepare, service, queries, caller, make_writer)
-    return _frames(service.engine, requests, writer, stream), writer
+    generation, writer = await run_in_threadpool(_prepare, service, queries, caller, make_writer)
+    return _frames(generation, writer, stream), writer
 
 
 async def deliver(
@@ -107,59 +106,20 @@ async def unless_disconnected(http: HttpRequest, work: Awaitable[Any]) -> bool:
         listening.cancel()
 
 
-async def run_to_end(engine: Engine, request: Request) -> None:
-    async with contextlib.aclosing(_events(engine, [request])) as events:
-        async for _ in events:
-            pass
-
-
 def _prepare(
     service: Service,
     queries: Sequence[GenerateRequest],
     caller: Caller,
     make_writer: Callable[[ResponseContext], ResponseSerializer],
-) -> tuple[list[Request], ResponseSerializer]:
-    prepared = [service.prepare(query, caller) for query in queries]
-    opened, requests = prepared[0][0], [request for _, choices in prepared for request in choices]
-    prompts = [request.prompt for request in requests]
-    return requests, make_writer(ResponseContext(requests[0].id, opened.info.name, opened.chat, prompts))
+) -> tuple[Generation, ResponseSerializer]:
+    generation = service.generate(queries, caller)
+    handle = generation.handle
+    return generation, make_writer(ResponseContext(generation.id, handle.info.name, handle.chat, generation.prompts))
 
 
-async def _events(engine: Engine, requests: list[Request]) -> AsyncGenerator[tuple[int, Token | Finished] | None, None]:
-    """Each choice's events, and None after each silence. A failure is raised, and closing cancels the work."""
-    loop, num_open = asyncio.get_running_loop(), len(requests)
-    inbox: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
-
-    def emit(choice: int, event: Event) -> None:
-        # The loop closes first when the server is forced to exit.
-        with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(inbox.put_nowait, (choice, event))
-
-    try:
-        for choice, request in enumerate(requests):
-            request.emit = functools.partial(emit, choice)
-            engine.submit(request)
-        while num_open:
-            try:
-                async with asyncio.timeout(HEARTBEAT_SECONDS):
-                    choice, event = await inbox.get()
-            except TimeoutError:
-                yield None
-                continue
-            if isinstance(event, Failed):
-                raise event.error
-            if isinstance(event, Finished) and event.reason == "cancelled":
-                raise Unavailable("The request was cancelled on the server.")
-            num_open -= isinstance(event, Finished)
-            yield choice, event
-    finally:
-        for request in requests:
-            engine.cancel(request)
-
-
-async def _frames(engine: Engine, requests: list[Request], writer: ResponseSerializer, stream: bool) -> Frames:
+async def _frames(generation: Generation, writer: ResponseSerializer, stream: bool) -> Frames:
     yield writer.start()
-    async with contextlib.aclosing(_events(engine, requests)) as events:
+    async with contextlib.aclosing(generation.events(HEARTBEAT_SECONDS)) as events:
         async for news in events:
             if news is None:
                 yield writer.heartbeat() if stream else ()

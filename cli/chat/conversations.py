@@ -10,7 +10,7 @@ from typing import Any
 
 import orjson
 
-from omlx.core import paths
+from omlx.core import fs, paths
 from omlx.core.errors import NotFound, OmlxError
 
 FORMAT_VERSION = 1
@@ -37,7 +37,7 @@ class StoredChat:
         """If another run has changed or removed the file meanwhile, this goes into a new one."""
         fields = {name: getattr(self, name) for name in ("model", "model_path", "system", "messages")}
         data = orjson.dumps({"version": FORMAT_VERSION, **fields}, option=orjson.OPT_APPEND_NEWLINE)
-        with paths.locked(paths.chats_dir()) as folder:
+        with fs.locked(paths.chats_dir()) as folder:
             file, known = self._stored or (None, b"")
             if not (file and file.exists() and file.read_bytes() == known):
                 file = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.json"
@@ -106,7 +106,7 @@ def load(file: Path) -> StoredChat:
 
 
 def remove(doomed: list[Path]) -> None:
-    with paths.locked(paths.chats_dir()) as folder:
+    with fs.locked(paths.chats_dir()) as folder:
         for file in (*doomed, folder / ".partial"):
             file.unlink(missing_ok=True)
 

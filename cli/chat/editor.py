@@ -13,7 +13,7 @@ from prompt_toolkit.shortcuts import CompleteStyle
 
 from omlx.cli.chat import conversations
 from omlx.cli.output import note
-from omlx.core import paths
+from omlx.core import fs, paths
 
 _QUOTES = '"""'
 
@@ -54,7 +54,7 @@ def unquoted(text: str) -> str:
 
 def forget_typed(questions: Container[str]) -> None:
     """Take these messages out of the history."""
-    with paths.locked(paths.chats_dir()) as folder:
+    with fs.locked(paths.chats_dir()) as folder:
         typed, rest = FileHistory(conversations.history_file()), folder / ".partial"
         rest.unlink(missing_ok=True)
         rest.touch(mode=0o600)
@@ -72,7 +72,7 @@ def _is_open(text: str) -> bool:
 def _history() -> History:
     file = conversations.history_file()
     try:
-        paths.make_private(file.parent)
+        fs.make_private(file.parent)
         file.touch(mode=0o600)
         file.open("ab").close()
     except OSError as error:

@@ -19,7 +19,7 @@ from omlx.cli.engine_client import warn_if_slow
 from omlx.cli.options import ENGINE_SETTINGS, current_choices, with_settings
 from omlx.cli.output import note, write
 from omlx.cli.resolve import chat_models, ensure_model, find_model
-from omlx.core import paths
+from omlx.core import fs, paths
 from omlx.core.config import model_settings
 from omlx.core.config.settings import Settings
 from omlx.core.errors import OmlxError
@@ -157,7 +157,7 @@ def _script(agent: str, setup: Setup) -> str:
 def _become(program: str, setup: Setup) -> NoReturn:
     """The agent takes this process over, so its terminal, signals and exit code are its own."""
     for file, text in setup.files.items():
-        paths.make_private(file.parent)
+        fs.make_private(file.parent)
         file.write_text(f"{text}\n", encoding="utf-8")
     # Python ignores these, and the agent's shell commands would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

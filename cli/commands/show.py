@@ -38,18 +38,18 @@ def measure(info: ModelInfo, settings: Settings) -> dict[str, Any]:
 
     service = Service(dataclasses.replace(settings, no_cache=True))
     try:
-        opened = service.registry.describe(info)
-        footprint, capacity, is_chat = opened.model.footprint, service.engine.loop.device.capacity, info.kind == "chat"
+        handle = service.registry.describe(info)
+        memory, capacity, is_chat = handle.model.memory, service.capacity, info.kind == "chat"
         return summary(info) | {
-            "context_length": opened.info.context_length,
+            "context_length": handle.info.context_length,
             "num_parameters": info.num_parameters,
-            "loaded_bytes": footprint.weights,
-            "tool_format": opened.chat.tool_format if is_chat else None,
-            "kv_bytes_per_token": footprint.token_bytes if is_chat else None,
-            "state_bytes": footprint.state(info.context_length) if is_chat else None,
+            "loaded_bytes": memory.weights,
+            "tool_format": handle.chat.tool_format if is_chat else None,
+            "kv_bytes_per_token": memory.token_bytes if is_chat else None,
+            "state_bytes": memory.state(info.context_length) if is_chat else None,
             "memory_ceiling": capacity,
-            "context_window": opened.model.window,
-            "settings": opened.settings.given,
+            "context_window": handle.model.window,
+            "settings": handle.settings.given,
         }
     finally:
         service.stop()

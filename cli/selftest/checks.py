@@ -90,7 +90,7 @@ def stock(subject: Subject) -> Iterator[CheckResult]:
     ours, model = subject.plain.next_turn, load_model(subject.folder)[0]
     theirs = stock_reply(model, ours)
     yield subject.compare("equals stock mlx-lm", difference(ours.logprobs, theirs))
-    if ours.request.model.footprint.can_force_fusion:
+    if ours.request.model.memory.can_force_fusion:
         with metal.forcing_fusion(model):
             fused = stock_reply(model, ours)
         yield subject.compare("fused equals unfused", difference(fused, theirs))
@@ -99,7 +99,7 @@ def stock(subject: Subject) -> Iterator[CheckResult]:
 def batching(subject: Subject) -> Iterator[CheckResult]:
     alone, together = subject.plain.alone, subject.plain.together
     gap = max(difference(one.logprobs, other.logprobs) for one, other in zip(alone, together, strict=True))
-    has_shared = max(answer.widest for answer in together) > 1 or not alone[0].request.model.footprint.batchable
+    has_shared = max(answer.widest for answer in together) > 1 or not alone[0].request.model.memory.batchable
     yield subject.compare("batched equals alone", gap, None if has_shared else "no batch was formed")
 
 

@@ -16,9 +16,10 @@ from mlx_lm.utils import load_model
 
 from omlx.core.config.settings import Settings
 from omlx.core.engine.request import Request
-from omlx.core.service.service import Caller, GenerateRequest, Service
+from omlx.core.service.service import Service
 from omlx.core.types.conversation import Conversation, Message
 from omlx.core.types.events import Event, Failed, Logprob, Token
+from omlx.core.types.requests import Caller, GenerateRequest
 
 _NUM_TOP = 5
 _PATIENCE_SECONDS = 300

@@ -11,7 +11,7 @@ from pathlib import Path
 import orjson
 from xxhash import xxh3_64
 
-from omlx.core import paths
+from omlx.core import fs
 from omlx.core.cache.keys import BLOCK, Tokens
 from omlx.core.errors import NotFound
 
@@ -97,7 +97,7 @@ def load(folder: Path) -> tuple[list[Explanation], PrefixHistory]:
 
 def append(folder: Path, explanation: Explanation, computed: PrefixHistory) -> None:
     """Keeps the latest few and the last miss. The others come from the file, where their text may have been erased."""
-    with contextlib.suppress(OSError), paths.locked(folder):
+    with contextlib.suppress(OSError), fs.locked(folder):
         explanations = [*load(folder)[0], explanation]
         latest, last_miss = explanations[-NUM_SAVED:], choose(explanations, None)
         _save(folder, latest if last_miss in latest else [last_miss, *latest], computed)
@@ -106,7 +106,7 @@ def append(folder: Path, explanation: Explanation, computed: PrefixHistory) -> N
 def erase_text(folder: Path) -> None:
     """Any excerpt may be of a conversation that is gone, so all of them go."""
     if (folder / FILE_NAME).exists():
-        with paths.locked(folder):
+        with fs.locked(folder):
             explanations, computed = load(folder)
             _save(folder, [each.without_text() for each in explanations], computed)
 

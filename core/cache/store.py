@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 
-from omlx.core import paths
+from omlx.core import fs
 from omlx.core.cache import files
 from omlx.core.cache.counts import Counts
 from omlx.core.cache.files import Damaged, Entry, Tensor
@@ -81,8 +81,8 @@ class Store:
 
     def rebuild(self, only_if_missing: bool = False) -> None:
         """Replace the index with one read from the files, and remove the files that it cannot hold."""
-        paths.make_private(self.folder.parent)
-        with FileLock(paths.make_private(self.folder) / "index.lock", mode=0o600):
+        fs.make_private(self.folder.parent)
+        with FileLock(fs.make_private(self.folder) / "index.lock", mode=0o600):
             if only_if_missing and self._index_path.exists():
                 return
             self.disconnect()
@@ -126,7 +126,7 @@ class Store:
                     return False
                 index.add(entry, origin, topic, size, time.time())
                 index.count(origin.model, Counts(bytes_written=size))
-                paths.make_private(self.path(entry.name).parent)
+                fs.make_private(self.path(entry.name).parent)
                 path.replace(self.path(entry.name))
         return True
 
@@ -232,7 +232,7 @@ class Store:
                 files.write(file, entry, origin, topic, tensors)
             os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
             self.index.replace(name, entry, origin, topic, path.stat().st_size)
-            paths.make_private(self.path(entry.name).parent)
+            fs.make_private(self.path(entry.name).parent)
             path.replace(self.path(entry.name))
         self._unlink([name] * (name != entry.name))
 

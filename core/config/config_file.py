@@ -3,14 +3,13 @@
 import contextlib
 import os
 import re
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from omlx.core import paths
+from omlx.core import fs, paths
 from omlx.core.config.settings import CONFIG_VERSION
 from omlx.core.errors import OmlxError
 from omlx.core.text import Tell, read
@@ -34,27 +33,14 @@ def editing(
         before = tomlkit.dumps(document)
         yield document
         with _explained(file):
-            write_private(file, _mended(before, tomlkit.dumps(document)).encode())
-
-
-def write_private(file: Path, content: bytes) -> None:
-    """Replace a file at one stroke, with one that only its owner can read."""
-    descriptor, name = tempfile.mkstemp(prefix=f".{file.name}.", dir=file.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as temporary:
-            temporary.write(content)
-            temporary.flush()
-            os.fsync(descriptor)
-        Path(name).replace(file)
-    finally:
-        Path(name).unlink(missing_ok=True)
+            fs.write_atomically(file, _mended(before, tomlkit.dumps(document)).encode())
 
 
 @contextlib.contextmanager
 def _locked(file: Path) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         with _explained(file):
-            held.enter_context(paths.locked(file.parent))
+            held.enter_context(fs.locked(file.parent))
         yield
 
 

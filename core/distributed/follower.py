@@ -14,13 +14,14 @@ from omlx.core.distributed.communicator import Communicator
 from omlx.core.distributed.rank import Rank, ShardPool
 from omlx.core.engine.memory_model import NUM_CHECKPOINTS
 from omlx.core.engine.model_runner import ModelRunner
-from omlx.core.engine.request import Model, Request, SamplingParams
+from omlx.core.engine.request import Model, Request
 from omlx.core.engine.scheduler import Batch
 from omlx.core.errors import OmlxError
 from omlx.core.models.info import ModelInfo
 from omlx.core.parsing.output_parser import OutputParser
 from omlx.core.types.events import Logprob
 from omlx.core.types.prompt import Prompt
+from omlx.core.types.sampling import SamplingParams
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class Follower(Rank):
     def __init__(self, link: Communicator, info: ModelInfo, settings: Settings) -> None:
         super().__init__(settings, link, functools.partial(ShardPool, link=link, info=info))
         self._settings = settings
-        self._model = Model(self.pool.info, self.pool.weights, self.pool.footprint, info.context_length)
+        self._model = Model(self.pool.info, self.pool.weights, self.pool.memory, info.context_length)
         self._mirrors: dict[str, _Mirror] = {}
 
     def follow(self) -> None:

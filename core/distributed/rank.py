@@ -88,13 +88,13 @@ class ShardPool(ModelPool):
         )
         own = super().measure(self.info)
         del self._probe
-        self.own_bytes, self.footprint = own.weights, _largest(own, link)
+        self.own_bytes, self.memory = own.weights, _largest(own, link)
 
     def is_split(self, info: ModelInfo) -> bool:
         return info.kind == "chat" and info.path == self.info.path
 
     def measure(self, info: ModelInfo) -> MemoryModel:
-        return self.footprint if self.is_split(info) else super().measure(info)
+        return self.memory if self.is_split(info) else super().measure(info)
 
     def _build(self, info: ModelInfo, to_run: bool = False) -> tuple[nn.Module, str]:
         """The split model is measured once, on the shard that chose the split."""

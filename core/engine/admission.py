@@ -86,20 +86,20 @@ class Admission:
         return bool(self._scheduler.busy_models)
 
     def _unloaded(self, model: Model) -> int:
-        return 0 if model in self._pool.loaded else model.footprint.weights
+        return 0 if model in self._pool.loaded else model.memory.weights
 
     def _need(self, request: Request, reads_disk: bool) -> int:
-        footprint, length = request.model.footprint, len(request.tokens)
+        memory, length = request.model.memory, len(request.tokens)
         # Alone, a request restores in the room that it later computes in. Others' steps run between its pieces.
-        restoring = footprint.restoring(length) if reads_disk and self._scheduler.running else 0
-        return footprint.resident(1, length) + self._memory_manager.reserved(request) + restoring
+        restoring = memory.restoring(length) if reads_disk and self._scheduler.running else 0
+        return memory.resident(1, length) + self._memory_manager.reserved(request) + restoring
 
     def _load(self, request: Request) -> bool:
-        need = request.model.footprint.weights + self._need(request, reads_disk=False)
+        need = request.model.memory.weights + self._need(request, reads_disk=False)
         if not self._memory_manager.make_room(need):
             self._wait(request, need)
             return False
-        self._memory_manager.record_peak(request.model.footprint.weights)
+        self._memory_manager.record_peak(request.model.memory.weights)
         request.phase, request.blocked_since, started = "load", None, time.monotonic()
         self._pool.worker(request.model)
         request.phase = "queue"

@@ -147,9 +147,9 @@ class EngineCore:
                     continue
                 self.scheduler.start(request)
                 self.pool.runner(request.model).begin(request, plan)
-                footprint = request.model.footprint
-                copying = footprint.copy_bytes(1, len(request.tokens)) if plan.in_place else 0
-                restoring = footprint.restoring(plan.length - plan.num_in_ram) if plan.length else 0
+                memory = request.model.memory
+                copying = memory.copy_bytes(1, len(request.tokens)) if plan.in_place else 0
+                restoring = memory.restoring(plan.length - plan.num_in_ram) if plan.length else 0
                 self.memory_manager.record_peak(max(copying, restoring) - plan.reused_bytes)
                 request.phase = "restore"
                 self._restore(request)
@@ -176,20 +176,18 @@ class EngineCore:
         return num_tokens
 
     def _run_chunk(self, request: Request, max_tokens: int) -> int:
-        runner, footprint, position = self.pool.runner(request.model), request.model.footprint, request.num_computed
-        wanted = footprint.chunk(runner.next_chunk(request, max_tokens), position, math.inf)
-        self.memory_manager.make_room(footprint.scratch(wanted, position + wanted))
-        must_fuse = (
-            footprint.can_force_fusion and footprint.scratch(wanted, position + wanted) > self.memory_manager.room()
-        )
-        footprint = footprint.leanest if must_fuse else footprint
-        chunk = footprint.chunk(wanted, position, self.memory_manager.room())
-        self.memory_manager.record_peak(footprint.scratch(chunk, position + chunk))
+        runner, memory, position = self.pool.runner(request.model), request.model.memory, request.num_computed
+        wanted = memory.chunk(runner.next_chunk(request, max_tokens), position, math.inf)
+        self.memory_manager.make_room(memory.scratch(wanted, position + wanted))
+        must_fuse = memory.can_force_fusion and memory.scratch(wanted, position + wanted) > self.memory_manager.room()
+        memory = memory.leanest if must_fuse else memory
+        chunk = memory.chunk(wanted, position, self.memory_manager.room())
+        self.memory_manager.record_peak(memory.scratch(chunk, position + chunk))
         is_last, started = chunk == request.num_remaining, time.monotonic()
         attention = runner.forcing_fusion() if must_fuse else nullcontext()
-        with attention, self.device.watching_memory(footprint.sync_threshold(chunk, position + chunk)) as rise:
+        with attention, self.device.watching_memory(memory.sync_threshold(chunk, position + chunk)) as rise:
             runner.prefill(request, chunk)
-        footprint.observe(chunk, position + chunk, rise())
+        memory.observe(chunk, position + chunk, rise())
         request.seconds["prefill"] += time.monotonic() - started
         request.num_prefilled += chunk
         self.history.add_work(prefilled=chunk)
@@ -200,20 +198,18 @@ class EngineCore:
         return chunk
 
     def _join(self, request: Request) -> None:
-        footprint, batch = request.model.footprint, self.scheduler.batch_for(request)
+        memory, batch = request.model.memory, self.scheduler.batch_for(request)
         if batch:
             num_rows, longest = len(batch.requests), max(batch.longest, request.num_computed)
-            held = footprint.resident(num_rows, batch.longest) + footprint.resident(1, len(request.tokens))
-            need = (
-                footprint.resident(num_rows + 1, longest + BLOCK) - held + footprint.copy_bytes(num_rows + 1, longest)
-            )
-            need += footprint.decode_bytes(num_rows + 1, longest)
+            held = memory.resident(num_rows, batch.longest) + memory.resident(1, len(request.tokens))
+            need = memory.resident(num_rows + 1, longest + BLOCK) - held + memory.copy_bytes(num_rows + 1, longest)
+            need += memory.decode_bytes(num_rows + 1, longest)
             if self.memory_manager.make_room(need + self.memory_manager.reserved()):
                 self.memory_manager.record_peak(need)
             else:
                 batch = None
         batch = batch or Batch(request.model)
-        self.memory_manager.record_peak(footprint.decode_bytes(1, request.num_computed))
+        self.memory_manager.record_peak(memory.decode_bytes(1, request.num_computed))
         with self._catch_errors(*batch.requests, request, batch=batch):
             runner = self.pool.runner(request.model)
             runner.sync(batch)
@@ -221,15 +217,15 @@ class EngineCore:
             self.scheduler.join(request, batch)
 
     def _decode(self, batch: Batch) -> None:
-        runner, footprint, num_rows = self.pool.runner(batch.model), batch.model.footprint, len(batch.requests)
+        runner, memory, num_rows = self.pool.runner(batch.model), batch.model.memory, len(batch.requests)
         if runner.must_grow(batch):
-            need = num_rows * BLOCK * footprint.token_bytes + footprint.copy_bytes(num_rows, batch.longest + 1)
-            need += footprint.decode_bytes(num_rows, batch.longest)
+            need = num_rows * BLOCK * memory.token_bytes + memory.copy_bytes(num_rows, batch.longest + 1)
+            need += memory.decode_bytes(num_rows, batch.longest)
             if not self.memory_manager.make_room(need):
                 self._preempt()
                 return
             # Growing a piece at a time waits for the device after each, which mlx-lm does not.
-            whole = need + footprint.resident(num_rows, batch.longest)
+            whole = need + memory.resident(num_rows, batch.longest)
             if self.device.kind == "metal" and self.memory_manager.room() >= whole:
                 need = whole
                 runner.grow(batch)
@@ -285,9 +281,9 @@ class EngineCore:
                         request.end()
                 runner.sync(batch)
                 requests = [request for request in members if request.is_over or request in requests]
-                footprint = batch.model.footprint
+                memory = batch.model.memory
                 self.memory_manager.record_peak(
-                    footprint.copy_bytes(len(members), batch.longest) if len(members) > 1 else 0
+                    memory.copy_bytes(len(members), batch.longest) if len(members) > 1 else 0
                 )
                 runner.leave(batch, requests)
             for request in requests:

@@ -42,12 +42,12 @@ class MemoryManager:
         prefilling, batches = list(self._scheduler.prefilling), list(self._scheduler.batches)
         live = 0
         for request in prefilling:
-            footprint, length = request.model.footprint, len(request.tokens)
+            memory, length = request.model.memory, len(request.tokens)
             # A restore keeps its buffers from one piece to the next, while other steps run.
-            live += footprint.resident(1, length) + (footprint.restoring(length) if request.phase == "restore" else 0)
+            live += memory.resident(1, length) + (memory.restoring(length) if request.phase == "restore" else 0)
         for batch in batches:
-            footprint, shape = batch.model.footprint, (len(batch.requests), batch.longest)
-            live += footprint.resident(*shape) + footprint.logits_bytes(*shape)
+            memory, shape = batch.model.memory, (len(batch.requests), batch.longest)
+            live += memory.resident(*shape) + memory.logits_bytes(*shape)
         live += sum(job.scratch for job in list(self._scheduler.jobs) if job.progress)
         return {
             "weights": self._pool.nbytes,
@@ -61,17 +61,17 @@ class MemoryManager:
 
     def reserved(self, *newcomers: Request) -> int:
         """What the running requests and the writer need to go on, beyond what they hold."""
-        prefilling = [(r.model.footprint, len(r.tokens)) for r in (*self._scheduler.prefilling, *newcomers)]
+        prefilling = [(r.model.memory, len(r.tokens)) for r in (*self._scheduler.prefilling, *newcomers)]
         # These take turns, so the largest counts. A batch's plain step is still in flight during the next turn.
-        turns = [2 * self._file_bytes(), *(footprint.transient_bytes(length) for footprint, length in prefilling)]
-        lasting = sum(NUM_CHECKPOINTS * footprint.state(length) for footprint, length in prefilling)
+        turns = [2 * self._file_bytes(), *(memory.transient_bytes(length) for memory, length in prefilling)]
+        lasting = sum(NUM_CHECKPOINTS * memory.state(length) for memory, length in prefilling)
         for batch in self._scheduler.batches:
-            footprint, shape = batch.model.footprint, (len(batch.requests), batch.longest)
-            plain = footprint.decode_bytes(*shape, speculating=False)
+            memory, shape = batch.model.memory, (len(batch.requests), batch.longest)
+            plain = memory.decode_bytes(*shape, speculating=False)
             # A row that ends is split from its batch at once, with no chance to wait for room.
-            copying = BLOCK * footprint.token_bytes + footprint.copy_bytes(*shape)
-            turns.append(max(copying, footprint.decode_bytes(*shape) - plain) + footprint.writing(batch.longest))
-            lasting += plain - footprint.logits_bytes(*shape)
+            copying = BLOCK * memory.token_bytes + memory.copy_bytes(*shape)
+            turns.append(max(copying, memory.decode_bytes(*shape) - plain) + memory.writing(batch.longest))
+            lasting += plain - memory.logits_bytes(*shape)
         return max(turns) + lasting
 
     def make_room(self, need: int, model: Model | None = None, spare: "Sequence | None" = None) -> bool:
@@ -88,7 +88,7 @@ class MemoryManager:
             idle = [other for other in self._pool.idle(self._scheduler.busy_models) if other is not model]
             idle.sort(key=self._scheduler.wanted_models.__contains__)
             # Models stay when even all of them would not be enough.
-            if self.room() + sum(other.footprint.weights for other in idle) >= need:
+            if self.room() + sum(other.memory.weights for other in idle) >= need:
                 while self.room() < need and idle:
                     self._pool.unload(idle.pop(0))
         self._set_limits(0)
@@ -132,15 +132,15 @@ class MemoryManager:
         # Only where a model is sure to be loaded again may it be unloaded for another's request.
         may_unload = self._device.can_overcommit and isinstance(work, Request)
         kept = {work.model, *(model for model in loaded if model.pinned or not may_unload)}
-        return sum(model.footprint.weights for model in kept) + max(_ALWAYS_BYTES, self._need_alone(work))
+        return sum(model.memory.weights for model in kept) + max(_ALWAYS_BYTES, self._need_alone(work))
 
     def _need_alone(self, work: Request | Job) -> int:
         if isinstance(work, Job):
             return work.scratch
-        footprint, length = work.model.footprint, len(work.tokens)
-        need = footprint.alone(length + BLOCK)
+        memory, length = work.model.memory, len(work.tokens)
+        need = memory.alone(length + BLOCK)
         if self._device.can_overcommit and work.phase != "decode":
-            need += footprint.leanest.scratch(min(length, self._device.prefill_chunk), length)
+            need += memory.leanest.scratch(min(length, self._device.prefill_chunk), length)
         return need
 
     def _first_assured(self) -> Request | Job | None:

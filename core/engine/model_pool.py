@@ -53,7 +53,7 @@ class ModelPool:
 
     @property
     def nbytes(self) -> int:
-        return sum(model.footprint.weights for model in list(self.loaded))
+        return sum(model.memory.weights for model in list(self.loaded))
 
     def is_split(self, info: ModelInfo) -> bool:
         """Whether the model is spread over a cluster."""
@@ -65,10 +65,10 @@ class ModelPool:
             return MemoryModel(info.weight_bytes)
         module = self._build(info)[0]
         with wrap_load_errors(info):
-            footprint = measure(module, self._layout(module, info), info, self._device)
+            memory = measure(module, self._layout(module, info), info, self._device)
         if self._settings.no_speculation:
-            footprint.max_positions = 1
-        return footprint
+            memory.max_positions = 1
+        return memory
 
     def runner(self, model: Model) -> ModelRunner:
         runner: ModelRunner = self.worker(model)
@@ -82,7 +82,7 @@ class ModelPool:
             # A module draws first weights that are never used. Until this, MLX's random key keeps each draw's graph.
             mx.eval(mx.random.state)
             self._device.wire(self.nbytes)
-            size = format_size(model.footprint.weights)
+            size = format_size(model.memory.weights)
             log.info("Loaded %s (%s) in %.1f s", model.info.name, size, time.monotonic() - started)
         self.loaded[model].used = time.monotonic()
         return self.loaded[model].worker
@@ -125,11 +125,11 @@ class ModelPool:
     def _load(self, model: Model) -> ModelRunner | Encoder:
         if model.info.kind != "chat":
             encoder = load_encoder(model.info)
-            model.footprint.weights = weight_bytes(encoder.model)
+            model.memory.weights = weight_bytes(encoder.model)
             return encoder
         draft = None
         if model.draft:
-            vocab_size = min(model.footprint.vocab_size, model.draft.footprint.vocab_size)
+            vocab_size = min(model.memory.vocab_size, model.draft.memory.vocab_size)
             draft = functools.partial(DraftModelProposer, *self._read(model.draft), vocab_size)
         return ModelRunner(*self._read(model), draft)
 

@@ -98,7 +98,7 @@ class ModelRunner:
             if not mx.isfinite(logits[:, -1].max()).item():
                 request.outcome = NotFinite(request.model.info.name)
             SamplerOutput(logits[:, -1], [sampler], [end]).deliver()
-            if (max_positions := request.model.footprint.max_positions) > 1:
+            if (max_positions := request.model.memory.max_positions) > 1:
                 draft = self._draft(request) if self._draft else None
                 self._speculators[request] = Speculator(self._model, sampler, max_positions, draft)
         del logits

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -18,39 +18,9 @@ from omlx.core.parsing.output_parser import OutputParser
 from omlx.core.types.deltas import Delta
 from omlx.core.types.events import Event, Failed, Finished, FinishReason, Logprob, Token, Usage
 from omlx.core.types.prompt import Prompt
+from omlx.core.types.sampling import SamplingParams
 
 Phase = Literal["queue", "load", "restore", "prefill", "decode"]
-# Dividing by less would overflow, and the choice is greedy long before.
-_LEAST_TEMPERATURE = 1e-5
-
-
-@dataclass(frozen=True)
-class SamplingParams:
-    """`logprobs` is the number of alternatives to report with each token's own; None reports nothing.
-
-    `is_seeded` says that the request chose its seed.
-    """
-
-    temperature: float = 0.7
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int = field(default_factory=lambda: secrets.randbits(63))
-    logprobs: int | None = None
-    is_seeded: bool = False
-
-    @property
-    def is_greedy(self) -> bool:
-        return self.temperature < _LEAST_TEMPERATURE or self.top_k == 1
-
-    @property
-    def is_repeatable(self) -> bool:
-        """Whether its user expects the same reply from every run."""
-        return self.is_seeded or self.is_greedy
 
 
 @dataclass(eq=False)
@@ -62,7 +32,7 @@ class Model:
 
     info: ModelInfo
     weights: str
-    footprint: MemoryModel
+    memory: MemoryModel
     window: int
     draft: "Model | None" = None
     pinned: bool = False

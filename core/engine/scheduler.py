@@ -124,17 +124,17 @@ class Scheduler:
 
     def batch_for(self, request: Request) -> Batch | None:
         """The batch that a prefilled request should join, or None if a step of its own costs less than the padding."""
-        footprint = request.model.footprint
+        memory = request.model.memory
 
         def padding(batch: Batch) -> int:
             gap = request.num_computed - batch.longest
-            return (gap * len(batch.requests) if gap > 0 else -gap) * footprint.token_bytes
+            return (gap * len(batch.requests) if gap > 0 else -gap) * memory.token_bytes
 
-        if request.no_batching or not footprint.batchable:
+        if request.no_batching or not memory.batchable:
             return None
         open_batches = (b for b in self.batches if b.model is request.model and not b.requests[0].no_batching)
         # A step costs about the bytes that it reads, and a second batch reads the weights again.
-        return min((batch for batch in open_batches if padding(batch) <= footprint.weights), key=padding, default=None)
+        return min((batch for batch in open_batches if padding(batch) <= memory.weights), key=padding, default=None)
 
     def join(self, request: Request, batch: Batch) -> None:
         self.prefilling.remove(request)

@@ -119,11 +119,9 @@ class Speculator:
 
 
 def _costs(model: Model) -> Costs:
-    footprint = model.footprint
+    memory = model.memory
     if not model.draft:
-        return Costs(footprint.position_cost)
-    draft = model.draft.footprint
+        return Costs(memory.position_cost)
+    draft = model.draft.memory
     # A step's time goes with the bytes of its weights or, where the host is the limit, with its layers.
-    return Costs(
-        footprint.position_cost, max(draft.weights / footprint.weights, 0.5 * draft.num_layers / footprint.num_layers)
-    )
+    return Costs(memory.position_cost, max(draft.weights / memory.weights, 0.5 * draft.num_layers / memory.num_layers))

@@ -39,7 +39,7 @@ def snapshot(engine: Engine) -> dict[str, Any]:
             {
                 "name": model.info.name,
                 "kind": model.info.kind,
-                "weight_bytes": model.footprint.weights,
+                "weight_bytes": model.memory.weights,
                 "context_window": model.window,
                 "pinned": model.pinned,
                 "unloading": not model.pinned and (loaded.is_leaving or not model.idle_timeout),

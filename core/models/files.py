@@ -47,12 +47,6 @@ def size_of(files: Iterable[Path]) -> int:
     return sum(_size(file) for file in files)
 
 
-def stamp(files: Iterable[Path]) -> list[tuple[object, ...]]:
-    """A value that changes when any of the files does."""
-    stats = ((file.name, file.stat()) for file in files if file.is_file())
-    return [(name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
-
-
 def is_shard(name: str) -> bool:
     """Whether mlx-lm would load this file."""
     return name.startswith("model") and name.endswith(".safetensors") and "/" not in name

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import xxhash
 
-from omlx.core import paths
+from omlx.core import fs, paths
 from omlx.core.errors import ModelUnusable, Unavailable
 from omlx.core.models import files
 from omlx.core.models.info import ModelInfo
@@ -38,7 +38,7 @@ def while_unchanged(info: ModelInfo) -> Iterator[str]:
     """
 
     def stamp() -> object:
-        return files.stamp([info.path / "config.json", *_covered(info)])
+        return fs.stamp([info.path / "config.json", *_covered(info)])
 
     changed = Unavailable(f"The files of model {info.name!r} changed while the request waited. Send it again.")
     before, config = stamp(), files.read_object(info.path / "config.json")
@@ -88,6 +88,6 @@ def _recall(memo: Path, stamp: str) -> str | None:
 def _remember(memo: Path, stamp: str, digest: str) -> None:
     # No rename is needed: a torn record fails its check.
     with contextlib.suppress(OSError):
-        paths.make_private(paths.state_dir())
-        paths.make_private(memo.parent)
+        fs.make_private(paths.state_dir())
+        fs.make_private(memo.parent)
         memo.write_text(_record(stamp, digest), encoding="ascii")

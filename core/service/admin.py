@@ -8,9 +8,10 @@ from omlx.core.cache import maintenance, namespaces
 from omlx.core.cache.maintenance import Freed
 from omlx.core.cache.store import Store
 from omlx.core.engine.engine import Engine
-from omlx.core.engine.request import Job, Model, Request
+from omlx.core.engine.request import Job, Request
 from omlx.core.engine.status import snapshot
 from omlx.core.service.follow_up import FollowUp
+from omlx.core.service.registry import ModelRegistry
 
 if TYPE_CHECKING:
     from omlx.core.engine.core import EngineCore
@@ -23,8 +24,9 @@ _RETRY_SECONDS = 0.01
 class Admin:
     """The coroutines wait for the engine to finish its step, and hold no worker thread meanwhile."""
 
-    def __init__(self, engine: Engine, follow_up: FollowUp) -> None:
+    def __init__(self, engine: Engine, registry: ModelRegistry, follow_up: FollowUp) -> None:
         self._engine = engine
+        self._registry = registry
         self._follow_up = follow_up
         self._settings = engine.settings
         self._disk = engine.loop.disk
@@ -36,13 +38,16 @@ class Admin:
         """Cancel a request. False if there is none with this id."""
         return await self._between_steps(lambda core: core.abort(lambda request: request.id == request_id))
 
-    async def pin(self, model: Model, pinned: bool) -> None:
-        """Keep a model loaded, or stop doing so. Either calls off a pending unload."""
+    async def pin(self, name: str, allow_path: bool, pinned: bool) -> str:
+        """Keep a loaded model loaded, or stop doing so. Either calls off a pending unload. Returns the model's name."""
+        model = await asyncio.to_thread(self._registry.find_loaded, name, allow_path)
         await self._between_steps(lambda core: core.pool.pin(model, pinned))
+        return model.info.name
 
-    async def unload(self, model: Model) -> int:
-        """Unload a model once its requests and jobs have ended. Returns how many it still has."""
-        return await self._between_steps(lambda core: core.unload(model))
+    async def unload(self, name: str, allow_path: bool) -> tuple[str, int]:
+        """Unload a model once its requests and jobs have ended. Returns its name, and how many it still has."""
+        model = await asyncio.to_thread(self._registry.find_loaded, name, allow_path)
+        return model.info.name, await self._between_steps(lambda core: core.unload(model))
 
     async def is_cached(self, request: Request) -> bool:
         """Whether the cache has the KV of the request's whole prompt. This loads its model."""

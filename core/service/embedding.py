@@ -43,7 +43,7 @@ class EmbeddingRun:
         self.num_inputs, self.num_tokens = len(inputs), sum(map(len, inputs))
         self._engine, self._model, self._inputs = engine, model, inputs
         self._abandoned = threading.Event()
-        self._room = engine.loop.device.capacity - model.footprint.weights
+        self._room = engine.loop.device.capacity - model.memory.weights
         groups = batches(inputs, engine.loop.device.prefill_chunk)
         self._batches = [batch for group in groups for batch in self._split(group)]
         for batch in self._batches:
@@ -98,7 +98,7 @@ class EmbeddingRun:
         return self._split(batch[: len(batch) // 2]) + self._split(batch[len(batch) // 2 :])
 
     def _too_large(self, index: int) -> str:
-        device, need = self._engine.loop.device, self._model.footprint.weights + self._scratch([index])
+        device, need = self._engine.loop.device, self._model.memory.weights + self._scratch([index])
         return (
             f"Input {index} has {len(self._inputs[index])} tokens. Prefill context too large for available memory: "
             f"it needs {format_size(need)} with the weights, and the ceiling is {format_size(device.capacity)}. "

@@ -14,7 +14,7 @@ from omlx.core.cache.keys import as_tokens, common_prefix
 from omlx.core.cache.labels import PRIVATE
 from omlx.core.cache.reasons import Explanation, PrefixHistory
 from omlx.core.engine.engine import Engine
-from omlx.core.engine.request import Request, SamplingParams
+from omlx.core.engine.request import Request
 from omlx.core.errors import OmlxError
 from omlx.core.service import misses
 from omlx.core.service.divergence import Asked
@@ -24,6 +24,7 @@ from omlx.core.tokenization.rewrite import Rewriter
 from omlx.core.types.conversation import Conversation, Message, ToolCall
 from omlx.core.types.deltas import CallArguments, CallStart, Delta, Reasoning, Text
 from omlx.core.types.prompt import Prompt
+from omlx.core.types.sampling import SamplingParams
 
 log = logging.getLogger(__name__)
 
@@ -44,12 +45,12 @@ class FollowUp:
         self._earlier: deque[Earlier] = deque(maxlen=NUM_EARLIER)
         self._worker = ThreadPoolExecutor(1, "omlx-follow-up")
 
-    def follow(self, opened: ModelHandle, conversation: Conversation | None, request: Request) -> None:
+    def follow(self, handle: ModelHandle, conversation: Conversation | None, request: Request) -> None:
         """Called on the engine thread, once the request has ended."""
         pool = self._engine.loop.pool
         if request.num_prefilled and request.model in pool.loaded:
             root = pool.runner(request.model).cache.origin.root
-            self._worker.submit(self._follow, opened, conversation, request, root)
+            self._worker.submit(self._follow, handle, conversation, request, root)
 
     def why(self, request_id: str | None) -> Explanation:
         """Raises NotFound."""
@@ -69,13 +70,13 @@ class FollowUp:
     def close(self) -> None:
         self._worker.shutdown()
 
-    def _follow(self, opened: ModelHandle, conversation: Conversation | None, request: Request, root: str) -> None:
+    def _follow(self, handle: ModelHandle, conversation: Conversation | None, request: Request, root: str) -> None:
         try:
             shared, previous = misses.nearest(request, self._earlier)
             arrived = time.time() - (time.monotonic() - request.arrived)
             known = max(shared, self._computed.longest(root, request.tokens[: request.num_prompt], arrived))
             moved = self._rewriter.without_volatile(conversation)[1] if conversation else []
-            asked = Asked(conversation, moved, opened.chat.decode, functools.partial(self._write_prompt, opened))
+            asked = Asked(conversation, moved, handle.chat.decode, functools.partial(self._write_prompt, handle))
             explanation = dataclasses.replace(misses.explain(request, asked, known), time=arrived)
             if not request.restored.has_cache:
                 summary = "The cache is switched off, or does not know this model's kind of KV."
@@ -84,7 +85,7 @@ class FollowUp:
             if conversation and request.restored.has_cache and request.outcome in ("stop", "tool_calls", "length"):
                 # An agent that dropped its closing note last time will do so again.
                 drops_note = previous is not None and 0 <= shared - previous.last_message <= HEADER_TOKENS
-                self._prefetch_next_turn(opened, _next_turn(conversation, request, drops_note), request)
+                self._prefetch_next_turn(handle, _next_turn(conversation, request, drops_note), request)
         except OmlxError as error:
             log.debug("The next turn of %s is not readied: %s", request.id, error)
         except Exception:
@@ -102,17 +103,17 @@ class FollowUp:
         if self._folder:
             reasons.append(self._folder, explanation, self._computed)
 
-    def _prefetch_next_turn(self, opened: ModelHandle, conversation: Conversation, request: Request) -> None:
+    def _prefetch_next_turn(self, handle: ModelHandle, conversation: Conversation, request: Request) -> None:
         """Prefill the history as the next turn will write it, where that is not as the model did."""
-        prompt = self._write_prompt(opened, conversation)
+        prompt = self._write_prompt(handle, conversation)
         ends = [span.start for span in prompt.spans if span.message == len(conversation.messages) - 1]
         tokens = prompt.tokens[: min(prompt.last_message, *ends, len(prompt.tokens))]
         ready = min(common_prefix(as_tokens(tokens), request.tokens), request.num_computed)
-        if ready + HEADER_TOKENS < len(tokens) < opened.model.window:
+        if ready + HEADER_TOKENS < len(tokens) < handle.model.window:
             history = dataclasses.replace(prompt, tokens=tokens, last_message=0, step_end=len(tokens), text="")
-            reply = opened.chat.reply(None, history)
+            reply = handle.chat.reply(None, history)
             self._engine.submit(
-                Request(opened.model, history, reply, SamplingParams(), 0, topic=request.topic, background=True)
+                Request(handle.model, history, reply, SamplingParams(), 0, topic=request.topic, background=True)
             )
 
 

@@ -8,13 +8,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from omlx.core import fs
 from omlx.core.config.model_settings import ConfigWatcher, ModelConfigs, ModelSettings
 from omlx.core.config.settings import Settings
 from omlx.core.engine.engine import Engine
 from omlx.core.engine.memory_model import MemoryModel
 from omlx.core.engine.request import Model
-from omlx.core.errors import InvalidRequest, ModelNotFound, ModelTooLarge, OmlxError
-from omlx.core.models import files
+from omlx.core.errors import ModelNotFound, ModelTooLarge, OmlxError, WrongKind
 from omlx.core.models.architectures import Kind
 from omlx.core.models.fingerprint import fingerprint
 from omlx.core.models.info import ModelInfo, share_vocabulary
@@ -24,8 +24,6 @@ from omlx.core.service.names import Names
 from omlx.core.units import format_size
 
 log = logging.getLogger(__name__)
-
-_A = {"chat": "a chat", "embedding": "an embedding", "reranker": "a reranking"}
 
 
 class ModelRegistry:
@@ -37,7 +35,7 @@ class ModelRegistry:
         # If these differ, the timeout came from a flag or a variable, which outranks the file.
         self._file_sets_timeout = config.tables.idle_timeout == settings.idle_timeout
         self._names = Names(settings.model_dir, lambda: config.tables)
-        self._opened: dict[tuple[Path, Kind], ModelHandle] = {}
+        self._handles: dict[tuple[Path, Kind], ModelHandle] = {}
         self._locks: dict[Path, threading.Lock] = {}
         self._configuring = threading.Lock()
         # Building a model takes long enough to be felt in every stream, so the engine's thread does not do it.
@@ -58,21 +56,20 @@ class ModelRegistry:
         """What config.toml now says of the models. Any change to it is applied first."""
         with self._configuring:
             if self._config.reread():
-                self._configure(list(self._opened.values()))
+                self._configure(list(self._handles.values()))
             return self._config.tables
 
     def open(self, name: str, allow_path: bool, kind: Kind = "chat") -> ModelHandle:
         """Raises if the model is unknown, unusable, of another kind, or too large ever to be loaded."""
         info = self.find(name, allow_path, kind)
         if info.kind != kind:
-            problem = f"{info.name!r} is {_A[info.kind]} model, and this needs {_A[kind]} one."
-            raise InvalidRequest(f"{problem} `omlx ls` shows each model's kind.", "model")
-        opened = self.describe(info)
-        device, model = self._engine.loop.device, opened.model
+            raise WrongKind(info.name, info.kind, kind)
+        handle = self.describe(info)
+        device, model = self._engine.loop.device, handle.model
         if model.window < 2:
-            least = model.footprint.weights + (model.footprint.alone(2) if kind == "chat" else 0)
+            least = model.memory.weights + (model.memory.alone(2) if kind == "chat" else 0)
             raise ModelTooLarge(
-                f"Model {info.name!r} ({format_size(model.footprint.weights)}) does not fit under the memory ceiling "
+                f"Model {info.name!r} ({format_size(model.memory.weights)}) does not fit under the memory ceiling "
                 f"({format_size(device.capacity)}). With the shortest prompt it needs {format_size(least)}. "
                 f"Use a smaller or more quantised model, or {device.how_to_raise}."
             )
@@ -80,9 +77,9 @@ class ModelRegistry:
             # The loading takes it again. This reads the files first, while no stream has to wait.
             model.weights = fingerprint(info)
         # Unloading takes a pin away, and the one in the file comes back with the next load.
-        if opened.settings.pin and model not in self._engine.loop.pool.loaded:
+        if handle.settings.pin and model not in self._engine.loop.pool.loaded:
             model.pinned = True
-        return opened
+        return handle
 
     def find(self, name: str, allow_path: bool, kind: Kind = "chat") -> ModelInfo:
         self.tables()
@@ -115,40 +112,40 @@ class ModelRegistry:
         """Measures the model, without reading its weights. A folder is one model, by whatever name or link."""
         typed, info = info, dataclasses.replace(info, path=info.path.resolve())
         with self._locks.setdefault(info.path, threading.Lock()):
-            stale = self._opened.get((info.path, info.kind))
+            stale = self._handles.get((info.path, info.kind))
             # Every rank checked its copy of a split model at the start, and none can follow a change.
             if stale and (_is_current(stale) or self._engine.loop.pool.is_split(info)):
                 return stale
             stamps = {info.path: _stamp(info.path)}
             # The files may have changed between the caller's look and the stamp.
             info = dataclasses.replace(self._names.at(info.path), name=self._names.name_of(typed), kind=info.kind)
-            opened = ModelHandle(self._measure(info), stamps, self._settings)
-            if draft := opened.model.draft:
+            handle = ModelHandle(self._measure(info), stamps, self._settings)
+            if draft := handle.model.draft:
                 stamps[draft.info.path] = _stamp(draft.info.path)
             with self._configuring:
-                self._configure([opened])
-                self._opened[info.path, info.kind] = opened
+                self._configure([handle])
+                self._handles[info.path, info.kind] = handle
             if stale:
-                opened.model.pinned |= stale.model.pinned
+                handle.model.pinned |= stale.model.pinned
                 stale.model.pinned, stale.model.idle_timeout = False, 0
-            return opened
+            return handle
 
     def usable(self) -> list[ModelInfo]:
         """The models that a request can name, each once, and the default first."""
         first = self.default.path.resolve() if self.default else None
         return sorted(self._names.usable(), key=lambda info: (info.path.resolve() != first, info.name))
 
-    def _footprint(self, info: ModelInfo) -> MemoryModel:
+    def _memory_model(self, info: ModelInfo) -> MemoryModel:
         return self._measurer.submit(self._engine.loop.pool.measure, info).result()
 
     def _measure(self, info: ModelInfo) -> Model:
-        footprint = self._footprint(info)
+        memory = self._memory_model(info)
         capacity = self._engine.loop.device.capacity
         if info.kind != "chat":
-            return Model(info, "", footprint, longest_input(info, capacity - footprint.weights))
-        draft = self._draft_for(info) if footprint.max_positions > 1 else None
-        footprint = footprint.with_draft(draft.footprint) if draft else footprint
-        return Model(info, "", footprint, footprint.longest(capacity, info.context_length), draft)
+            return Model(info, "", memory, longest_input(info, capacity - memory.weights))
+        draft = self._draft_for(info) if memory.max_positions > 1 else None
+        memory = memory.with_draft(draft.memory) if draft else memory
+        return Model(info, "", memory, memory.longest(capacity, info.context_length), draft)
 
     def _draft_for(self, target: ModelInfo) -> Model | None:
         if not (name := self._settings.draft_model):
@@ -156,11 +153,11 @@ class ModelRegistry:
         info = self._names.look(self.tables().target(str(name)) or str(name), True)
         if info.path.resolve() == target.path:
             return None
-        footprint = self._footprint(info)
-        if footprint.max_positions == 1 or not share_vocabulary(info, target):
+        memory = self._memory_model(info)
+        if memory.max_positions == 1 or not share_vocabulary(info, target):
             log.warning("%s cannot draft for %s: it needs the same tokenizer and known layers.", info.name, target.name)
             return None
-        return Model(info, fingerprint(info), footprint, info.context_length)
+        return Model(info, fingerprint(info), memory, info.context_length)
 
     def _configure(self, models: list[ModelHandle]) -> None:
         tables, folders = self._config.tables, {}
@@ -168,9 +165,9 @@ class ModelRegistry:
             with contextlib.suppress(OmlxError):
                 folders[name] = self.find_configured(name).path.resolve()
         idle_timeout = tables.idle_timeout if self._file_sets_timeout else self._settings.idle_timeout
-        for opened in models:
-            own = (tables.by_name[name] for name, folder in folders.items() if folder == opened.info.path)
-            opened.configure(functools.reduce(ModelSettings.then, own, ModelSettings()), idle_timeout)
+        for handle in models:
+            own = (tables.by_name[name] for name, folder in folders.items() if folder == handle.info.path)
+            handle.configure(functools.reduce(ModelSettings.then, own, ModelSettings()), idle_timeout)
 
     def _default(self, name: str, kind: Kind) -> ModelInfo:
         if self.default and self.default.kind == kind:
@@ -189,9 +186,9 @@ class ModelRegistry:
         )
 
 
-def _is_current(opened: ModelHandle) -> bool:
-    return all(_stamp(folder) == stamp for folder, stamp in opened.stamps.items())
+def _is_current(handle: ModelHandle) -> bool:
+    return all(_stamp(folder) == stamp for folder, stamp in handle.stamps.items())
 
 
 def _stamp(folder: Path) -> object:
-    return files.stamp(sorted(folder.glob("[!.]*.*")))
+    return fs.stamp(sorted(folder.glob("[!.]*.*")))

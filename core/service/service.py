@@ -1,14 +1,13 @@
 """From what a client asked to requests that the engine can run. All that can be refused is refused here."""
 
+import asyncio
 import contextlib
 import dataclasses
 import functools
 import itertools
 import logging
 import threading
-import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_64_hexdigest
@@ -16,18 +15,23 @@ from xxhash import xxh3_64_hexdigest
 from omlx.core.cache.labels import PRIVATE, TITLE_LENGTH, ConversationLabel, title_of
 from omlx.core.config.model_settings import ConfigWatcher, heading
 from omlx.core.config.settings import Settings
+from omlx.core.embeddings.encoder_text import Tokens
 from omlx.core.engine.engine import Engine
-from omlx.core.engine.request import Job, Request, SamplingParams
-from omlx.core.errors import ContextOverflow, InvalidRequest, OmlxError
+from omlx.core.engine.request import Job, Request
+from omlx.core.errors import ContextOverflow, InvalidRequest, OmlxError, UnknownToken
 from omlx.core.models.info import ModelInfo
 from omlx.core.service.admin import Admin
+from omlx.core.service.embedding import EmbeddingRun
 from omlx.core.service.follow_up import FollowUp
+from omlx.core.service.generation import Generation
 from omlx.core.service.handle import ModelHandle
 from omlx.core.service.registry import ModelRegistry
 from omlx.core.tokenization.prompt_builder import wants_thinking
 from omlx.core.tokenization.rewrite import Rewriter
 from omlx.core.types.conversation import Conversation
 from omlx.core.types.prompt import Prompt
+from omlx.core.types.requests import Caller, GenerateRequest
+from omlx.core.types.sampling import SamplingParams
 from omlx.core.units import format_size
 
 if TYPE_CHECKING:
@@ -43,32 +47,6 @@ _MAX_BYTES_PER_TOKEN = 16
 _LAST_RESORT = -1e9
 
 
-@dataclass(frozen=True)
-class GenerateRequest:
-    """What any protocol asks. `source` is a conversation, raw text or token ids.
-
-    `sampling` holds fields of SamplingParams, `ignore_eos` and `min_tokens`. An absent or None one takes its default.
-    With `no_store`, nothing of it is written to disk.
-    """
-
-    model: str
-    source: Conversation | str | list[int]
-    max_tokens: int | None = None
-    sampling: Mapping[str, Any] = field(default_factory=dict)
-    stop: tuple[str, ...] = ()
-    num_choices: int = 1
-    no_store: bool = False
-
-
-@dataclass(frozen=True)
-class Caller:
-    """Only the owner, on the Unix socket, may name a model by its path."""
-
-    client: str = ""
-    is_owner: bool = False
-    arrived: float = field(default_factory=time.monotonic)
-
-
 class Service:
     """Its methods block, so the server calls them from worker threads."""
 
@@ -79,15 +57,35 @@ class Service:
         self.registry = ModelRegistry(settings, self.engine, config)
         self._rewriter = Rewriter(settings.volatile, settings.max_tool_result_tokens)
         self.follow_up = FollowUp(self.engine, self.prompt, self._rewriter)
-        self.admin = Admin(self.engine, self.follow_up)
+        self.admin = Admin(self.engine, self.registry, self.follow_up)
         self._stopped = threading.Event()
         threading.Thread(target=self._follow_config, name="omlx-config", daemon=True).start()
 
-    def stop(self) -> None:
+    @property
+    def problem(self) -> str | None:
+        """Why the engine is not serving, if it is not."""
+        return self.engine.problem
+
+    @property
+    def capacity(self) -> int:
+        """The bytes that the engine may ever use."""
+        return self.engine.loop.device.capacity
+
+    def has_failed(self) -> bool:
+        """Whether the engine has stopped for good, so that the server should exit. This does not block."""
+        cluster = self.engine.cluster
+        return bool(self.engine.failure or (cluster and (cluster.loss or self.problem)))
+
+    def stop(self) -> str | None:
+        """Fail what still runs, and save the cache. Returns the engine's failure, if it had one."""
+        if (cluster := self.engine.cluster) and not self._stopped.is_set() and self.has_failed():
+            # The other ranks would wait for a dead or stuck engine for ever.
+            cluster.lose(cluster.loss or self.problem or "")
         self._stopped.set()
         self.engine.stop()
         self.follow_up.close()
         self.registry.close()
+        return self.engine.failure
 
     def serve(self, info: ModelInfo, typed: str) -> None:
         """Load the default model."""
@@ -104,68 +102,89 @@ class Service:
             except OmlxError as error:
                 log.warning("%s in config.toml is not applied: %s", heading(name), error)
 
-    def load(self, opened: ModelHandle) -> bool:
+    def load(self, handle: ModelHandle) -> bool:
         """Have the model and its tokenizer in memory. True if they already were."""
-        if opened.model in self.engine.loop.pool.loaded:
+        if handle.model in self.engine.loop.pool.loaded:
             return True
-        job = Job(opened.model, lambda worker: ())
+        job = Job(handle.model, lambda worker: ())
         self.engine.submit(job)
-        if opened.info.kind == "chat":
-            opened.chat  # noqa: B018 (made here while the engine reads the weights)
+        if handle.info.kind == "chat":
+            handle.chat  # noqa: B018 (made here while the engine reads the weights)
         job.result.result()
         return False
 
-    def prompt(self, opened: ModelHandle, source: Conversation | str | list[int]) -> Prompt:
-        check = functools.partial(_refuse_enormous, opened)
+    def prompt(self, handle: ModelHandle, source: Conversation | str | list[int]) -> Prompt:
+        check = functools.partial(_refuse_enormous, handle)
         if isinstance(source, Conversation):
             if (num_parts := sum(1 + len(message.tool_calls) for message in source.messages)) > MAX_MESSAGES:
                 problem = f"There are {num_parts:,} messages and calls, and the limit is {MAX_MESSAGES:,}."
                 raise InvalidRequest(f"{problem} Drop the oldest.", "messages")
-            return self._rewriter.prompt(opened.chat, _with_options(source, opened), check)
+            return self._rewriter.prompt(handle.chat, _with_options(source, handle), check)
         if isinstance(source, str):
             check(source)
-            return Prompt(opened.chat.encode(source), text=source)
-        _check_tokens(source, opened, "prompt")
+            return Prompt(handle.chat.encode(source), text=source)
+        _check_tokens(source, handle, "prompt")
         return Prompt(source)
 
     def prepare(self, query: GenerateRequest, caller: Caller) -> tuple[ModelHandle, list[Request]]:
         """One request for each choice, not yet submitted."""
-        opened = self.registry.open(query.model, allow_path=caller.is_owner)
-        prompt = self.prompt(opened, query.source)
-        self._check_length(opened, len(prompt.tokens))
+        handle = self.registry.open(query.model, allow_path=caller.is_owner)
+        prompt = self.prompt(handle, query.source)
+        self._check_length(handle, len(prompt.tokens))
         given = {name: value for name, value in query.sampling.items() if value is not None}
         min_tokens = given.pop("min_tokens", 0)
         if given.pop("ignore_eos", False):
-            given["logit_bias"] = given.get("logit_bias", {}) | dict.fromkeys(opened.chat.end_tokens, _LAST_RESORT)
+            given["logit_bias"] = given.get("logit_bias", {}) | dict.fromkeys(handle.chat.end_tokens, _LAST_RESORT)
         sampling = SamplingParams(
-            **{**opened.info.generation_defaults, **opened.settings.sampling, **given}, is_seeded="seed" in given
+            **{**handle.info.generation_defaults, **handle.settings.sampling, **given}, is_seeded="seed" in given
         )
-        _check_tokens(list(sampling.logit_bias), opened, "logit_bias")
-        room = opened.model.window - len(prompt.tokens)
-        conversation = _with_options(query.source, opened) if isinstance(query.source, Conversation) else None
+        _check_tokens(list(sampling.logit_bias), handle, "logit_bias")
+        room = handle.model.window - len(prompt.tokens)
+        conversation = _with_options(query.source, handle) if isinstance(query.source, Conversation) else None
         topic = _topic(conversation and self._rewriter.without_volatile(conversation)[0], prompt)
-        return opened, [
+        return handle, [
             Request(
-                opened.model,
+                handle.model,
                 prompt,
-                opened.chat.reply(conversation, prompt, query.stop, min_tokens),
+                handle.chat.reply(conversation, prompt, query.stop, min_tokens),
                 dataclasses.replace(sampling, seed=sampling.seed + (choice << 64)),
                 room if query.max_tokens is None else min(query.max_tokens, room),
                 topic=PRIVATE if query.no_store else topic,
-                on_finished=functools.partial(self.follow_up.follow, opened, conversation) if choice == 0 else None,
+                on_finished=functools.partial(self.follow_up.follow, handle, conversation) if choice == 0 else None,
                 client=caller.client,
                 arrived=caller.arrived,
             )
             for choice in range(query.num_choices)
         ]
 
-    def prepare_warming(self, query: GenerateRequest, caller: Caller) -> Request:
+    def generate(self, queries: Sequence[GenerateRequest], caller: Caller) -> Generation:
+        """Prepare the queries, whose choices are numbered in one row. Whatever can be refused is refused here."""
+        prepared = [self.prepare(query, caller) for query in queries]
+        return Generation(self.engine, prepared[0][0], [request for _, choices in prepared for request in choices])
+
+    def embed(self, handle: ModelHandle, inputs: Sequence[Tokens], field: str) -> EmbeddingRun:
+        """Prepare the inputs of an embedding or reranking model. One that can never fit is refused."""
+        return EmbeddingRun(self.engine, handle.model, inputs, field)
+
+    async def warm(self, query: GenerateRequest, caller: Caller) -> dict[str, Any]:
+        """Compute and save the KV of a conversation's tools and system text."""
+        handle, request = await asyncio.to_thread(self._prepare_warming, query, caller)
+        # A request must run a token, so a model that resumes only at checkpoints could not use the one at its end.
+        if not (is_held := await self.admin.is_cached(request)):
+            async with contextlib.aclosing(Generation(self.engine, handle, [request]).events()) as events:
+                async for _ in events:
+                    pass
+        await self.admin.flush_cache()
+        cached = request.num_prompt if is_held else request.restored.num_tokens
+        return {"model": handle.info.name, "tokens": request.num_prompt, "cached_tokens": cached}
+
+    def _prepare_warming(self, query: GenerateRequest, caller: Caller) -> tuple[ModelHandle, Request]:
         """A request that computes the conversation's tools and system text, and samples nothing."""
-        request = self.prepare(query, caller)[1][0]
+        handle, (request,) = self.prepare(query, caller)
         if not (end := request.prompt.system_end):
             raise InvalidRequest("This model's template puts nothing before the question, so nothing can be warmed.")
         topic = ConversationLabel(request.topic.id, "(warmed)")
-        return dataclasses.replace(
+        return handle, dataclasses.replace(
             request,
             prompt=Prompt(request.prompt.tokens[:end], (), end, 0, end),
             max_tokens=0,
@@ -180,27 +199,27 @@ class Service:
             with contextlib.suppress(OSError):
                 self.registry.tables()
 
-    def _load_beside_pinned(self, opened: ModelHandle) -> None:
+    def _load_beside_pinned(self, handle: ModelHandle) -> None:
         loop = self.engine.loop
-        pinned = {opened.model, *(model for model in list(loop.pool.loaded) if model.pinned)}
-        if (need := sum(model.footprint.weights for model in pinned)) > loop.device.capacity:
-            opened.model.pinned = False
+        pinned = {handle.model, *(model for model in list(loop.pool.loaded) if model.pinned)}
+        if (need := sum(model.memory.weights for model in pinned)) > loop.device.capacity:
+            handle.model.pinned = False
             raise OmlxError(
                 f"With it the pinned models take {format_size(need)}, and the memory ceiling is "
                 f"{format_size(loop.device.capacity)}. Pin fewer, or {loop.device.how_to_raise}."
             )
-        self.load(opened)
+        self.load(handle)
 
-    def _check_length(self, opened: ModelHandle, num_tokens: int) -> None:
-        model, device = opened.model, self.engine.loop.device
+    def _check_length(self, handle: ModelHandle, num_tokens: int) -> None:
+        model, device = handle.model, self.engine.loop.device
         if num_tokens == 0:
             raise InvalidRequest("The prompt is empty. Send at least one token.", "prompt")
         if num_tokens < model.window:
             return
-        if model.window == opened.settings.context_limit:
+        if model.window == handle.settings.context_limit:
             raise ContextOverflow(num_tokens, model.window, "Shorten it, or raise the model's context_limit.")
-        need = model.footprint.weights + model.footprint.alone(num_tokens + 1)
-        if num_tokens >= opened.info.context_length or need <= device.capacity:
+        need = model.memory.weights + model.memory.alone(num_tokens + 1)
+        if num_tokens >= handle.info.context_length or need <= device.capacity:
             raise ContextOverflow(num_tokens, model.window)
         raise ContextOverflow(
             num_tokens,
@@ -210,21 +229,21 @@ class Service:
         )
 
 
-def _refuse_enormous(opened: ModelHandle, text: str) -> None:
+def _refuse_enormous(handle: ModelHandle, text: str) -> None:
     """Tokenising takes hundreds of bytes a token, so text that may be far over the window is judged by a sample."""
     if (num_bytes := len(text.encode(errors="replace"))) <= _ENORMOUS:
         return
     sample = "".join(text[start : start + 1000] for start in range(0, len(text), len(text) // 100))
-    estimate = len(opened.chat.encode(sample)) * len(text) // len(sample)
+    estimate = len(handle.chat.encode(sample)) * len(text) // len(sample)
     # A sample can mislead, and a run of blanks makes few tokens, so the size has a bound of its own.
     estimate = max(estimate, 2 * num_bytes // _MAX_BYTES_PER_TOKEN)
-    if estimate > 2 * opened.info.context_length:
-        raise ContextOverflow(estimate, opened.model.window, "That count is an estimate. Shorten it.")
+    if estimate > 2 * handle.info.context_length:
+        raise ContextOverflow(estimate, handle.model.window, "That count is an estimate. Shorten it.")
 
 
-def _with_options(conversation: Conversation, opened: ModelHandle) -> Conversation:
+def _with_options(conversation: Conversation, handle: ModelHandle) -> Conversation:
     """The model's template options, under the request's own and under what the request asks of reasoning."""
-    options, thinking = dict(opened.settings.template_options or {}), conversation.thinking
+    options, thinking = dict(handle.settings.template_options or {}), conversation.thinking
     enabled = options.pop("enable_thinking", None)
     if wants_thinking(thinking) is None:
         thinking = dataclasses.replace(thinking, enabled=enabled)
@@ -234,11 +253,11 @@ def _with_options(conversation: Conversation, opened: ModelHandle) -> Conversati
     return dataclasses.replace(conversation, thinking=thinking, template_options=options)
 
 
-def _check_tokens(tokens: list[int], opened: ModelHandle, name: str) -> None:
-    size = min(opened.chat.vocab_size, opened.model.footprint.vocab_size)
+def _check_tokens(tokens: list[int], handle: ModelHandle, name: str) -> None:
+    size = min(handle.chat.vocab_size, handle.model.memory.vocab_size)
     for token in tokens:
         if not 0 <= token < size:
-            raise InvalidRequest(f"{name}: {token} is not a token of this model, whose ids are 0 to {size - 1}.", name)
+            raise UnknownToken(name, token, size, name)
 
 
 def _topic(conversation: Conversation | None, prompt: Prompt) -> ConversationLabel:

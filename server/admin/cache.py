@@ -1,14 +1,15 @@
 """The cache's routes."""
 
-from starlette.concurrency import run_in_threadpool
+import asyncio
+
 from starlette.requests import Request
 from starlette.responses import Response
 
 from omlx.core.errors import InvalidRequest
-from omlx.core.service.service import GenerateRequest
 from omlx.core.types.conversation import Conversation, Message
+from omlx.core.types.requests import GenerateRequest
 from omlx.server.schema import Body, Json, caller_of, is_owner, read_body, service_of
-from omlx.server.streaming import run_to_end, unless_disconnected
+from omlx.server.streaming import CLIENT_CLOSED, unless_disconnected
 
 
 class Warm(Body):
@@ -55,10 +56,5 @@ async def warm(http: Request) -> Response:
     """Compute and save a system text, so that any question under it starts at once."""
     body, service = await read_body(http, Warm), service_of(http)
     query = GenerateRequest(body.model, Conversation((Message("system", body.system), Message("user", "?"))))
-    request = await run_in_threadpool(service.prepare_warming, query, caller_of(http))
-    # A request must run a token, so on a model that resumes only at checkpoints it could not use the one at its end.
-    if not (is_held := await service.admin.is_cached(request)):
-        await unless_disconnected(http, run_to_end(service.engine, request))
-    await service.admin.flush_cache()
-    cached = request.num_prompt if is_held else request.restored.num_tokens
-    return Json({"model": request.model.info.name, "tokens": request.num_prompt, "cached_tokens": cached})
+    warming = asyncio.ensure_future(service.warm(query, caller_of(http)))
+    return Json(warming.result()) if await unless_disconnected(http, warming) else Response(None, CLIENT_CLOSED)

@@ -1,9 +1,7 @@
 """The routes that act on a running engine: cancel a request, and pin or unload a model."""
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
-from omlx.core.engine.request import Model
 from omlx.core.errors import InvalidRequest
 from omlx.server.schema import Body, Json, is_owner, read_body, service_of
 
@@ -31,19 +29,13 @@ async def cancel(http: Request) -> Json:
 async def pin(http: Request) -> Json:
     """A pinned model stays loaded when it is idle and when memory is short. Pinning calls off a pending unload."""
     body = await read_body(http, Pin)
-    model = await _loaded(http, body.model)
-    await service_of(http).admin.pin(model, body.pinned)
-    return Json({"model": model.info.name, "pinned": body.pinned})
+    name = await service_of(http).admin.pin(body.model, is_owner(http), body.pinned)
+    return Json({"model": name, "pinned": body.pinned})
 
 
 async def unload(http: Request) -> Json:
     """Unload now, or else once the model's requests have ended. The reply's `status` says which."""
     body = await read_body(http, Unload)
-    model = await _loaded(http, body.model)
-    num_users = await service_of(http).admin.unload(model)
+    name, num_users = await service_of(http).admin.unload(body.model, is_owner(http))
     status = "unloading" if num_users else "unloaded"
-    return Json({"model": model.info.name, "status": status, "num_requests": num_users})
-
-
-async def _loaded(http: Request, name: str) -> Model:
-    return await run_in_threadpool(service_of(http).registry.find_loaded, name, is_owner(http))
+    return Json({"model": name, "status": status, "num_requests": num_users})

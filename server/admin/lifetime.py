@@ -28,7 +28,7 @@ class Stop(Body):
 
 
 async def health(http: Request) -> Json:
-    problem = service_of(http).engine.problem
+    problem = service_of(http).problem
     return Json({"status": "unhealthy", "problem": problem}, 503) if problem else Json({"status": "ok"})
 
 
@@ -42,7 +42,7 @@ async def identity(http: Request) -> Json:
     if not is_owner(http):
         raise InvalidRequest("Only the server's owner may see its settings, on its own machine.")
     cache = (str(service.settings.cache_dir), service.settings.paged_ssd_cache_max_size)
-    about = {"problem": service.engine.problem, "settings": settings.of_engine(service.settings), "cache": cache}
+    about = {"problem": service.problem, "settings": settings.of_engine(service.settings), "cache": cache}
     return Json({**_lifecycle(http).describe(), **about, "retiring": _lifecycle(http).is_retiring})
 
 
@@ -50,9 +50,9 @@ async def load(http: Request) -> Json:
     body, service, started = await read_body(http, Load), service_of(http), time.monotonic()
     if body.keepalive is not None and is_owner(http):
         _lifecycle(http).keepalive = body.keepalive
-    opened = await run_in_threadpool(service.registry.open, body.model, is_owner(http), body.kind)
-    was_loaded = await run_in_threadpool(service.load, opened)
-    facts = {"model": opened.info.name, "was_loaded": was_loaded, "has_draft": opened.model.draft is not None}
+    handle = await run_in_threadpool(service.registry.open, body.model, is_owner(http), body.kind)
+    was_loaded = await run_in_threadpool(service.load, handle)
+    facts = {"model": handle.info.name, "was_loaded": was_loaded, "has_draft": handle.model.draft is not None}
     return Json({**facts, "seconds": time.monotonic() - started})
 
 

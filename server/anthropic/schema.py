@@ -8,8 +8,8 @@ import orjson
 from pydantic import Field, field_validator
 
 from omlx.core.errors import InvalidRequest
-from omlx.core.service.service import GenerateRequest
 from omlx.core.types.conversation import Conversation, Thinking, Tool, ToolCall
+from omlx.core.types.requests import GenerateRequest
 from omlx.server.extensions import GenerateBody
 from omlx.server.schema import UNLIMITED, Body, Effort, Stops, Tagged, WireThinking
 from omlx.server.transcript import Attachment, Piece, Transcript, decode_reasoning, describe_tool

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import omlx.core
-from omlx.core import paths
+from omlx.core import fs, paths
 from omlx.core.errors import OmlxError
 
 # macOS allows 104 bytes, with the terminator.
@@ -57,7 +57,7 @@ def build() -> str:
 
 
 def _private(folder: Path) -> Path:
-    found = paths.make_private(folder).lstat()
+    found = fs.make_private(folder).lstat()
     if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
         raise OmlxError(f"{folder} is not a folder of your own, so it is no place for the engine. Remove it.")
     if found.st_mode & 0o077:

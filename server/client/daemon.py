@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import orjson
 
-from omlx.core import VERSION, paths
+from omlx.core import VERSION, fs, paths
 from omlx.core.config import settings
 from omlx.core.config.settings import RawSetting
 from omlx.core.errors import OmlxError
@@ -158,7 +158,7 @@ def _spawn(chosen: Mapping[str, RawSetting], engine_lock: BinaryIO, for_agent: b
     import secrets
     import subprocess
 
-    paths.make_private(paths.log_file().parent)
+    fs.make_private(paths.log_file().parent)
     resolved = settings.resolve(chosen)
     names = (name for name in chosen if name not in settings.OF_THE_LISTENER)
     flags = {name: settings.absolute_texts(name, chosen[name]) for name in names}

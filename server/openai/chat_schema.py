@@ -6,8 +6,8 @@ from pydantic import Field, model_validator
 
 from omlx.core.errors import InvalidRequest
 from omlx.core.parsing.json_schema import unwrapped
-from omlx.core.service.service import GenerateRequest
 from omlx.core.types.conversation import Conversation, Message, Thinking
+from omlx.core.types.requests import GenerateRequest
 from omlx.server.openai.chat_tools import ChatTool, ChatToolCall, ChatToolChoice
 from omlx.server.openai.common import CompletionFields, Part, ReasoningOptions, pieces_of, thoughts_of
 from omlx.server.schema import Body, Effort, OutputLimit, WireThinking

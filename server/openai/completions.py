@@ -11,9 +11,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from omlx.core.errors import InvalidRequest
-from omlx.core.service.service import GenerateRequest
 from omlx.core.types.deltas import Text
 from omlx.core.types.events import Finished, Token
+from omlx.core.types.requests import GenerateRequest
 from omlx.server.openai.common import MAX_CHOICES, CompletionFields, error_body, logprob_body, usage_body
 from omlx.server.schema import caller_of, read_body
 from omlx.server.streaming import Frame, ResponseContext, respond

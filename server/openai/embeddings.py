@@ -104,32 +104,32 @@ async def respond(
 
 
 def _tokenise(http: Request, prepare: Prepare, field: str, is_over: threading.Event) -> EmbeddingRun:
-    (opened, unread), inputs, num_tokens = prepare(), [], 0
+    (handle, unread), inputs, num_tokens = prepare(), [], 0
     for tokens in unread:
         if is_over.is_set():
             break
         if (num_tokens := num_tokens + len(tokens)) > MAX_TOKENS:
             raise InvalidRequest(f"{field}: A request may hold {MAX_TOKENS:,} tokens in all. Split it.", field)
         inputs.append(tokens)
-    return EmbeddingRun(service_of(http).engine, opened.model, inputs, field)
+    return service_of(http).embed(handle, inputs, field)
 
 
 def _prepare(http: Request, body: Embed) -> tuple[ModelHandle, Iterable[Tokens]]:
-    items, opened = body.items(), body.open(http, "embedding")
+    items, handle = body.items(), body.open(http, "embedding")
     if isinstance(items[0], str):
-        return opened, opened.text.inputs(items, truncate=bool(body.truncate))
-    if not (body.own_token_ids or all(opened.text.is_framed(ids) for ids in items if ids)):
+        return handle, handle.text.inputs(items, truncate=bool(body.truncate))
+    if not (body.own_token_ids or all(handle.text.is_framed(ids) for ids in items if ids)):
         raise InvalidRequest(
-            f"input: These token ids lack the special tokens of {opened.info.name}, so they are probably another "
+            f"input: These token ids lack the special tokens of {handle.info.name}, so they are probably another "
             f"tokenizer's, and would mean other words. {_SEND_TEXT} If they are its own, set own_token_ids to true.",
             "input",
         )
-    return opened, _from_ids(items, opened, bool(body.truncate))
+    return handle, _from_ids(items, handle, bool(body.truncate))
 
 
-def _from_ids(items: list[list[int]], opened: ModelHandle, truncate: bool) -> list[Tokens]:
+def _from_ids(items: list[list[int]], handle: ModelHandle, truncate: bool) -> list[Tokens]:
     """The ids are the whole input: no special token is added."""
-    size, limit = opened.info.config.get("vocab_size", 0), opened.text.max_length
+    size, limit = handle.info.config.get("vocab_size", 0), handle.text.max_length
     for index, ids in enumerate(items):
         if not ids:
             raise InvalidRequest(f"Input {index} is empty.", "input")
@@ -137,6 +137,6 @@ def _from_ids(items: list[list[int]], opened: ModelHandle, truncate: bool) -> li
             problem = f"Input {index} has an id that is not a token of this model, whose ids are 0 to {size - 1}."
             raise InvalidRequest(f"{problem} {_SEND_TEXT}", "input")
         if len(ids) > limit and not truncate:
-            problem = f"Input {index} has {len(ids)} tokens, and {opened.info.name} reads at most {limit}."
+            problem = f"Input {index} has {len(ids)} tokens, and {handle.info.name} reads at most {limit}."
             raise InvalidRequest(f"{problem} Split it, or set `truncate` to drop its end.", "input")
     return [Tokens(array("i", ids[:limit]), bytes(min(len(ids), limit))) for ids in items]

@@ -56,5 +56,5 @@ async def create(http: Request) -> Response:
 def _prepare(http: Request, body: Rerank) -> tuple[ModelHandle, Iterable[Tokens]]:
     body.refuse("max_tokens_per_doc", "Set `truncate` to cut documents at the model's limit.")
     body.refuse("max_chunks_per_doc", "Split long documents, or set `truncate`.")
-    texts, opened = [body.text(index) for index in range(len(body.documents))], body.open(http, "reranker")
-    return opened, opened.text.pairs(body.query, texts, truncate=bool(body.truncate))
+    texts, handle = [body.text(index) for index in range(len(body.documents))], body.open(http, "reranker")
+    return handle, handle.text.pairs(body.query, texts, truncate=bool(body.truncate))

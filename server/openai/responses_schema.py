@@ -7,8 +7,8 @@ import orjson
 from pydantic import Field, model_validator
 
 from omlx.core.errors import InvalidRequest
-from omlx.core.service.service import GenerateRequest
 from omlx.core.types.conversation import Conversation, Thinking, ToolCall
+from omlx.core.types.requests import GenerateRequest
 from omlx.server.openai.common import Part, ReasoningOptions, SamplingFields, pieces_of, thoughts_of
 from omlx.server.openai.responses_tools import SEARCH, Declared, ResponsesTool, ResponsesToolChoice, declare, flat_name
 from omlx.server.schema import Body, OutputLimit, Tagged

@@ -36,8 +36,8 @@ class Detokenize(Body):
 
 async def tokenize(http: Request) -> Json:
     body = await read_body(http, Tokenize)
-    opened, tokens = await run_in_threadpool(lambda: tokens_of(http, body.model, body.source()))
-    return Json({"tokens": tokens, "count": len(tokens), "max_model_len": opened.model.window})
+    handle, tokens = await run_in_threadpool(lambda: tokens_of(http, body.model, body.source()))
+    return Json({"tokens": tokens, "count": len(tokens), "max_model_len": handle.model.window})
 
 
 async def detokenize(http: Request) -> Json:
@@ -49,8 +49,8 @@ async def detokenize(http: Request) -> Json:
 def tokens_of(http: Request, model: str | None, source: Conversation | str) -> tuple[ModelHandle, list[int]]:
     """The prompt that a request would be given, whether or not it fits the window."""
     service = service_of(http)
-    opened = service.registry.open(model or "", is_owner(http))
-    return opened, service.prompt(opened, source).tokens
+    handle = service.registry.open(model or "", is_owner(http))
+    return handle, service.prompt(handle, source).tokens
 
 
 def _decode(http: Request, body: Detokenize) -> str:

@@ -9,7 +9,7 @@ from mlx_lm.utils import load_model
 
 from omlx.core.config.settings import Settings
 from omlx.core.engine.core import EngineCore
-from omlx.core.engine.request import Model, Request, SamplingParams
+from omlx.core.engine.request import Model, Request
 from omlx.core.models.fingerprint import fingerprint
 from omlx.core.models.info import describe
 from omlx.core.tokenization.tokenizer import load_chat
@@ -17,6 +17,7 @@ from omlx.core.types.conversation import Conversation, Message
 from omlx.core.types.deltas import Text
 from omlx.core.types.events import Failed, Finished, Token
 from omlx.core.types.prompt import Prompt
+from omlx.core.types.sampling import SamplingParams
 
 chat_of = functools.cache(load_chat)
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from omlx.core import paths
+from omlx.core import fs, paths
 from omlx.core.errors import OmlxError
 from omlx.server.client import address, daemon
 from support.engine import chat_of, conversation, words
@@ -140,7 +140,7 @@ def test_a_busy_engine_that_is_to_be_replaced_can_still_be_seen_and_stopped(tiny
 
 
 def test_an_engine_that_dies_at_its_start_is_not_given_the_words_of_an_earlier_one(monkeypatch):
-    paths.make_private(paths.log_file().parent)
+    fs.make_private(paths.log_file().parent)
     paths.log_file().write_text("An earlier engine's line\n")
     monkeypatch.setattr(sys, "executable", shutil.which("false"))
     with pytest.raises(OmlxError, match="did not start: it gave no reason"):

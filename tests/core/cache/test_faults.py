@@ -218,7 +218,7 @@ def test_a_stalled_disk_neither_stalls_decoding_nor_fills_the_queue(tiny, rigs, 
         assert rig.loop.disk.queued_bytes <= 2 * QUEUE_BYTES // 512
     backlog = rig.loop.ram.unsaved_bytes + rig.loop.disk.queued_bytes
     released.set()
-    assert (len(run.tokens), backlog) == (20, 1519 * rig.model().footprint.token_bytes)
+    assert (len(run.tokens), backlog) == (20, 1519 * rig.model().memory.token_bytes)
     rig.crash()
     assert rig.ask(words(1500)).computed == 1
 

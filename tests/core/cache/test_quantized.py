@@ -18,7 +18,7 @@ def test_it_equals_mlx_lms_quantised_cache_and_takes_less_memory(tiny, rigs, bit
     cache = [QuantizedKVCache(group_size=32, bits=bits) for _ in model.layers]
     assert run.tokens == [token for token, _ in generate_step(mx.array([70]), model, max_tokens=30, prompt_cache=cache)]
     # Each group of 32 also has a scale and a bias in float32.
-    assert rig.model().footprint.token_bytes == rigs(tiny()).model().footprint.token_bytes * (bits + 2) // 32
+    assert rig.model().memory.token_bytes == rigs(tiny()).model().memory.token_bytes * (bits + 2) // 32
 
 
 @pytest.mark.parametrize("family", ["dense", "window", "hybrid", "listed"])
@@ -64,7 +64,7 @@ def test_kv_of_another_width_is_a_miss(tiny, rigs):
 def test_attention_that_cannot_read_packed_kv_is_handed_it_unpacked(rigs, tmp_path, shape):
     folder = random_model(tmp_path / "model", **shape)
     small, full = rigs(folder, kv_bits="8"), rigs(folder)
-    assert small.model().footprint.token_bytes < full.model().footprint.token_bytes / 2
+    assert small.model().memory.token_bytes < full.model().memory.token_bytes / 2
     assert small.ask(words(100), 1).logprobs == pytest.approx(full.ask(words(100), 1).logprobs, abs=0.1)
 
 

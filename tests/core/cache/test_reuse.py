@@ -165,11 +165,11 @@ def test_twenty_turns_write_their_kv_once_and_a_checkpoint_each(tiny, rigs, fami
     rig.restart()
     # Once each: the system text's, and at the stop those before the last message and after its reply.
     assert len(kinds) - kinds.count("kv") == (23 if family == "hybrid" else 0)
-    footprint = rig.model().footprint
+    memory = rig.model().memory
     with maintenance.opened(rig.settings.cache_dir, None) as store:
         written, (listed,) = maintenance.stats(store)["bytes_written"], maintenance.conversations(store)
-    kv_bytes = len(run.request.tokens) * footprint.token_bytes
-    assert kv_bytes < written <= 1.5 * kv_bytes + 20 * footprint.recurrent_bytes
+    kv_bytes = len(run.request.tokens) * memory.token_bytes
+    assert kv_bytes < written <= 1.5 * kv_bytes + 20 * memory.recurrent_bytes
     assert listed["checkpoints"] <= (10 if family == "hybrid" else 0)
 
 

@@ -151,7 +151,7 @@ def footprint_of(name):
 
 
 def posing_as(rig, name):
-    rig.model().footprint = MemoryModel(**{key: value for key, value in footprint_of(name).items() if key[0] != "_"})
+    rig.model().memory = MemoryModel(**{key: value for key, value in footprint_of(name).items() if key[0] != "_"})
     return rig
 
 
@@ -170,7 +170,7 @@ def test_pressure_spills_the_cache_and_unloads_idle_models_and_the_request_is_se
     monkeypatch.setattr("omlx.core.engine.memory_manager._READING_SECONDS", 0)
     mac.total, mac.available = 16 * GB, 14 * GB
     rig = posing_as(rigs(tiny()), "Qwen3.5-4B-MLX-4bit")
-    rig.model(tiny("window")).footprint.weights = 3 * GB
+    rig.model(tiny("window")).memory.weights = 3 * GB
     rig.ask(words(600), folder=tiny("window"))
     rig.ask("hi")
     assert len(rig.loop.pool.loaded) == 2
@@ -224,7 +224,7 @@ def test_nothing_is_wired_unasked_and_never_more_than_the_weights(mac, tiny, rig
     rig = rigs(tiny(), **settings)
     rig.ask(words(300), 300)
     rig.loop.pool.unload(rig.model())
-    assert mac.limits("set_wired_limit") == [rig.model().footprint.weights, 0] * wires
+    assert mac.limits("set_wired_limit") == [rig.model().memory.weights, 0] * wires
 
 
 @pytest.mark.parametrize(("ram", "available", "is_forced"), [(64, 50, False), (8, 1.5, True), (16, 3, True)])

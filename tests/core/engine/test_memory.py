@@ -49,26 +49,24 @@ def test_the_live_ceiling_follows_other_programs():
 
 def test_an_unfused_wide_head_gets_a_chunk_that_fits_at_100_000_tokens():
     # Qwen3.5-9B in bfloat16 on Metal, where a head of 256 writes its scores out.
-    footprint = MemoryModel(
-        5 * GB, token_bytes=32768, token_scratch=327_680, pair_scratch=5 * 16 * 2, vocab_size=248_320
-    )
-    assert footprint.chunk(2048, 2_000, math.inf) == 2048
-    assert footprint.chunk(2048, 100_000, math.inf) == 512 <= MAX_CHUNK_BY_CONTEXT / 100_000
-    chunk = footprint.chunk(2048, 100_000, 2 * GB)
+    memory = MemoryModel(5 * GB, token_bytes=32768, token_scratch=327_680, pair_scratch=5 * 16 * 2, vocab_size=248_320)
+    assert memory.chunk(2048, 2_000, math.inf) == 2048
+    assert memory.chunk(2048, 100_000, math.inf) == 512 <= MAX_CHUNK_BY_CONTEXT / 100_000
+    chunk = memory.chunk(2048, 100_000, 2 * GB)
     assert chunk == 128
-    assert 2 * 16 * chunk * 100_000 * 2 < footprint.scratch(chunk, 100_000 + chunk) <= 2 * GB
-    assert footprint.chunk(2048, 100_000, 0) == MIN_CHUNK
+    assert 2 * 16 * chunk * 100_000 * 2 < memory.scratch(chunk, 100_000 + chunk) <= 2 * GB
+    assert memory.chunk(2048, 100_000, 0) == MIN_CHUNK
 
 
 def test_measured_peaks_correct_the_estimate_but_not_the_window():
-    footprint = MemoryModel(GB, token_bytes=1000, token_scratch=10_000, pair_scratch=100)
-    estimate, window = footprint.scratch(256, 4096), footprint.longest(2 * GB, 10**6)
+    memory = MemoryModel(GB, token_bytes=1000, token_scratch=10_000, pair_scratch=100)
+    estimate, window = memory.scratch(256, 4096), memory.longest(2 * GB, 10**6)
     for share in (0.5, 3):
         for _ in range(3):
-            footprint.observe(256, 4096, int(share * estimate))
-        assert share * estimate < footprint.scratch(256, 4096) < 1.25 * share * estimate
-    assert footprint.scratch(256, 40_960) > 3 * estimate
-    assert footprint.longest(2 * GB, 10**6) == window
+            memory.observe(256, 4096, int(share * estimate))
+        assert share * estimate < memory.scratch(256, 4096) < 1.25 * share * estimate
+    assert memory.scratch(256, 40_960) > 3 * estimate
+    assert memory.longest(2 * GB, 10**6) == window
 
 
 @pytest.mark.parametrize("kind", ["cuda", "metal"])
@@ -82,13 +80,13 @@ def test_only_cuda_is_held_to_the_leeway_and_only_meanwhile(kind):
 
 
 def test_chunks_that_are_held_to_their_leeway_stay_under_the_prediction_without_dragging_it_down():
-    footprint = MemoryModel(GB, token_bytes=1000, token_scratch=10_000)
-    first = footprint.sync_threshold(2048, 8192)
+    memory = MemoryModel(GB, token_bytes=1000, token_scratch=10_000)
+    first = memory.sync_threshold(2048, 8192)
     for _ in range(20):
-        measured = int(1.02 * footprint.sync_threshold(2048, 8192))
-        assert measured < footprint.scratch(2048, 8192)
-        footprint.observe(2048, 8192, measured)
-    assert footprint.sync_threshold(2048, 8192) == first
+        measured = int(1.02 * memory.sync_threshold(2048, 8192))
+        assert measured < memory.scratch(2048, 8192)
+        memory.observe(2048, 8192, measured)
+    assert memory.sync_threshold(2048, 8192) == first
 
 
 @pytest.mark.parametrize("family", ["dense", "window", "hybrid"])
@@ -98,7 +96,7 @@ def test_the_ceiling_holds_and_every_request_is_served(tiny, rigs, family):
     prompts = [words(length, salt) for salt, length in enumerate([1500, 1400, 250, 30, 1300, 500])]
     expected = [cold.ask(prompt, 12).tokens for prompt in prompts]
     cold.loop.close()
-    limit = cold.model().footprint.weights + cold.model().footprint.alone(1600)
+    limit = cold.model().memory.weights + cold.model().memory.alone(1600)
     rig = rigs(tiny(family), memory_guard_gb=limit / GB)
     runs, most = [rig.submit(prompt, 12) for prompt in prompts], 0
     while rig.loop.scheduler.requests:
@@ -123,8 +121,8 @@ def test_a_request_is_paused_into_the_cache_when_memory_runs_out(tiny, rigs, fam
     expected = [rigs(tiny(family), no_cache=True).ask(words(240, salt), 40, **sampling).tokens for salt in (0, 1)]
     runs = [rig.submit(words(240, salt), 40, **sampling) for salt in (0, 1)]
     rig.turn_until(lambda: all(run.tokens for run in runs))
-    footprint = rig.model().footprint
-    squeeze(rig, monkeypatch, footprint.weights + footprint.alone(300))
+    memory = rig.model().memory
+    squeeze(rig, monkeypatch, memory.weights + memory.alone(300))
     rig.turn_until(lambda: runs[1].request.phase == "queue")
     rig.finish()
     assert [run.tokens for run in runs] == expected
@@ -180,7 +178,7 @@ def test_pressure_spills_the_cache_then_unloads_then_shrinks_the_chunk(tiny, rig
     assert (rig.loop.ram.nbytes, len(rig.loop.pool.loaded)) == (0, 2)
     assert rig.loop.memory_manager.make_room(2 * MB)
     assert list(rig.loop.pool.loaded) == [rig.model()]
-    squeeze(rig, monkeypatch, rig.model().footprint.weights + rig.model().footprint.alone(1200))
+    squeeze(rig, monkeypatch, rig.model().memory.weights + rig.model().memory.alone(1200))
     run = rig.submit(words(1200))
     rig.turn_until(lambda: run.computed)
     assert run.request.restored.num_from_ssd == 900
@@ -190,7 +188,7 @@ def test_pressure_spills_the_cache_then_unloads_then_shrinks_the_chunk(tiny, rig
 def test_waiting_for_other_programs_has_a_deadline(tiny, rigs, monkeypatch):
     rig = rigs(tiny(), paged_ssd_cache_max_size=Size(0))
     rig.ask("hi")
-    squeeze(rig, monkeypatch, rig.model().footprint.weights + rig.model().footprint.alone(100))
+    squeeze(rig, monkeypatch, rig.model().memory.weights + rig.model().memory.alone(100))
     monkeypatch.setattr("omlx.core.engine.admission.WAIT_SECONDS", 0.01)
     long, short = rig.submit(conversation(words(3000))), rig.submit("hi")
     rig.finish()
@@ -206,7 +204,7 @@ def test_running_requests_shed_their_older_checkpoints_and_still_answer(tiny, ri
     run, ram, memory_manager = rig.submit(prompt), rig.loop.ram, rig.loop.memory_manager
     rig.turn_until(lambda: run.tokens)
     (sequence,) = ram.sequences
-    positions, state = sorted(sequence.checkpoints), rig.model().footprint.state(2500)
+    positions, state = sorted(sequence.checkpoints), rig.model().memory.state(2500)
     assert len(positions) > 5
     squeeze(rig, monkeypatch, sum(memory_manager.shares().values()))
     before = mx.get_active_memory()
@@ -260,7 +258,7 @@ def test_unloading_gives_the_memory_back_to_the_system(rigs, tmp_path):
     rig = rigs(random_model(tmp_path / "wide", hidden_size=1024, intermediate_size=2048), no_cache=True)
     rig.ask("hi")
     mx.clear_cache()
-    weights, active, ours = rig.model().footprint.weights, mx.get_active_memory(), host.read_memory().ours
+    weights, active, ours = rig.model().memory.weights, mx.get_active_memory(), host.read_memory().ours
     rig.loop.pool.unload(rig.model())
     assert active - mx.get_active_memory() >= weights
     assert mx.get_cache_memory() == 0
@@ -308,7 +306,7 @@ def test_the_way_to_more_memory_names_the_limit_that_binds(tier, fixed_gb, limit
 def test_scores_are_counted_where_a_model_goes_round_the_fused_kernel(rigs, tmp_path, monkeypatch, config, is_fused):
     rig = rigs(random_model(tmp_path / "model", **config))
     monkeypatch.setattr(rig.loop.device, "fuses_attention", lambda *_: True)
-    assert (rig.model().footprint.pair_scratch == 0) == is_fused
+    assert (rig.model().memory.pair_scratch == 0) == is_fused
 
 
 def test_a_stream_of_requests_does_not_starve_a_job(tiny, rigs, monkeypatch):
@@ -316,7 +314,7 @@ def test_a_stream_of_requests_does_not_starve_a_job(tiny, rigs, monkeypatch):
     rig = rigs(tiny(), memory_guard_gb=12 * MB / GB, no_cache=True)
     first = rig.submit("hi", 10)
     rig.turn_until(lambda: first.tokens)
-    job = Job(rig.model(), lambda _: ["done"], scratch=12 * MB - rig.model().footprint.weights)
+    job = Job(rig.model(), lambda _: ["done"], scratch=12 * MB - rig.model().memory.weights)
     rig.loop.scheduler.jobs.append(job)
     rig.turn_until(lambda: job.blocked_since)
     later = rig.submit("ho", 100)
@@ -329,7 +327,7 @@ def test_a_stream_of_requests_does_not_starve_a_job(tiny, rigs, monkeypatch):
 def test_waiting_for_our_own_job_has_no_deadline(tiny, rigs, monkeypatch):
     monkeypatch.setattr("omlx.core.engine.admission.WAIT_SECONDS", 0)
     rig = rigs(tiny(), memory_guard_gb=12 * MB / GB, no_cache=True)
-    job = Job(rig.model(), lambda _: range(20), scratch=12 * MB - rig.model().footprint.weights)
+    job = Job(rig.model(), lambda _: range(20), scratch=12 * MB - rig.model().memory.weights)
     rig.loop.scheduler.jobs.append(job)
     rig.turn_until(lambda: job.progress)
     assert len(rig.ask("hi").tokens) == 6

@@ -9,8 +9,9 @@ from omlx.cli.main import main
 from omlx.core.config import model_settings
 from omlx.core.config.settings import Settings
 from omlx.core.errors import ContextOverflow, OmlxError
-from omlx.core.service.service import Caller, GenerateRequest, Service
+from omlx.core.service.service import Service
 from omlx.core.types.conversation import Conversation, Message, Thinking
+from omlx.core.types.requests import Caller, GenerateRequest
 from omlx.core.units import GB, MB
 from support.server import eventually, serving
 

@@ -1,0 +1,57 @@
+"""File operations that several packages share: private folders, locks, atomic writes and change stamps."""
+
+import contextlib
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+
+def make_private(folder: Path) -> Path:
+    """Create the folder, for its owner alone, unless it exists."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+def lock(path: Path, wait: bool = True) -> int:
+    """Lock a folder or a lock file, and return the descriptor that holds the lock until it is closed.
+
+    Without `wait`, this raises BlockingIOError if another process has the lock.
+    """
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+@contextlib.contextmanager
+def locked(folder: Path, name: str = "") -> Iterator[Path]:
+    """Hold the lock of a private folder, or of the lock file `name` in it."""
+    descriptor = lock(make_private(folder) / name)
+    try:
+        yield folder
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(file: Path, content: bytes) -> None:
+    """Replace a file in one step, with one that only its owner can read."""
+    descriptor, name = tempfile.mkstemp(prefix=f".{file.name}.", dir=file.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as temporary:
+            temporary.write(content)
+            temporary.flush()
+            os.fsync(descriptor)
+        Path(name).replace(file)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+def stamp(files: Iterable[Path]) -> list[tuple[object, ...]]:
+    """Return a value that changes when any of the files is changed, replaced or removed."""
+    stats = ((file.name, file.stat()) for file in files if file.is_file())
+    return [(name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
