@@ -40,7 +40,7 @@ def serve(model: str | None, as_service: bool, settings: Settings) -> None:
     from omlx.server.runtime import Server
 
     if is_cluster := launcher.is_wanted(settings):
-        settings = launcher.fitted(settings, model)
+        launcher.check_model(model)
         if hostfile.launched_rank():
             logs.configure("warning", to_file=False, to_terminal=True)
             info = ensure_model(model or "", settings)

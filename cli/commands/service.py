@@ -44,7 +44,8 @@ def install(model: str | None, settings: Settings) -> None:
 
     middleware.check_bind(settings)
     if launcher.is_wanted(settings):
-        hostfile.read(launcher.fitted(settings, model))
+        launcher.check_model(model)
+        hostfile.read(settings)
     manager = service_managers.of_this_machine()
     # The manager would start it again and again.
     if not manager.pid() and (problem := setup_checks.port_problem(settings)):

@@ -46,7 +46,7 @@ def measure(info: ModelInfo, settings: Settings) -> dict[str, Any]:
             "loaded_bytes": memory.weights,
             "tool_format": handle.chat.tool_format if is_chat else None,
             "kv_bytes_per_token": memory.token_bytes if is_chat else None,
-            "state_bytes": memory.state(info.context_length) if is_chat else None,
+            "state_bytes": memory.state_bytes(info.context_length) if is_chat else None,
             "memory_ceiling": capacity,
             "context_window": handle.model.window,
             "settings": handle.settings.given,

@@ -76,8 +76,8 @@ class Subject:
             next_turn, repetitive = asker.ask(*_NEXT_TURN), asker.ask("Hi", max_tokens=60, logit_bias=_FEW_TOKENS)
             alone = [asker.ask(*question, max_tokens=40) for question in _QUESTIONS]
             together = asker.ask_together(_QUESTIONS, max_tokens=40)
-            peaks = asker.loop.memory_manager.peak, asker.loop.device.peak - before
-        return Plain(alone, together, next_turn, repetitive, *peaks)
+            peaks = asker.status()["memory"]
+        return Plain(alone, together, next_turn, repetitive, peaks["predicted_peak"], peaks["measured_peak"] - before)
 
     def compare(self, check: str, gap: float, lack: str | None = None) -> CheckResult:
         """`lack` says that what was to be checked did not take place."""
@@ -91,15 +91,16 @@ def stock(subject: Subject) -> Iterator[CheckResult]:
     theirs = stock_reply(model, ours)
     yield subject.compare("equals stock mlx-lm", difference(ours.logprobs, theirs))
     if ours.request.model.memory.can_force_fusion:
-        with metal.forcing_fusion(model):
-            fused = stock_reply(model, ours)
-        yield subject.compare("fused equals unfused", difference(fused, theirs))
+        queries, keys, values = (mx.random.normal((1, 2, n, 256)).astype(mx.bfloat16) for n in (100, 700, 700))
+        usual = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=1 / 16, mask="causal")
+        gap = mx.abs(metal.fused_attention(queries, keys, values, 1 / 16, "causal") - usual).max() / mx.abs(usual).max()
+        yield subject.compare("fused equals unfused", 10 * float(gap))
 
 
 def batching(subject: Subject) -> Iterator[CheckResult]:
     alone, together = subject.plain.alone, subject.plain.together
     gap = max(difference(one.logprobs, other.logprobs) for one, other in zip(alone, together, strict=True))
-    has_shared = max(answer.widest for answer in together) > 1 or not alone[0].request.model.memory.batchable
+    has_shared = max(each.request.max_batch_size for each in together) > 1 or not alone[0].request.model.memory.batching
     yield subject.compare("batched equals alone", gap, None if has_shared else "no batch was formed")
 
 

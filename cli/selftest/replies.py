@@ -1,9 +1,9 @@
 """Replies from omlx's engine and from stock mlx-lm, and how far two of them differ."""
 
+import asyncio
 import math
-import queue
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,7 @@ from omlx.core.config.settings import Settings
 from omlx.core.engine.request import Request
 from omlx.core.service.service import Service
 from omlx.core.types.conversation import Conversation, Message
-from omlx.core.types.events import Event, Failed, Logprob, Token
+from omlx.core.types.events import Logprob, Token
 from omlx.core.types.requests import Caller, GenerateRequest
 
 _NUM_TOP = 5
@@ -27,55 +27,47 @@ _PATIENCE_SECONDS = 300
 
 @dataclass
 class RecordedReply:
-    """`widest` is the most requests that shared a batch with this one."""
-
     request: Request
     logprobs: list[Logprob]
-    widest: int = 0
 
 
 class Asker:
     """Puts greedy questions to one model, through the same service as the server does."""
 
     def __init__(self, service: Service, folder: Path) -> None:
-        self.loop = service.engine.loop
         self._service = service
         self._folder = folder
 
+    def status(self) -> dict[str, Any]:
+        return self._service.admin.status()
+
     def ask(self, *texts: str, max_tokens: int = 12, **sampling: Any) -> RecordedReply:
-        """The user and the assistant take turns."""
+        """The user and the assistant take turns in `texts`."""
         return self.ask_together([texts], max_tokens, **sampling)[0]
 
     def ask_together(
         self, conversations: Sequence[Sequence[str]], max_tokens: int, **sampling: Any
     ) -> list[RecordedReply]:
-        endings: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        answers = [self._prepare(texts, max_tokens, sampling, endings) for texts in conversations]
-        # They all arrive between the same two steps.
-        self._service.engine.call(lambda loop: loop.scheduler.waiting.extend(each.request for each in answers)).result()
-        for _ in answers:
-            if isinstance(ending := endings.get(timeout=_PATIENCE_SECONDS), Failed):
-                raise ending.error
-        return answers
-
-    def _prepare(
-        self, texts: Sequence[str], max_tokens: int, sampling: Mapping[str, Any], endings: queue.SimpleQueue[Event]
-    ) -> RecordedReply:
-        messages = (Message("assistant" if number % 2 else "user", text) for number, text in enumerate(texts))
         sampling = {"temperature": 0, "logprobs": _NUM_TOP, "ignore_eos": True, **sampling}
-        query = GenerateRequest(str(self._folder), Conversation(tuple(messages)), max_tokens, sampling)
-        answer = RecordedReply(self._service.prepare(query, Caller("self-test", is_owner=True))[1][0], [])
+        queries = [
+            GenerateRequest(str(self._folder), _conversation(texts), max_tokens, sampling) for texts in conversations
+        ]
+        generation = self._service.generate(queries, Caller("self-test", is_owner=True))
+        replies = [RecordedReply(request, []) for request in generation.requests]
 
-        def emit(event: Event) -> None:
-            if not isinstance(event, Token):
-                endings.put(event)
-            elif event.logprob:
-                answer.logprobs.append(event.logprob)
-                batches = (batch.requests for batch in self.loop.scheduler.batches if answer.request in batch.requests)
-                answer.widest = max(answer.widest, *map(len, batches), 1)
+        async def record() -> None:
+            async for news in generation.events():
+                if news and isinstance(news[1], Token) and news[1].logprob:
+                    replies[news[0]].logprobs.append(news[1].logprob)
 
-        answer.request.emit = emit
-        return answer
+        asyncio.run(asyncio.wait_for(record(), _PATIENCE_SECONDS))
+        return replies
+
+
+def _conversation(texts: Sequence[str]) -> Conversation:
+    return Conversation(
+        tuple(Message("assistant" if number % 2 else "user", text) for number, text in enumerate(texts))
+    )
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Plain KV at 8 or 4 bits, for a lone sequence and for a batch."""
+"""Full-attention KV at 8 or 4 bits."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,23 +7,22 @@ import mlx.core as mx
 from mlx_lm.models.cache import CacheList, KVCache
 
 from omlx.core.cache.keys import BLOCK
+from omlx.core.devices import cuda
 
-_ON_CUDA = mx.cuda.is_available()
 # Attention reads packed KV only through unfused products, which lose to unpacking once there are many queries.
-# On CUDA those products reject most lengths.
-_MAX_PACKED_QUERIES = 0 if _ON_CUDA else 16
+_MAX_PACKED_QUERIES = 16
 # How many layers may be unpacked at once.
 NUM_UNPACKED = 2
 
 
 class QuantizedKV(CacheList):  # type: ignore[misc]
-    """Three plain layers: the packed values, their scales and their biases.
+    """A quantised layer, kept as three full-attention layers: the packed values, their scales and their biases.
 
-    So it is batched, cut, saved and restored by the code that does all that for plain layers.
+    So the code that batches, cuts, shares, saves and restores full-attention layers does all that for this one too.
+    Unless it `stays_packed`, attention is always given unpacked keys and values.
     """
 
     def __init__(self, num_bits: int, stays_packed: bool, parts: Sequence[Any] = ()) -> None:
-        """Unless it `stays_packed`, attention is always handed plain keys and values."""
         super().__init__(*(parts or [KVCache() for _ in range(3)]))
         self._num_bits = num_bits
         self._is_packed = self._stays_packed = stays_packed
@@ -51,22 +50,25 @@ class QuantizedKV(CacheList):  # type: ignore[misc]
         triples = list(zip(*fetched, strict=True))
         if self._is_packed:
             return triples
-        if _ON_CUDA and self.caches[0].size() > BLOCK:
+        if fetched[0][0].shape[2] > BLOCK:
             # The host would run ahead and unpack every layer. A model that is only being probed must stay lazy.
-            mx.eval(keys)
+            cuda.wait_for(keys)
         return [
             mx.dequantize(data, scales, biases, self.group_size, self._num_bits) for data, scales, biases in triples
         ]
 
+    def with_parts(self, parts: Sequence[Any]) -> "QuantizedKV":
+        return QuantizedKV(self._num_bits, self._stays_packed, parts)
+
     def merge(self, layers: Sequence["QuantizedKV"]) -> "QuantizedKV":
-        return QuantizedKV(self._num_bits, self._stays_packed, CacheList.merge(layers).caches)
+        return self.with_parts(CacheList.merge(layers).caches)
 
     def extract(self, row: int) -> "QuantizedKV":
-        return QuantizedKV(self._num_bits, self._stays_packed, super().extract(row).caches)
+        return self.with_parts(super().extract(row).caches)
 
 
 def quantize(layers: Sequence[Any], num_bits: int, stays_packed: bool) -> list[Any]:
-    """Replace the plain layers among empty ones."""
+    """Return empty layers in which the full-attention ones are quantised."""
 
     def converted(layer: Any) -> Any:
         if type(layer) is CacheList:

@@ -10,36 +10,59 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from omlx.core.config.settings import Settings
-from omlx.core.devices import ceiling, host, metal
+from omlx.core.devices import attention, ceiling, host, metal, recurrent
+from omlx.core.devices.attention import RaggedCache
 from omlx.core.devices.ceiling import Reading
-from omlx.core.devices.cpu import tuning
-from omlx.core.devices.cuda import layers as cuda
+from omlx.core.devices.cpu import kernels, tuning
+from omlx.core.devices.cpu.attention import CpuCache
+from omlx.core.devices.cuda import layers as cuda_layers
+from omlx.core.devices.cuda.attention import CudaCache
 from omlx.core.units import GB, MB
 
-_GPU_CHUNK = 2048
-# The head sizes for which a GPU's prefill never writes the attention scores out.
-_FUSED_HEAD_SIZES = {"metal": (64, 72, 80, 96, 128), "cuda": (64, 96, 128), "cpu": ()}
-# Even at those sizes a few queries may: Metal's prefill kernel starts at nine, and its other one has narrow limits.
-# CUDA's partial results take about as much.
-_MAX_UNFUSED_QUERIES = {"metal": 8, "cuda": 32, "cpu": 0}
-_POSITION_COST = {"metal": 0.2, "cuda": 0.1, "cpu": 0.25}
-# Enough for the buffers of a step of decoding, which Metal is slow to make anew.
-_LEAST_METAL_POOL = 256 * MB
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """The constants by which the engine plans for one kind of device."""
+
+    # The longest chunk of prefill, and the longest that a chunk should keep decoding requests waiting.
+    prefill_chunk: int
+    pause_seconds: float
+    # A step's temporary arrays live until the device has caught up with the host.
+    layers_in_flight: int
+    # Prefill never writes the attention scores out at these head sizes, unless it has no more than so many queries.
+    fused_head_sizes: tuple[int, ...]
+    max_unfused_queries: int
+    # What each further token of a step adds to its time, as a share.
+    position_cost: float
+    # Whether the choice of attention kernel depends on the chunk's shape.
+    fuses_by_shape: bool = False
+    # Whether to grow all KV buffers within a step when there is room, since waiting after each few would show.
+    grows_at_once: bool = False
+    # Whether MLX's quantised product can read KV of any length. On CUDA it rejects most.
+    reads_packed_kv: bool = True
+
+
+TRAITS = {
+    "metal": Traits(2048, 0.15, 2, (64, 72, 80, 96, 128), metal.MAX_VECTOR_QUERIES, 0.2, True, grows_at_once=True),
+    "cuda": Traits(2048, 0.03, 16, (64, 96, 128), 32, 0.1, reads_packed_kv=False),
+    "cpu": Traits(tuning.PREFILL_CHUNK, 0.12, 2, (), 0, 0.25),
+}
+# This is enough for the buffers of a decoding step, which Metal is slow to make anew.
+_MIN_METAL_POOL = 256 * MB
 # Unloading runs the garbage collector between two steps, and it need not go through the libraries each time.
 _freeze_once = functools.cache(gc.freeze)
 
 
 class Device:
-    """Made, and used, on the engine thread."""
+    """The device's memory limits, and the layers that suit it. Make it on the engine thread."""
 
     def __init__(self, settings: Settings) -> None:
         on_gpu = mx.default_device().type == mx.DeviceType.gpu
         self.kind: host.DeviceKind = "cpu" if not on_gpu else "metal" if mx.metal.is_available() else "cuda"
         self.name = str(mx.device_info().get("device_name", self.kind))
-        self.prefill_chunk = _GPU_CHUNK if on_gpu else tuning.PREFILL_CHUNK
-        # A step's temporary arrays live until the device has caught up with the host.
-        self.layers_in_flight = 16 if self.kind == "cuda" else 2
-        self.max_unfused_queries = _MAX_UNFUSED_QUERIES[self.kind]
+        self.traits = TRAITS[self.kind]
+        fast_cpu = CpuCache if self.kind == "cpu" and kernels.available() else RaggedCache
+        self.attention = {"metal": metal.MetalCache, "cuda": CudaCache, "cpu": fast_cpu}[self.kind]
         self._guard = (settings.memory_guard, settings.memory_guard_gb)
         self._reading = self._take_reading(None)
         self.can_overcommit = self._reading.can_overcommit
@@ -52,10 +75,11 @@ class Device:
         self._wires = self.kind == "metal" and settings.wire and not settings.no_wire
 
     def ceiling(self) -> int:
+        """Return the bytes that the engine may use now: its capacity, lowered by what other programs hold."""
         return min(self.capacity, self.own_ceiling())
 
     def own_ceiling(self) -> int:
-        """This machine's, even in a cluster."""
+        """Return this machine's ceiling, even in a cluster."""
         return ceiling.ceiling(self._read_memory(), *self._guard)
 
     @property
@@ -64,25 +88,24 @@ class Device:
         return ceiling.how_to_raise(self._read_memory(), *self._guard, self.kind)
 
     def tune(self, model: nn.Module) -> str:
-        """Fit a lazily loaded model to the device, and name the numerics that it will then have."""
+        """Fit a lazily loaded model to the device, and return the name of the numerics that it will then have."""
+        numerics = f"cpu {tuning.tune(model, self.capacity)}" if self.kind == "cpu" else self.kind
         if self.kind == "cuda":
-            cuda.tune(model)
-        return f"cpu {tuning.tune(model, self.capacity)}" if self.kind == "cpu" else self.kind
+            cuda_layers.tune(model)
+        attention.install(model)
+        recurrent.install(model)
+        return numerics
 
     def max_positions(self, heads_per_kv_head: int) -> int:
-        """How many tokens speculation may check at once. On Metal, more would leave its fast attention kernel."""
-        return min(8, 32 // heads_per_kv_head) if self.kind == "metal" else 16
-
-    def position_cost(self, has_experts: bool) -> float:
-        """What each further token of a step adds to its time, as a share. Each token reads experts of its own."""
-        return _POSITION_COST[self.kind] * (2 if has_experts else 1)
+        """Return how many tokens of one request a step may verify. On Metal, more would leave the fast kernel."""
+        return min(metal.MAX_VECTOR_QUERIES, 32 // heads_per_kv_head) if self.kind == "metal" else 16
 
     def fuses_attention(self, head_size: int, dtype: mx.Dtype) -> bool:
-        return head_size in _FUSED_HEAD_SIZES[self.kind] and (self.kind == "metal" or dtype != mx.float32)
+        return head_size in self.traits.fused_head_sizes and (self.kind == "metal" or dtype != mx.float32)
 
-    def can_force_fusion(self, model: nn.Module, head_size: int, dtype: mx.Dtype) -> bool:
+    def can_force_fusion(self, head_size: int, dtype: mx.Dtype) -> bool:
         is_unfused = self.kind == "metal" and head_size == 256 and dtype != mx.float32
-        return is_unfused and bool(metal.fusable_layers(model)) and metal.has_fused_kernel(head_size, dtype)
+        return is_unfused and metal.has_fused_kernel(head_size, dtype)
 
     def wire(self, num_bytes: int) -> None:
         """Keep this much from being paged out, if the user asked for that. Call it between steps.
@@ -94,14 +117,14 @@ class Device:
             mx.clear_cache()
             mx.set_wired_limit(min(num_bytes, self.capacity))
 
-    def set_limits(self, ceiling: int, room: int, need: int) -> None:
-        """Keep MLX's pool of freed buffers, and its running ahead of the device, from the room that is needed."""
+    def set_limits(self, ceiling: int, free_bytes: int, need: int) -> None:
+        """Limit MLX's pool of freed buffers, and how far it runs ahead of the device, so that `need` stays free."""
         # Past this limit MLX waits for the device, which is slow. It looks only now and then, so it overshoots.
         # On Metal that would slow decoding whenever other programs hold the memory, so the capacity is the limit.
-        mx.set_memory_limit(self.capacity if self.kind == "metal" else ceiling - min(room, need // 2))
-        # Setting the pool's limit waits for the step in flight, so it moves seldom: by halves.
+        mx.set_memory_limit(self.capacity if self.kind == "metal" else ceiling - min(free_bytes, need // 2))
+        # Setting the pool's limit waits for the step in flight, so the limit moves seldom, by halves.
         limit = self._pool_bytes
-        while limit > max(_LEAST_METAL_POOL if self.kind == "metal" else 0, room - need):
+        while limit > max(_MIN_METAL_POOL if self.kind == "metal" else 0, free_bytes - need):
             limit //= 2
         if limit != self._pool_limit:
             self._pool_limit = limit
@@ -110,18 +133,18 @@ class Device:
                 mx.clear_cache()
 
     def give_back(self) -> None:
-        """Return to the system all that has been freed, which MLX and malloc would keep for reuse."""
+        """Return freed memory to the system. MLX and malloc would keep it for reuse."""
         gc.collect()
         mx.clear_cache()
         host.trim_heap()
 
     def leave_thread(self) -> None:
-        """Call last. MLX otherwise cleans up after the thread is joined, and aborts if Python is exiting by then."""
+        """Call last on a thread. MLX otherwise cleans up after the join, and aborts if Python is exiting by then."""
         mx.clear_streams()
 
     @contextmanager
     def watching_memory(self, sync_threshold: int) -> Iterator[Callable[[], int]]:
-        """Gives a function that tells the most by which memory has since risen.
+        """Yield a function that returns the most by which memory has risen since.
 
         On CUDA the host waits for the card once the rise is `sync_threshold`, or it would run a whole model ahead.
         """
@@ -140,7 +163,7 @@ class Device:
         return max(self._peak, mx.get_peak_memory())
 
     def _read_memory(self) -> Reading:
-        """A reading that fails leaves the last one in force."""
+        """Read the memory's state. A reading that fails leaves the last one in force."""
         with suppress(RuntimeError):
             self._reading = self._take_reading(self._reading)
         return self._reading

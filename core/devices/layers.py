@@ -12,8 +12,8 @@ import mlx.core as mx
 from mlx import nn
 from mlx.utils import tree_map
 from mlx_lm.models import gated_delta, qwen3_5
-from mlx_lm.models.base import scaled_dot_product_attention
 
+from omlx.core.devices.attention import attend
 from omlx.core.devices.cpu import kernels
 
 
@@ -92,10 +92,10 @@ class SwitchLinear(ReplacementModule):
 class RMSNorm(ReplacementModule):
     def __init__(self, original: nn.Module) -> None:
         super().__init__(original)
-        self._normalise = kernels.rms_norm(self.weight, self.eps)
+        self._request = kernels.rms_norm(self.weight, self.eps)
 
     def __call__(self, x: mx.array) -> mx.array:
-        return self._normalise(x)
+        return x @ self._request
 
 
 class RoPE(ReplacementModule):
@@ -171,18 +171,8 @@ class Attention(ReplacementModule):
         values = by_head(self.v_proj(rows))
         if cache is not None:
             keys, values = cache.update_and_fetch(keys, values)
-        mixed = self.mix(queries, keys, values, mask, cache)
+        mixed = attend(queries, keys, values, cache, self.scale, mask)
         return (mixed if length == 1 else mixed.swapaxes(1, 2)).reshape(len(rows), -1)
-
-    def mix(self, queries: mx.array, keys: Any, values: Any, mask: mx.array | str | None, cache: Any) -> mx.array:
-        if not is_plain_mask(mask) or (keys if isinstance(keys, mx.array) else keys[0]).shape[2] < 2:
-            return scaled_dot_product_attention(queries, keys, values, cache, self.scale, mask)
-        if not isinstance(keys, mx.array):
-            keys, values = (kernels.unpack(packed, cache.group_size, cache.bits) for packed in (keys, values))
-        batch, _, length, dims = queries.shape
-        # The heads of a group become rows of one product, which reads their keys once.
-        scores = queries.reshape(batch, keys.shape[1], -1, dims) @ keys.swapaxes(2, 3)
-        return (kernels.softmax(scores, self.scale, length, mask) @ values).reshape(queries.shape)
 
 
 class GatedAttention(Attention):
@@ -195,20 +185,23 @@ class GatedAttention(Attention):
 
 
 class GatedDeltaNet(ReplacementModule):
-    """Qwen3.5's recurrent layer. Padded or sharded input takes mlx-lm's route."""
+    """Qwen3.5's recurrent layer. A sharded one takes mlx-lm's route. The mask is false for padding."""
 
     def __call__(self, x: mx.array, mask: mx.array | None = None, cache: Any = None) -> mx.array:
-        if mask is not None or cache is None or self.sharding_group is not None or self.head_k_dim % 32:
+        if cache is None or cache.left_padding is not None or self.sharding_group is not None or self.head_k_dim % 32:
             return qwen3_5.GatedDeltaNet.__call__(self, x, mask, cache)
         batch, length, _ = x.shape
-        mixed, cache[0] = self._convolve(self.in_proj_qkv(x), cache[0])
+        mixed, cache[0] = self._convolve(self.in_proj_qkv(x), cache[0], cache.lengths)
         queries, keys, values = mx.split(mixed, [self.key_dim, 2 * self.key_dim], axis=-1)
         queries, keys = (part.reshape(batch, length, self.num_k_heads, -1) for part in (queries, keys))
         queries, keys = gated_delta.normalize_qk(queries, keys, inv_scale=self.head_k_dim**-0.5, eps=1e-6)
         values = values.reshape(batch, length, self.num_v_heads, -1)
         decays = gated_delta.compute_g(self.A_log, self.in_proj_a(x), self.dt_bias)
+        rates = mx.sigmoid(self.in_proj_b(x))
+        if mask is not None:
+            decays, rates = mx.where(mask[..., None], decays, 1), mx.where(mask[..., None], rates, 0)
         state = mx.zeros((batch, *values.shape[2:], self.head_k_dim)) if cache[1] is None else cache[1]
-        output, cache[1] = self.recur(queries, keys, values, decays, mx.sigmoid(self.in_proj_b(x)), state)
+        output, cache[1] = self.recur(queries, keys, values, decays, rates, state)
         cache.advance(length)
         return self.out_proj(self.gate(output, self.in_proj_z(x)))
 
@@ -222,20 +215,18 @@ class GatedDeltaNet(ReplacementModule):
         mixed = reduce(mx.add, map(mx.multiply, taps, weights))
         return kernels.swiglu(mixed, mx.ones_like(mixed))
 
-    def _convolve(self, x: mx.array, history: mx.array | None) -> tuple[mx.array, mx.array]:
+    def _convolve(self, x: mx.array, history: mx.array | None, lengths: mx.array | None) -> tuple[mx.array, mx.array]:
         """Each channel's causal convolution under a SiLU, and the inputs that the next call will need."""
         (batch, length, channels), num_taps = x.shape, self.conv_kernel_size
         history = mx.zeros((batch, num_taps - 1, channels), x.dtype) if history is None else history
         x = mx.concatenate([history, x], axis=1)
         weights = list(mx.contiguous(self.conv1d.weight[..., 0].T))
-        return self.blend([x[:, tap : tap + length] for tap in range(num_taps)], weights), mx.contiguous(x[:, length:])
+        mixed = self.blend([x[:, tap : tap + length] for tap in range(num_taps)], weights)
+        if lengths is None:
+            return mixed, mx.contiguous(x[:, length:])
+        return mixed, mx.take_along_axis(x, (lengths[:, None] + mx.arange(num_taps - 1))[..., None], axis=1)
 
 
 def _rows(x: mx.array) -> mx.array:
     """Each product of an array with more axes would flatten it anew."""
     return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-
-
-def is_plain_mask(mask: mx.array | str | None) -> bool:
-    """Whether it is a yes or no that all heads share."""
-    return not isinstance(mask, mx.array) or (mask.dtype == mx.bool_ and (mask.ndim < 3 or mask.shape[-3] == 1))

@@ -1,48 +1,35 @@
-"""Qwen3.5's attention on Metal. MLX has a fused kernel for its head size, but picks that only for some chunks."""
+"""Attention on Metal. MLX has a fused kernel for heads of 256, but chooses it only for some chunks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
-from mlx import nn
-from mlx_lm.models.qwen3_next import Qwen3NextAttention
 
-from omlx.core.devices.layers import GatedAttention
+from omlx.core.devices.attention import RaggedCache
 
-# Fewer than this go to another kernel, and their scores are small.
-_FEWEST_QUERIES = 9
+# Up to this many queries go to MLX's vector kernel, which has narrow limits, and else write their scores out.
+MAX_VECTOR_QUERIES = 8
 
 
-class _FusedAttention(GatedAttention):
-    def mix(self, queries: mx.array, keys: Any, values: Any, mask: mx.array | str | None, cache: Any) -> mx.array:
-        is_forced = queries.shape[2] >= _FEWEST_QUERIES
-        return mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=self.scale, mask=mask, force_fused=is_forced
-        )
+class MetalCache(RaggedCache):
+    """Forces the fused kernel when the step asks for it. That can be slower, so it is for chunks that would not fit."""
+
+    def attend_row(
+        self, queries: mx.array, keys: Any, values: Any, row: Any, scale: float, mask: Any, sinks: mx.array | None
+    ) -> mx.array:
+        if self.packing.force_fused and queries.shape[2] > MAX_VECTOR_QUERIES:
+            return fused_attention(queries, keys, values, scale, mask)
+        return super().attend_row(queries, keys, values, row, scale, mask, sinks)
+
+
+def fused_attention(queries: mx.array, keys: mx.array, values: mx.array, scale: float, mask: Any) -> mx.array:
+    return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, mask=mask, force_fused=True)
 
 
 def has_fused_kernel(head_size: int, dtype: mx.Dtype) -> bool:
-    """MLX raises while the graph is built if it has none, so nothing is run."""
-    heads = mx.zeros((1, 1, _FEWEST_QUERIES, head_size), dtype)
+    """Ask MLX, which raises while the graph is built if it has no such kernel. Nothing is run."""
+    heads = mx.zeros((1, 1, MAX_VECTOR_QUERIES + 1, head_size), dtype)
     with suppress(ValueError):
-        mx.fast.scaled_dot_product_attention(heads, heads, heads, scale=1, mask="causal", force_fused=True)
+        fused_attention(heads, heads, heads, 1, "causal")
         return True
     return False
-
-
-def fusable_layers(model: nn.Module) -> list[nn.Module]:
-    return [layer for layer in model.modules() if type(layer.get("self_attn")) is Qwen3NextAttention]
-
-
-@contextmanager
-def forcing_fusion(model: nn.Module) -> Iterator[None]:
-    """Meanwhile attention writes no scores out. That can be slower, so it is for chunks that would not fit."""
-    originals = [(layer, layer.self_attn) for layer in fusable_layers(model)]
-    for layer, attention in originals:
-        layer.self_attn = _FusedAttention(attention)
-    try:
-        yield
-    finally:
-        for layer, attention in originals:
-            layer.self_attn = attention

@@ -26,7 +26,7 @@ def main() -> None:
     info = _find(given["folder"], given["name"], chosen)
     link = launcher.join(RankConfig(**given["seat"]), _wait_for_start)
     threading.Thread(target=_await_end, daemon=True).start()
-    launcher.follow(link, info, launcher.fitted(chosen, info.name))
+    launcher.follow(link, info, chosen)
 
 
 def _find(folder: str, name: str, chosen: settings.Settings) -> ModelInfo:

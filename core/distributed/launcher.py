@@ -1,7 +1,6 @@
 """Starts the other ranks, joins them, and watches them. MLX is imported only once this rank has its seat."""
 
 import contextlib
-import dataclasses
 import logging
 import os
 import shlex
@@ -25,7 +24,7 @@ from omlx.core.models.info import ModelInfo
 
 if TYPE_CHECKING:
     from omlx.core.distributed.communicator import Communicator
-    from omlx.core.engine.core import EngineCore
+    from omlx.core.engine.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -42,19 +41,15 @@ def is_wanted(settings: Settings) -> bool:
     return bool(settings.hostfile or settings.hosts) or hostfile.launched_rank() is not None
 
 
-def fitted(settings: Settings, model: str | None) -> Settings:
-    """Checking guesses would need every rank to know each sample at once."""
+def check_model(model: str | None) -> None:
     if not model:
         raise OmlxError("Name the model to split over the machines, as in `omlx serve qwen --hosts A,B`.")
-    if settings.draft_model and not settings.no_speculation:
-        raise OmlxError("A cluster does not speculate, so it cannot use --draft-model. Leave that out.")
-    return dataclasses.replace(settings, no_speculation=True)
 
 
 def join(seat: RankConfig, when_imported: Callable[[], None] = lambda: None) -> "Communicator":
     with seat.taken():
         devices.prepare()
-        from omlx.core.distributed import communicator, follower, leader  # noqa: F401 (or the others would spin meanwhile)
+        from omlx.core.distributed import communicator, worker  # noqa: F401 (the other ranks would spin during the import)
 
         when_imported()
         return communicator.Communicator(seat.backend)
@@ -62,10 +57,10 @@ def join(seat: RankConfig, when_imported: Callable[[], None] = lambda: None) -> 
 
 def follow(link: "Communicator", info: ModelInfo, settings: Settings) -> None:
     """Be a rank other than 0 until rank 0 stops."""
-    from omlx.core.distributed.follower import Follower
+    from omlx.core.distributed.worker import RankWorker
 
     try:
-        Follower(link, info, settings).follow()
+        RankWorker(link, info, settings).follow()
     except Fatal as error:
         raise OmlxError(str(error)) from error
 
@@ -91,10 +86,10 @@ class Cluster:
         self._is_stopping = False
         self._lock = threading.Lock()
 
-    def make_loop(self, settings: Settings, wake: Callable[[], None]) -> "EngineCore":
-        from omlx.core.distributed.leader import Leader
+    def make_worker(self, settings: Settings, wake: Callable[[], None]) -> "Worker":
+        from omlx.core.distributed.worker import RankWorker
 
-        return Leader(self.link, self.info, settings, wake)
+        return RankWorker(self.link, self.info, settings, wake)
 
     def lose(self, cause: str) -> str:
         """Note a failure that rank 0 saw. Gives the message for it."""

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import sharded_load
 
+from omlx.core.cache.layers import KVLayout
 from omlx.core.config.settings import Settings
 from omlx.core.errors import ModelUnusable, short_message
+from omlx.core.models.adapter import adapt
 from omlx.core.models.files import INDEX
 from omlx.core.models.info import ModelInfo
 from omlx.core.models.loader import globbable, load_lazily, wrap_load_errors
@@ -38,7 +39,7 @@ class Split:
         model = load_lazily(self.info, self.settings.trust_remote_code)
         try:
             self._stage(model) if self.is_pipeline else self._slice(model)
-            model(mx.zeros((1, 2), mx.uint32), cache=make_prompt_cache(model))
+            KVLayout(adapt(model))
         except (ValueError, AssertionError, ArithmeticError, AttributeError, TypeError) as error:
             raise _Unfit(f"its layers do not divide that way ({short_message(error)})") from error
         return model

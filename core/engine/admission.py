@@ -1,119 +1,160 @@
-"""Lets waiting work start once its model and its KV have room, and ends a wait that lasts too long."""
+"""Admission: waiting work starts once its model is loaded and its memory is reserved."""
 
+import dataclasses
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from omlx.core.cache.prefix_cache import PrefixMatch
+from omlx.core.cache.keys import common_prefix
 from omlx.core.engine.memory_manager import MemoryManager
-from omlx.core.engine.model_pool import ModelPool
-from omlx.core.engine.request import Job, Model, Request
-from omlx.core.engine.scheduler import Scheduler
+from omlx.core.engine.queues import Queues
+from omlx.core.engine.request import Job, Request
+from omlx.core.engine.step import Load, NewRequest, Restore
 from omlx.core.errors import Unavailable
 from omlx.core.units import format_size
 
+if TYPE_CHECKING:
+    from omlx.core.engine.model_pool import ModelPool
+
 # How long to wait for memory that other programs hold. Waiting for our own requests to end has no deadline.
 WAIT_SECONDS = 60.0
-# How long requests and jobs may pass one of the other kind that waits for memory.
+# How long requests may pass a job that waits for memory, and jobs a request.
 PASSING_SECONDS = 5.0
 # How long a request waits for its prefix to reach the disk. After that it computes what is missing.
 WRITER_SECONDS = 2.0
+# A shorter common prefix is not worth waiting for.
+MIN_COMMON_PREFIX = 16
 
 
 class Admission:
-    def __init__(self, scheduler: Scheduler, pool: ModelPool, memory_manager: MemoryManager) -> None:
-        self._scheduler = scheduler
-        self._pool = pool
-        self._memory_manager = memory_manager
+    """Decides which waiting work starts next, and fails work that has waited too long for other programs' memory."""
 
-    def waits_for_prefix(self, request: Request) -> bool:
-        """Whether the request should wait for its prefix, which is about to be written or computed."""
-        if request.model not in self._pool.loaded:
-            return False
-        runner = self._pool.runner(request.model)
-        if runner.cache.is_arriving(request.tokens):
-            request.awaits_disk_since = request.awaits_disk_since or time.monotonic()
-            if time.monotonic() - request.awaits_disk_since < WRITER_SECONDS:
-                return True
-        if not (found := self._scheduler.leader(request)):
-            return False
-        leader, shared = found
-        if not runner.cache.enabled or runner.cache.plan(request.tokens).length >= shared:
-            return False
-        runner.expect_branch(leader, shared)
-        return True
+    def __init__(self, queues: Queues, pool: "ModelPool", memory: MemoryManager) -> None:
+        self._queues, self._pool, self._memory = queues, pool, memory
 
-    def admit(self, request: Request) -> PrefixMatch | None:
-        """Load the model and make room. The plan is None while the request must wait. Raises Unavailable."""
-        model = request.model
-        if self._gives_way(request, self._scheduler.jobs):
-            return None
-        if model not in self._pool.loaded and not self._load(request):
-            return None
-        cache = self._pool.runner(model).cache
-        for allow_truncate in (request.background, True):
-            plan = cache.plan(request.tokens, allow_truncate)
-            need = self._need(request, reads_disk=plan.length > plan.num_in_ram)
-            if self._memory_manager.make_room(need - plan.reused_bytes, model, spare=plan.source):
-                request.blocked_since = None
-                return plan
-            if self._memory_manager.is_draining:
+    def admit(self) -> Load | Restore | None:
+        """Return the step that starts a waiting request, or that loads a model for waiting work."""
+        if model := self._pool.finished_loading():
+            return Load(model.id)
+        for job in list(self._queues.jobs):
+            if not self._queues.running_job and (load := self._admit_job(job)):
+                return load
+        for request in self._queues.candidates():
+            if request.model in self._pool.loading or self._waits_for_prefix(request):
+                continue
+            if not self._gives_way(request, self._queues.jobs) and (step := self._admit_request(request)):
+                self._queues.blocked_since.pop(request, None)
+                return step
+            # Later requests wait too, or a long one would never get its turn. They may pass one that only other
+            # programs hold up.
+            if self._is_working or self._memory.is_draining:
                 break
-        else:
-            # Not even the source can stay in RAM, so the prefix comes back from the disk.
-            if self._memory_manager.make_room(need := self._need(request, reads_disk=plan.length > 0), model):
-                request.blocked_since = None
-                return cache.plan(request.tokens, allow_truncate=True)
+        return None
+
+    def _admit_request(self, request: Request) -> Load | Restore | None:
+        model, memory = request.model, self._memory
+        if model not in self._pool.loaded:
+            return self._load(request, self._need(request, reads_disk=False))
+        cache = self._pool.runner(model).cache
+        # First keep the cached sequence that is matched, then allow it to be cut short, and at last evict it.
+        for allow_truncate, keeps_source in ((request.background, True), (True, True), (True, False)):
+            match = cache.match_prefix(request.tokens, allow_truncate)
+            need = self._need(request, reads_disk=match.length > match.num_in_ram * keeps_source)
+            if memory.make_room(
+                need - match.reused_bytes * keeps_source, model, match.source if keeps_source else None
+            ):
+                length, num_from_disk = len(request.tokens), match.length - match.num_in_ram
+                copying = model.memory.copy_bytes([length]) if match.source else 0
+                reading = model.memory.restore_bytes(num_from_disk) if match.length else 0
+                memory.record_peak(model.memory.kv_bytes([length]) + max(copying, reading) - match.reused_bytes)
+                return Restore(model.id, request.id, _describe(request, allow_truncate))
+            if memory.is_draining:
+                break
         self._wait(request, need)
         return None
 
-    def admit_job(self, job: Job) -> bool:
-        """Raises Unavailable."""
-        need = job.scratch + self._memory_manager.reserved() + self._unloaded(job.model)
-        if not self._gives_way(job, self._scheduler.waiting[:1]) and self._memory_manager.make_room(need, job.model):
-            job.blocked_since = None
-            self._memory_manager.record_peak(job.scratch + self._unloaded(job.model))
-            return True
-        self._wait(job, need)
-        return False
+    def _admit_job(self, job: Job) -> Load | None:
+        need = job.scratch + self._memory.reserved()
+        if job.model in self._pool.loading:
+            return None
+        if self._gives_way(job, self._queues.waiting[:1]):
+            self._wait(job, need)
+        elif job.model not in self._pool.loaded:
+            return self._load(job, need)
+        elif self._memory.make_room(need, job.model):
+            self._memory.record_peak(job.scratch)
+            self._queues.blocked_since.pop(job, None)
+            self._queues.running_job = job
+        else:
+            self._wait(job, need)
+        return None
+
+    def _load(self, work: Request | Job, need: int) -> Load | None:
+        weights = work.model.memory.weights
+        if not self._memory.make_room(weights + need):
+            self._wait(work, weights + need)
+            return None
+        self._queues.blocked_since.pop(work, None)
+        self._memory.record_peak(weights)
+        return Load(work.model.id)
+
+    def _waits_for_prefix(self, request: Request) -> bool:
+        """Whether the request should wait for a prefix that is about to be written, restored or computed."""
+        if request.model not in self._pool.loaded:
+            return False
+        cache = self._pool.runner(request.model).cache
+        if cache.is_being_written(request.tokens):
+            since = self._queues.awaits_writer_since.setdefault(request, time.monotonic())
+            if time.monotonic() - since < WRITER_SECONDS:
+                return True
+        owner, length = self._find_prefix_owner(request)
+        if not (owner and cache.enabled):
+            return False
+        # Reading the same files beside the owner would make a second copy of a prefix that can be shared.
+        if not (owner.phase == "restore" and cache.can_share) and cache.match_prefix(request.tokens).length >= length:
+            return False
+        self._queues.branches.setdefault(owner, set()).add(length)
+        return True
+
+    def _find_prefix_owner(self, request: Request) -> tuple[Request | None, int]:
+        """Return a prefill that is about to compute some of this request's prompt, and where the two prompts part."""
+        found = []
+        for other in self._queues.prefilling:
+            if other.model is request.model:
+                length = min(common_prefix(other.tokens, request.tokens), len(request.tokens) - 1)
+                if length >= MIN_COMMON_PREFIX and other.num_computed < length:
+                    found.append((other, length))
+        return max(found, key=lambda pair: pair[1], default=(None, 0))
 
     def _gives_way(self, work: Request | Job, others: Sequence[Request | Job]) -> bool:
         """Whether earlier work has long waited for memory that is ours to free. It would starve if it were passed."""
         before = min(work.arrived, time.monotonic() - PASSING_SECONDS)
-        return self._is_working and any(other.blocked_since is not None and other.arrived < before for other in others)
+        return self._is_working and any(each in self._queues.blocked_since and each.arrived < before for each in others)
 
     @property
     def _is_working(self) -> bool:
-        return bool(self._scheduler.busy_models)
-
-    def _unloaded(self, model: Model) -> int:
-        return 0 if model in self._pool.loaded else model.memory.weights
+        return bool(self._queues.running_work or self._pool.loading)
 
     def _need(self, request: Request, reads_disk: bool) -> int:
         memory, length = request.model.memory, len(request.tokens)
-        # Alone, a request restores in the room that it later computes in. Others' steps run between its pieces.
-        restoring = memory.restoring(length) if reads_disk and self._scheduler.running else 0
-        return memory.resident(1, length) + self._memory_manager.reserved(request) + restoring
-
-    def _load(self, request: Request) -> bool:
-        need = request.model.memory.weights + self._need(request, reads_disk=False)
-        if not self._memory_manager.make_room(need):
-            self._wait(request, need)
-            return False
-        self._memory_manager.record_peak(request.model.memory.weights)
-        request.phase, request.blocked_since, started = "load", None, time.monotonic()
-        self._pool.worker(request.model)
-        request.phase = "queue"
-        request.seconds["load"] += time.monotonic() - started
-        return True
+        # A lone request restores in the room that it later computes in. Other requests' steps run between its pieces.
+        reading = memory.restore_bytes(length) if reads_disk and self._queues.running else 0
+        return memory.kv_bytes([length]) + self._memory.reserved(request) + reading
 
     def _wait(self, work: Request | Job, need: int) -> None:
-        now = time.monotonic()
-        if work.blocked_since is None or self._is_working:
-            work.blocked_since = now
-        elif now - work.blocked_since > WAIT_SECONDS:
-            raise Unavailable(
+        now, blocked_since = time.monotonic(), self._queues.blocked_since
+        if work not in blocked_since or self._is_working:
+            blocked_since[work] = now
+        elif now - blocked_since[work] > WAIT_SECONDS:
+            error = Unavailable(
                 f"This request needs {format_size(need)}, and for {WAIT_SECONDS:.0f} s only "
-                f"{format_size(max(0, self._memory_manager.room()))} has been free under the memory ceiling "
-                f"({format_size(self._memory_manager.ceiling)} now). Close other programs, unload a pinned model, "
+                f"{format_size(max(0, self._memory.free_bytes()))} has been free under the memory ceiling "
+                f"({format_size(self._memory.ceiling)} now). Close other programs, unload a pinned model, "
                 "or use --memory-guard aggressive."
             )
+            self._queues.abort(work, error)
+
+
+def _describe(request: Request, allow_truncate: bool) -> NewRequest:
+    prompt, output = dataclasses.replace(request.prompt, text=""), request.tokens[request.num_prompt :].tolist()
+    return NewRequest(prompt, output, request.sampling, request.label, request.background, allow_truncate)

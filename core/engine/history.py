@@ -1,4 +1,4 @@
-"""What the engine has done: totals that only rise, and its latest requests. No MLX."""
+"""What the engine has done: totals that only rise, and its latest requests."""
 
 import logging
 import math
@@ -27,9 +27,8 @@ class History:
         self.time_to_first_token: dict[str, Any] = {"median": None, "p95": None, "count": 0, "sum": 0.0}
         self._waits: deque[float] = deque(maxlen=NUM_RECENT)
 
-    def add_work(self, prefilled: int = 0, decoded: int = 0, drafted: int = 0, accepted: int = 0) -> None:
-        """Each step adds its own, so that a total never falls, which Prometheus would take for a restart."""
-        self.num_prefilled += prefilled
+    def add_decoded(self, decoded: int, drafted: int, accepted: int) -> None:
+        """Each step adds its own counts, so that a total never falls, which Prometheus would take for a restart."""
         self.num_decoded += decoded
         self.num_drafted += drafted
         self.num_accepted += accepted
@@ -38,7 +37,7 @@ class History:
         if request.background:
             return
         name, summary = request.model.info.name, summarise(request)
-        self.counts[name] = self.counts.get(name, Counts()) + counts_of(request)
+        self.counts[name] = self.counts.get(name, Counts()) + request.cache_counts()
         self.outcomes[summary["phase"]] = self.outcomes.get(summary["phase"], 0) + 1
         self.recent.append(summary)
         if request.first_token:
@@ -50,7 +49,7 @@ class History:
         )
 
     def _add_wait(self, seconds: float) -> None:
-        """The quantiles are of the latest waits. They are worked out here, so that a poll only reads them."""
+        """Update the quantiles of the latest waits, so that a poll of the status only has to read them."""
         self._waits.append(seconds)
         waits, before = sorted(self._waits), self.time_to_first_token
         self.time_to_first_token = {
@@ -61,30 +60,8 @@ class History:
         }
 
 
-def decoded_by(requests: list[Request]) -> dict[str, int]:
-    return {
-        "decoded": sum(request.num_output for request in requests),
-        "drafted": sum(request.num_drafted for request in requests),
-        "accepted": sum(request.num_accepted for request in requests),
-    }
-
-
-def counts_of(request: Request) -> Counts:
-    """Work done in the background is no hit and no miss."""
-    if request.background:
-        return Counts()
-    return Counts(
-        requests=1,
-        ram_tokens=request.restored.num_from_ram,
-        ssd_tokens=request.restored.num_from_ssd,
-        computed_tokens=request.num_prefilled,
-        prefill_seconds=request.seconds["prefill"],
-        restore_seconds=request.seconds["restore"],
-    )
-
-
-def summarise(request: Request) -> dict[str, Any]:
-    """A request as the status shows it, with none of its text. An ended one's phase is how it ended."""
+def summarise(request: Request, waits_for_memory: bool = False) -> dict[str, Any]:
+    """Return a request as the status shows it, with none of its text. The phase of an ended one is its outcome."""
     usage, now = request.usage(), time.monotonic()
     waited = (request.first_token or now) - request.arrived
     ended = "failed" if isinstance(request.outcome, Exception) else request.outcome
@@ -93,7 +70,7 @@ def summarise(request: Request) -> dict[str, Any]:
         "client": request.client,
         "model": request.model.info.name,
         "phase": ended or request.phase,
-        "waits_for_memory": request.blocked_since is not None and not ended,
+        "waits_for_memory": waits_for_memory and not ended,
         "arrived": time.time() - (now - request.arrived),
         "prompt_tokens": usage.prompt_tokens,
         "cached_tokens": usage.cached_tokens,

@@ -1,14 +1,13 @@
-"""A model's footprint, from a copy of it that is never evaluated."""
+"""Works out a model's MemoryModel from a copy of the model that is never evaluated."""
 
-import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from omlx.core.cache.kv import KVLayout
+from omlx.core.cache.layers import KVLayout
 from omlx.core.cache.quantized import NUM_UNPACKED
 from omlx.core.devices.device import Device
 from omlx.core.engine.memory_model import MemoryModel
-from omlx.core.models.batching import is_known_to_batch
+from omlx.core.models.batching import Batching
 from omlx.core.models.info import ModelInfo
 
 # Unfused attention holds the scores and their softmax, and the host can be two layers ahead of the device.
@@ -21,8 +20,7 @@ def weight_bytes(model: nn.Module) -> int:
 
 
 def measure(model: nn.Module, layout: KVLayout, info: ModelInfo, device: Device) -> MemoryModel:
-    logits = model(mx.zeros((1, 1), mx.uint32), cache=layout.empty().layers)
-    size = logits.dtype.size
+    size, traits = layout.dtype.size, device.traits
 
     def stated(*keys: str) -> int:
         values = (info.text_config.get(key) for key in keys)
@@ -32,13 +30,14 @@ def measure(model: nn.Module, layout: KVLayout, info: ModelInfo, device: Device)
     head_size = stated("head_dim", "global_head_dim") or hidden // max(1, num_heads)
     # Latent attention has wider keys than values, and capped scores must be written out to be capped.
     is_plain = not any(map(info.text_config.get, _UNFUSED))
-    is_fused = is_plain and device.fuses_attention(head_size, logits.dtype)
+    is_fused = is_plain and device.fuses_attention(head_size, layout.dtype)
     attends = layout.token_bytes or layout.window or layout.growing_bytes or layout.unknown
     scores = _SCORE_COPIES * num_heads * size if attends else 0
     experts = stated("num_experts_per_tok", "top_k_experts") * stated("moe_intermediate_size", "intermediate_size")
     inner = max(stated("intermediate_size", "intermediate_size_mlp"), experts) or 4 * hidden
     num_kv_heads = stated("num_key_value_heads") or max(1, num_heads)
     unpacked = 4 * num_kv_heads * head_size * size * NUM_UNPACKED if layout.bits else 0
+    is_causal = is_plain and layout.batching >= Batching.RAGGED and not (layout.bits or layout.window)
     return MemoryModel(
         weights=weight_bytes(model),
         token_bytes=layout.token_bytes + layout.unknown_bytes,
@@ -46,16 +45,18 @@ def measure(model: nn.Module, layout: KVLayout, info: ModelInfo, device: Device)
         growing_bytes=layout.growing_bytes,
         window=layout.window,
         window_token_bytes=layout.window_token_bytes,
-        token_scratch=size * (4 * inner + 8 * hidden) * device.layers_in_flight,
+        token_scratch=size * (4 * inner + 8 * hidden) * traits.layers_in_flight,
         pair_scratch=0 if is_fused else scores,
-        context_scratch=unpacked + device.max_unfused_queries * scores,
+        context_scratch=unpacked + traits.max_unfused_queries * scores,
         row_scratch=unpacked + (scores if is_fused else 0),
-        vocab_size=logits.shape[-1],
-        num_layers=max(1, len(layout.plain) // (3 if layout.bits else 1)),
-        layers_in_flight=device.layers_in_flight,
-        batchable=layout.can_merge and is_known_to_batch(model),
+        vocab_size=layout.vocab_size,
+        num_layers=max(1, len(layout.full) // (3 if layout.bits else 1)),
+        layers_in_flight=traits.layers_in_flight,
+        batching=layout.batching,
+        can_trim=layout.can_trim,
         max_positions=1 if layout.unknown else device.max_positions(max(1, num_heads // num_kv_heads)),
-        position_cost=device.position_cost(has_experts=experts > 0),
-        fuses_by_shape=device.kind == "metal" and not is_fused,
-        can_force_fusion=not layout.bits and device.can_force_fusion(model, head_size, logits.dtype),
+        # In a mixture, each token reads experts of its own.
+        position_cost=traits.position_cost * (2 if experts else 1),
+        fuses_by_shape=traits.fuses_by_shape and not is_fused,
+        can_force_fusion=is_causal and device.can_force_fusion(head_size, layout.dtype),
     )

@@ -1,214 +1,163 @@
-"""Runs one loaded model: a chunk of one prompt, or a token for each row of a batch."""
+"""Executes the steps of one loaded model."""
 
-import time
-from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
-import mlx.nn as nn
 
-from omlx.core.cache.checkpoints import CheckpointPlan
+from omlx.core.cache import batch, checkpoints
 from omlx.core.cache.counts import Restored
-from omlx.core.cache.keys import BLOCK
+from omlx.core.cache.keys import BLOCK, as_tokens
 from omlx.core.cache.kv import KV
-from omlx.core.cache.prefix_cache import PrefixCache, PrefixMatch
-from omlx.core.cache.sequence import Sequence
-from omlx.core.devices import metal
-from omlx.core.devices.cuda import await_step
-from omlx.core.engine.draft_model import DraftModelProposer
-from omlx.core.engine.memory_model import LAST_CHUNK
-from omlx.core.engine.request import Request
-from omlx.core.engine.sampler import Sampler, SamplerOutput
-from omlx.core.engine.scheduler import Batch
-from omlx.core.engine.speculator import Speculator
+from omlx.core.cache.prefix_cache import PrefixCache
+from omlx.core.cache.sequence import Sequence as CachedSequence
+from omlx.core.devices import cuda
+from omlx.core.devices.attention import Packing
+from omlx.core.engine.proposers import Proposer
+from omlx.core.engine.request import Model
+from omlx.core.engine.sampler import Sampler, SamplerOutput, Slot
+from omlx.core.engine.step import Draft, Forward, NewRequest, Propose, Release, Restore, RestoreOutput, Row
 from omlx.core.errors import NotFinite
+from omlx.core.models.adapter import ModelAdapter
 
 
 @dataclass
-class _Rows:
-    """A batch's KV, and the draw that is still in flight."""
+class _Running:
+    """What the runner keeps for a request, from its first Restore to its Release."""
 
-    kv: KV
-    draw: SamplerOutput | None = None
-    num_steps: int = 0
+    request: NewRequest
+    sequence: CachedSequence
+    sampler: Sampler
+    restoring: Generator[None, None, Restored] | None
 
 
 class ModelRunner:
-    """If a method raises, the KV that it worked on is spoilt, and its requests must be dropped."""
+    """Knows requests only from the steps that it is given. If a step raises, the KV of its rows must be discarded."""
 
-    def __init__(
-        self, model: nn.Module, cache: PrefixCache, draft: Callable[[Request], DraftModelProposer] | None = None
-    ) -> None:
+    def __init__(self, model: Model, adapter: ModelAdapter, cache: PrefixCache, proposers: Sequence[Proposer]) -> None:
         self.cache = cache
-        self._model = model
-        self._sequences: dict[Request, Sequence] = {}
-        self._restoring: dict[Request, Generator[None, None, Restored]] = {}
-        self._samplers: dict[Request, Sampler] = {}
-        self._draft = draft
-        self._speculators: dict[Request, Speculator] = {}
-        self._rows: dict[Batch, _Rows] = {}
+        self.proposers = proposers
+        self._model, self._adapter = model, adapter
+        self._running: dict[str, _Running] = {}
+        # The previous step's tokens, which the next step may run before the host has read them.
+        self._in_flight: SamplerOutput | None = None
+        self._num_steps = 0
 
-    def begin(self, request: Request, plan: PrefixMatch) -> None:
-        """`restore` must follow before anything else changes the cache."""
-        self._sequences[request] = self.cache.begin(
-            request.tokens, request.prompt, request.topic, not request.background
-        )
-        self._restoring[request] = self.cache.restore(self._sequences[request], request.prompt, plan)
-
-    def restore(self, request: Request) -> Restored | None:
-        """Restore one more piece of the prefix. The result comes with the last."""
+    def restore(self, step: Restore) -> RestoreOutput | None:
+        if step.new:
+            self._running[step.request_id] = self._begin(step.new)
+        running = self._running[step.request_id]
         try:
-            next(self._restoring[request])
+            assert running.restoring
+            next(running.restoring)
+            return None
         except StopIteration as done:
-            del self._restoring[request]
-            request.num_computed = self._sequences[request].length
-            restored: Restored = done.value
-            return restored
-        return None
+            running.restoring, restored = None, done.value
+        for proposer in self.proposers:
+            proposer.begin(step.request_id, running.request, running.sequence)
+        plans = checkpoints.plan(running.request.prompt, restored.num_tokens, restored.num_matched, self.cache.stride)
+        return RestoreOutput(restored, plans if self.cache.has_checkpoints else {}, self.cache.namespace.root)
 
-    def expect_branch(self, request: Request, position: int) -> None:
-        self.cache.expect_branch(self._sequences[request], position)
-
-    def marks(self, request: Request) -> dict[int, CheckpointPlan]:
-        """The checkpoints that the request is yet to get."""
-        return self._sequences[request].marks
-
-    def next_chunk(self, request: Request, max_tokens: int) -> int:
-        """How many tokens to prefill next. Chunks end on checkpoints."""
-        remaining = request.num_remaining
-        # A prompt that is sent again runs only its last token, which rounds differently alone than in a chunk.
-        if request.max_tokens and remaining > (1 if request.sampling.is_seeded else LAST_CHUNK):
-            remaining -= 1
-        mark = self._sequences[request].next_mark() or len(request.tokens)
-        return min(max_tokens, remaining, mark - request.num_computed)
-
-    def forcing_fusion(self) -> AbstractContextManager[None]:
-        return metal.forcing_fusion(self._model)
-
-    def prefill(self, request: Request, num_tokens: int) -> None:
-        """Run a chunk. The prompt's last one also gives the request its next token."""
-        sequence, end = self._sequences[request], request.num_computed + num_tokens
-        tokens = mx.array(request.tokens[request.num_computed : end].tolist(), mx.uint32)
-        logits = self._model(tokens[None], cache=sequence.kv.layers)
-        sequence.kv.advance(num_tokens)
-        sequence.kv.compact()
-        if request.max_tokens and end == len(request.tokens):
-            sampler = self._samplers[request] = Sampler(request, logits.shape[-1])
-            if not mx.isfinite(logits[:, -1].max()).item():
-                request.outcome = NotFinite(request.model.info.name)
-            SamplerOutput(logits[:, -1], [sampler], [end]).deliver()
-            if (max_positions := request.model.memory.max_positions) > 1:
-                draft = self._draft(request) if self._draft else None
-                self._speculators[request] = Speculator(self._model, sampler, max_positions, draft)
-        del logits
-        sequence.kv.evaluate()
-        request.num_computed = end
-        if mark := sequence.marks.pop(end, None):
-            self.cache.checkpoint(sequence, mark)
-
-    def join(self, request: Request, batch: Batch) -> None:
-        """Make a prefilled request the last row of the batch, which must be settled."""
-        sequence = self._sequences[request]
-        if batch in self._rows:
-            self._rows[batch].kv.join(sequence.kv)
-            sequence.kv, sequence.row = self._rows[batch].kv, len(batch.requests)
+    def forward(self, step: Forward) -> SamplerOutput:
+        """Start a step. A plain decoding step returns while the device is still running it."""
+        sequences = [self._running[row.request_id].sequence for row in step.rows]
+        for row, sequence in zip(step.rows, sequences, strict=True):
+            sequence.advance(row.new_tokens, row.start)
+            if row.draft_tokens and not self._model.memory.can_trim:
+                sequence.rollback = row.start, sequence.kv.state()
+        previous = self._in_flight if step.rows[0].start == len(sequences[0].tokens) else None
+        tokens = previous.tokens if previous else _known_tokens(step.rows, sequences)
+        starts, lengths = [row.start for row in step.rows], [row.num_positions for row in step.rows]
+        packing = Packing(starts, lengths, is_evaluated=step.samples, force_fused=step.force_fused)
+        kvs = [sequence.kv for sequence in sequences]
+        hidden = batch.forward(self._adapter, kvs, tokens, packing, step.grow_at_once)
+        if previous:
+            # MLX writes KV in place only if no unfinished step reads it, and otherwise copies it.
+            cuda.wait_for(previous.tokens)
+        output = self._sample(step, hidden, packing, tokens if previous else None)
+        output.can_draft = {each for proposer in self.proposers for each in proposer.observe(step, tokens, hidden)}
+        del hidden
+        if step.is_prefill or not step.samples:
+            self._end_chunk(step.rows[0], sequences[0])
         else:
-            self._rows[batch] = _Rows(sequence.kv)
+            self._in_flight = output
+            self._tidy(kvs)
+        return output
 
-    def must_grow(self, batch: Batch) -> bool:
-        return self._rows[batch].kv.spare() == 0
+    def propose(self, step: Propose) -> list[Draft]:
+        drafts: dict[str, Draft] = {}
+        for proposer in self.proposers:
+            drafts |= proposer.propose([each for each in step.requests if each.request_id not in drafts])
+        return [drafts.get(each.request_id, Draft([])) for each in step.requests]
 
-    def grow(self, batch: Batch) -> None:
-        self._rows[batch].kv.grow()
-
-    def decode(self, batch: Batch) -> None:
-        """Run a step. A lone request's may check several guessed tokens."""
-        rows, request = self._rows[batch], batch.requests[0]
-        speculator = self._speculators.get(request) if len(batch.requests) == 1 else None
-        if speculator and (request.num_remaining > 1 or speculator.should_speculate()):
-            self._deliver(rows)
-            if request.is_over or speculator.step(rows.kv):
-                return
-        was_busy, started = rows.draw is not None, time.perf_counter()
-        self._step(batch)
-        if speculator:
-            (speculator.stepped if was_busy else speculator.refilled)(time.perf_counter() - started)
-
-    def sync(self, batch: Batch) -> None:
-        """Deliver the draw in flight, so that rows can join or leave."""
-        if rows := self._rows.get(batch):
-            self._deliver(rows)
-            if len(batch.requests) == 1 and (speculator := self._speculators.get(batch.requests[0])):
-                speculator.catch_up(rows.kv)
-
-    def leave(self, batch: Batch, leaving: list[Request]) -> None:
-        """Give some rows of a settled batch KV of their own."""
-        parts = self._rows[batch].kv.split([batch.requests.index(request) for request in leaving])
-        for request, part in zip(leaving, parts, strict=True):
-            self._sequences[request].kv, self._sequences[request].row = part, 0
-        staying = [request for request in batch.requests if request not in leaving]
-        for row, request in enumerate(staying):
-            self._sequences[request].row = row
-        if not staying:
-            del self._rows[batch]
-
-    def release(self, request: Request) -> None:
-        """Hand a lone request's KV to the cache."""
-        self.cache.release(self._sequences[request])
-        self._forget(request, keep_draft=True)
-
-    def drop(self, request: Request, batch: Batch | None = None) -> None:
-        """Forget a request, and its batch's KV."""
-        if sequence := self._forget(request, keep_draft=False):
-            self.cache.discard(sequence)
-        if batch:
-            self._rows.pop(batch, None)
-
-    def _step(self, batch: Batch) -> None:
-        """Build the next step while the last one runs, and deliver that one's tokens while this one does."""
-        rows, requests = self._rows[batch], batch.requests
-        previous = rows.draw
-        if previous and all(request.num_output + 1 >= request.max_tokens for request in requests):
-            self._deliver(rows)
+    def release(self, step: Release) -> None:
+        if not (running := self._running.get(step.request_id)):
             return
-        rows.kv.reserve(1)
-        tokens = previous.tokens if previous else mx.array([request.tokens[-1] for request in requests], mx.uint32)
-        logits = self._model(tokens[:, None], cache=rows.kv.layers)[:, -1]
-        if previous:
-            await_step(previous.tokens)
-        if previous and any(request.is_constrained for request in requests):
-            # A grammar needs the last token before it can mask the next.
-            mx.async_eval(logits)
-            previous.deliver()
-        samplers = [self._samplers[request] for request in requests]
-        for row, sampler in enumerate(samplers):
-            sampler.observe(tokens, row)
-        rows.draw = SamplerOutput(logits, samplers, [length + 1 for length in rows.kv.lengths])
-        if previous:
-            previous.deliver()
-        self._advance(batch)
+        sequence, running.restoring = running.sequence, None
+        if step.keep:
+            is_lagging = sequence.rollback and step.num_computed < sequence.kv.length
+            sequence.advance(step.new_tokens, sequence.kv.length if not step.num_computed else step.num_computed)
+            if is_lagging and (accepted := sequence.tokens[sequence.length : -1].tolist()):
+                # The state went back to before the last pass, and the cache should have the whole reply.
+                packing = Packing([sequence.length], [len(accepted)])
+                batch.forward(self._adapter, [sequence.kv], mx.array(accepted, mx.uint32), packing)
+        for proposer in self.proposers:
+            proposer.release(step.request_id, step.keep)
+        (self.cache.release if step.keep else self.cache.discard)(sequence)
+        if step.counts:
+            self.cache.record(sequence.tokens, step.counts)
+        del self._running[step.request_id]
+        self._in_flight = self._in_flight if self._running else None
 
-    def _deliver(self, rows: _Rows) -> None:
-        if rows.draw:
-            rows.draw.deliver()
-            rows.draw = None
+    def _begin(self, request: NewRequest) -> _Running:
+        prompt = as_tokens(request.prompt.tokens)
+        tokens = prompt + as_tokens(request.output)
+        sequence = self.cache.begin(
+            tokens, len(prompt), request.prompt.history_end, request.label, not request.background
+        )
+        restoring = self.cache.restore(sequence, self.cache.match_prefix(tokens, request.allow_truncate))
+        return _Running(request, sequence, Sampler(request.sampling, prompt, self.cache.layout.vocab_size), restoring)
 
-    def _advance(self, batch: Batch) -> None:
-        rows = self._rows[batch]
-        rows.kv.advance(1)
-        for request in batch.requests:
-            request.num_computed += 1
-        rows.num_steps += 1
-        if rows.num_steps % BLOCK == 0:
-            # Some layers keep counters that no output depends on, whose lazy graphs would grow for ever.
-            rows.kv.evaluate(wait=False)
+    def _sample(self, step: Forward, hidden: mx.array, packing: Packing, in_flight: mx.array | None) -> SamplerOutput:
+        if not step.samples:
+            return SamplerOutput(mx.zeros(0), [])
+        slots, wanted = [], []
+        for number, (row, end) in enumerate(zip(step.rows, packing.bounds[1:], strict=True)):
+            running = self._running[row.request_id]
+            running.sampler.count(running.sequence.tokens)
+            for num_drafts in range(len(row.draft_tokens) + 1):
+                uncounted = None
+                if running.sampler.params.has_penalty and (num_drafts or in_flight is not None):
+                    uncounted = mx.array(row.draft_tokens[:num_drafts]) if in_flight is None else in_flight[number]
+                slots.append(Slot(row.request_id, running.sampler, row.start + row.num_tokens + num_drafts, uncounted))
+                wanted.append(end - 1 - len(row.draft_tokens) + num_drafts)
+        output = SamplerOutput(
+            self._adapter.head(hidden if len(wanted) == len(hidden) else hidden[mx.array(wanted)]), slots
+        )
+        if step.is_prefill and not mx.isfinite(output.logits.max()).item():
+            output.error = NotFinite(self._model.info.name)
+        if any(row.is_constrained for row in step.rows):
+            mx.async_eval(output.logits)
+        else:
+            output.sample({})
+        return output
+
+    def _end_chunk(self, row: Row, sequence: CachedSequence) -> None:
+        sequence.kv.compact()
+        sequence.kv.evaluate()
+        if row.checkpoint:
+            self.cache.checkpoint(sequence, row.checkpoint)
+
+    def _tidy(self, kvs: list[KV]) -> None:
+        self._num_steps += 1
+        if self._num_steps % BLOCK == 0:
+            batch.evaluate_soon(kvs)
             # Unfused attention frees buffers of a new size at each step, which the pool would never reuse.
             mx.clear_cache()
 
-    def _forget(self, request: Request, keep_draft: bool) -> Sequence | None:
-        if (speculator := self._speculators.pop(request, None)) and speculator.draft:
-            speculator.draft.close(keep_draft)
-        self._restoring.pop(request, None)
-        self._samplers.pop(request, None)
-        return self._sequences.pop(request, None)
+
+def _known_tokens(rows: Sequence[Row], sequences: Sequence[CachedSequence]) -> mx.array:
+    tokens: list[int] = []
+    for row, sequence in zip(rows, sequences, strict=True):
+        tokens += [*sequence.tokens[row.start : row.start + row.num_tokens], *row.draft_tokens]
+    return mx.array(tokens, mx.uint32)

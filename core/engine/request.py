@@ -1,4 +1,4 @@
-"""One request, from its arrival to its final event. No MLX."""
+"""The work that the engine is given: requests, jobs and the models that they run on."""
 
 import secrets
 import time
@@ -7,27 +7,33 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from omlx.core.cache.counts import Restored
+from omlx.core.cache.checkpoints import CheckpointPlan
+from omlx.core.cache.counts import Counts, Restored
 from omlx.core.cache.keys import as_tokens
 from omlx.core.cache.labels import ConversationLabel
 from omlx.core.engine.memory_model import MemoryModel
-from omlx.core.errors import InvalidRequest
+from omlx.core.engine.step import Draft
 from omlx.core.models.info import ModelInfo
 from omlx.core.parsing.constraint import Mask
 from omlx.core.parsing.output_parser import OutputParser
 from omlx.core.types.deltas import Delta
-from omlx.core.types.events import Event, Failed, Finished, FinishReason, Logprob, Token, Usage
+from omlx.core.types.events import FinishReason, Usage
 from omlx.core.types.prompt import Prompt
 from omlx.core.types.sampling import SamplingParams
 
 Phase = Literal["queue", "load", "restore", "prefill", "decode"]
+Outcome = FinishReason | Exception
+
+
+def _new_id() -> str:
+    return secrets.token_hex(6)
 
 
 @dataclass(eq=False)
 class Model:
-    """A model that may be loaded. `weights` is its fingerprint; `window` the longest context that it can be given.
+    """A model that can be loaded. `weights` is its fingerprint, and `window` the longest context that it can be given.
 
-    The footprint includes the `draft` model's.
+    `memory` includes the draft model's.
     """
 
     info: ModelInfo
@@ -38,11 +44,12 @@ class Model:
     pinned: bool = False
     idle_timeout: float = float("inf")
     on_unload: Callable[[], None] = lambda: None
+    id: str = field(default_factory=_new_id)
 
 
 @dataclass(eq=False)
 class Job:
-    """Work on a loaded model other than generating.
+    """Work on a loaded model other than generating, such as embedding.
 
     `steps` is given the model's runner or encoder. It yields after each brief piece, and the last value is the result.
     """
@@ -51,50 +58,53 @@ class Job:
     steps: Callable[[Any], Iterable[Any]]
     scratch: int = 0
     result: Future[Any] = field(default_factory=Future)
-    blocked_since: float | None = None
     progress: Iterator[Any] | None = None
     latest: Any = None
     arrived: float = field(default_factory=time.monotonic)
+    id: str = field(default_factory=_new_id)
 
 
 @dataclass(eq=False)
 class Request:
-    """`tokens` are the prompt and then the output; the KV holds the first `num_computed` of them.
+    """One sequence to generate. Once it is submitted, only `Scheduler.update` changes it.
 
-    With `max_tokens` 0 it only fills the cache. A `background` one gives way to any other. Once submitted, only the
-    engine thread changes it, but for `cancelled`. `on_finished` is called on that thread once the cache has its KV.
+    With `max_tokens` 0 it only fills the cache. A `background` request gives way to any other. `on_finished` is called
+    on the engine thread once the cache has the request's KV.
     """
 
     model: Model
     prompt: Prompt
-    reply: OutputParser
+    parser: OutputParser
     sampling: SamplingParams
     max_tokens: int
-    emit: Callable[[Event], None] = lambda event: None
     on_finished: Callable[["Request"], None] | None = None
-    topic: ConversationLabel = field(default_factory=ConversationLabel)
+    label: ConversationLabel = field(default_factory=ConversationLabel)
     client: str = ""
     background: bool = False
     arrived: float = field(default_factory=time.monotonic)
-    id: str = field(default_factory=lambda: secrets.token_hex(6))
+    id: str = field(default_factory=_new_id)
 
     def __post_init__(self) -> None:
+        self.phase: Phase = "queue"
+        self.outcome: Outcome | None = None
+        # The prompt and then the output. The KV holds the first `num_computed` of them.
         self.tokens = as_tokens(self.prompt.tokens)
         self.num_prompt = len(self.tokens)
-        self.num_computed = self.num_prefilled = self.num_drafted = self.num_accepted = 0
-        self.restored = Restored()
+        self.num_computed = 0
         self.deltas: list[Delta] = []
-        self.phase: Phase = "queue"
+        # What the next step needs: the tokens that a grammar allows, the tokens to verify, the checkpoints to save.
+        self.mask: Mask | None = None
+        self.draft: Draft | None = None
+        self.can_draft = False
+        self.checkpoints: dict[int, CheckpointPlan] = {}
+        # After a failed step the KV cannot be trusted, and the request runs alone in case it was the cause.
+        self.is_spoilt = self.no_batching = False
+        # The rest is for statistics.
+        self.restored, self.cache_root = Restored(), ""
+        self.num_prefilled = self.num_drafted = self.num_accepted = self.max_batch_size = 0
         self.seconds = {"load": 0.0, "restore": 0.0, "prefill": 0.0}
-        self.wait_seconds = 0.0
-        self.awaits_disk_since: float | None = None
         self.first_token: float | None = None
         self.last_token = self.arrived
-        self.blocked_since: float | None = None
-        self.cancelled = False
-        self.no_batching = False
-        self.outcome: FinishReason | Exception | None = None
-        self.ended = False
 
     @property
     def num_output(self) -> int:
@@ -102,51 +112,8 @@ class Request:
 
     @property
     def num_remaining(self) -> int:
+        """The tokens that are known and not yet in the KV."""
         return len(self.tokens) - self.num_computed
-
-    @property
-    def is_over(self) -> bool:
-        return self.cancelled or self.outcome is not None
-
-    @property
-    def is_constrained(self) -> bool:
-        return self.reply.constrained
-
-    def allowed(self) -> Mask | None:
-        """The tokens that may come next. A grammar that proves too complex ends this request, and not its batch."""
-        try:
-            return self.reply.allowed()
-        except InvalidRequest as error:
-            self.outcome = self.outcome or error
-            return None
-
-    def accept(self, token: int, logprob: Logprob | None) -> None:
-        """Take a sampled token, and report what it adds to the reply."""
-        self.tokens.append(token)
-        self.last_token = time.monotonic()
-        self.first_token = self.first_token or self.last_token
-        try:
-            deltas = self.reply.feed(token)
-            self.outcome = self.reply.finish_reason
-            if self.outcome is None and self.num_output >= self.max_tokens:
-                self.outcome, deltas = "length", [*deltas, *self.reply.cut()]
-        except Exception as error:  # noqa: BLE001 (one reply's failure is not its batch's)
-            self.outcome = error
-            return
-        if self.reply.finish_reason and not (deltas and self.reply.stop_string):
-            logprob = None
-        self.deltas += deltas
-        if deltas or logprob:
-            self.emit(Token(deltas, logprob))
-
-    def end(self) -> None:
-        """Send the final event, if it has not been sent."""
-        if not self.ended:
-            self.ended, self.outcome = True, self.outcome or "cancelled"
-            if isinstance(self.outcome, Exception):
-                self.emit(Failed(self.outcome))
-            else:
-                self.emit(Finished(self.outcome, self.usage(), self.reply.stop_string))
 
     def usage(self) -> Usage:
         first_token = self.first_token or time.monotonic()
@@ -154,12 +121,25 @@ class Request:
             prompt_tokens=self.num_prompt,
             cached_tokens=self.restored.num_tokens,
             output_tokens=self.num_output,
-            reasoning_tokens=self.reply.num_reasoning_tokens,
+            reasoning_tokens=self.parser.num_reasoning_tokens,
             drafted_tokens=self.num_drafted,
             accepted_tokens=self.num_accepted,
             time_to_first_token=first_token - self.arrived,
             prefill_tokens_per_second=_rate(self.num_prefilled, self.seconds["prefill"]),
             decode_tokens_per_second=_rate(self.num_output - 1, self.last_token - first_token),
+        )
+
+    def cache_counts(self) -> Counts:
+        """Return this request's use of the cache. Work done in the background is no hit and no miss."""
+        if self.background:
+            return Counts()
+        return Counts(
+            requests=1,
+            ram_tokens=self.restored.num_from_ram,
+            ssd_tokens=self.restored.num_from_ssd,
+            computed_tokens=self.num_prefilled,
+            prefill_seconds=self.seconds["prefill"],
+            restore_seconds=self.seconds["restore"],
         )
 
 

@@ -1,24 +1,25 @@
-"""From logits to tokens. Randomness depends on the request's seed and the token's position, and nothing else."""
+"""From logits to tokens. Randomness depends on the request's seed and the token's position, and on nothing else."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
-from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from omlx.core.engine.request import Request
+from omlx.core.cache.keys import Tokens
+from omlx.core.parsing.constraint import Mask
 from omlx.core.types.events import Logprob
+from omlx.core.types.sampling import SamplingParams
 
 _NEVER = -float("inf")
 
 
 @dataclass(frozen=True)
 class Filter:
-    """Applied in this order, as transformers does."""
+    """Temperature, top-k, top-p and min-p, applied in that order, as transformers does."""
 
     temperature: float
     top_k: int
@@ -44,102 +45,132 @@ class Filter:
 
 
 class Sampler:
-    """One request's settings and token counts. The counts stay on the device, so a penalty never stalls a step."""
+    """One request's parameters and token counts. The counts stay on the device, so a penalty stalls nothing."""
 
-    def __init__(self, request: Request, vocab_size: int) -> None:
-        self.request = request
-        settings = self._settings = request.sampling
-        self.filter = (
-            None if settings.is_greedy else Filter(settings.temperature, settings.top_k, settings.top_p, settings.min_p)
-        )
-        self._bias = self._in_prompt = self._counts = None
-        if settings.logit_bias:
+    def __init__(self, params: SamplingParams, prompt: Tokens, vocab_size: int) -> None:
+        self.params = params
+        self.filter = None if params.is_greedy else Filter(params.temperature, params.top_k, params.top_p, params.min_p)
+        self.adjusts = params.has_penalty or bool(params.logit_bias)
+        self._num_counted = len(prompt)
+        if params.logit_bias:
             bias = np.zeros(vocab_size, np.float32)
-            bias[list(settings.logit_bias)] = list(settings.logit_bias.values())
+            bias[list(params.logit_bias)] = list(params.logit_bias.values())
             self._bias = mx.array(bias)
-        if settings.repetition_penalty != 1 or settings.presence_penalty or settings.frequency_penalty:
-            tokens = np.array(request.tokens)
-            self._in_prompt = mx.array(np.bincount(tokens[: request.num_prompt], minlength=vocab_size)) > 0
-            self._counts = mx.array(np.bincount(tokens[request.num_prompt :], minlength=vocab_size), mx.float32)
+        if params.has_penalty:
+            self._in_prompt = mx.array(np.bincount(np.array(prompt), minlength=vocab_size)) > 0
+            self._counts = mx.zeros(vocab_size)
 
-    @property
-    def is_sequential(self) -> bool:
-        """Whether a token's choice needs the one before it to have been observed."""
-        return self._counts is not None or self.request.is_constrained
+    def count(self, tokens: Tokens) -> None:
+        """Bring the counts of output tokens up to date with the request's tokens."""
+        if self.params.has_penalty and len(tokens) > self._num_counted:
+            self._counts = self._counts.at[mx.array(tokens[self._num_counted :].tolist())].add(1)
+            self._num_counted = len(tokens)
 
-    @property
-    def adjusts(self) -> bool:
-        return self.is_sequential or self._bias is not None
+    def adjust(self, logits: mx.array, uncounted: mx.array | None) -> mx.array:
+        """Apply the penalties and the bias. `uncounted` are earlier output tokens that `count` has not seen.
 
-    def observe(self, tokens: mx.array, row: int) -> None:
-        """Count the output token that is being fed to the model."""
-        if self._counts is not None:
-            self._counts = self._counts.at[tokens[row]].add(1)
-
-    def adjust(self, logits: mx.array) -> mx.array:
-        """Repetition counts the prompt too, as in transformers; presence and frequency only the output, as OpenAI's."""
-        logits, settings = logits.astype(mx.float32), self._settings
-        if self._counts is not None and self._in_prompt is not None:
-            in_output, penalty = self._counts > 0, settings.repetition_penalty
+        Repetition counts the prompt too, as in transformers. Presence and frequency count only the output, as OpenAI's.
+        """
+        logits, params = logits.astype(mx.float32), self.params
+        if params.has_penalty:
+            counts = self._counts if uncounted is None else self._counts.at[uncounted].add(1)
+            in_output, penalty = counts > 0, params.repetition_penalty
             logits = mx.where(in_output | self._in_prompt, logits * mx.where(logits < 0, penalty, 1 / penalty), logits)
-            logits = logits - settings.frequency_penalty * self._counts - settings.presence_penalty * in_output
-        if self._bias is not None:
-            logits = logits + self._bias
-        if self.request.is_constrained and (allowed := self.request.allowed()) is not None:
-            logits = mx.where(mx.array(_resized(allowed, logits.size)), logits, _NEVER)
-        return logits
+            logits = logits - params.frequency_penalty * counts - params.presence_penalty * in_output
+        return logits + self._bias if params.logit_bias else logits
 
     def noise(self, position: int, size: int) -> mx.array:
-        key = xxh3_64_intdigest(f"{self._settings.seed} {position}".encode())
+        key = xxh3_64_intdigest(f"{self.params.seed} {position}".encode())
         return mx.random.gumbel((size,), key=mx.array([key >> 32, key & 0xFFFFFFFF], mx.uint32))
 
 
+@dataclass(frozen=True)
+class Slot:
+    """A token to sample: whose it is, its position in that sequence, and the tokens that may be chosen."""
+
+    request_id: str
+    sampler: Sampler
+    position: int
+    uncounted: mx.array | None = None
+    mask: Mask | None = None
+
+
 class SamplerOutput:
-    """The next token of each row. It is being computed from the moment that it is made."""
+    """A step's output: a token for each row of `logits`. A request's slots are consecutive."""
 
-    def __init__(self, logits: mx.array, samplers: Sequence[Sampler], positions: Sequence[int]) -> None:
-        self._requests = [sampler.request for sampler in samplers]
+    def __init__(self, logits: mx.array, slots: Sequence[Slot]) -> None:
+        self.logits = logits
+        self.can_draft: set[str] = set()
+        # A failure that belongs to the request and not to the step, such as logits that are not finite.
+        self.error: Exception | None = None
+        self._slots = slots
+        self._first = {slot.request_id: index for index, slot in reversed(list(enumerate(slots)))}
+        self._tokens: mx.array | None = None
         self._values: list[int] = []
-        self.tokens = _sample(logits, samplers, positions)
+        self._logprobs: dict[int, tuple[mx.array, ...]] = {}
+
+    @property
+    def tokens(self) -> mx.array:
+        assert self._tokens is not None
+        return self._tokens
+
+    def sample(self, masks: Mapping[str, Mask]) -> None:
+        if self._tokens is not None or not self._slots:
+            return
+        # A mask holds for a request's first slot. `read` is given the later ones, as each token is parsed.
+        first = {self._first[request_id]: mask for request_id, mask in masks.items()}
+        slots = [replace(slot, mask=first[i]) if i in first else slot for i, slot in enumerate(self._slots)]
+        self._tokens = _sample(self.logits, slots)
         self._logprobs = {
-            row: _logprobs(logits[row], self.tokens[row], request.sampling.logprobs)
-            for row, request in enumerate(self._requests)
-            if request.sampling.logprobs is not None
+            index: _logprobs(self.logits[index], self._tokens[index], slot.sampler.params.logprobs)
+            for index, slot in enumerate(slots)
+            if slot.sampler.params.logprobs is not None
         }
-        mx.async_eval(self.tokens, *self._logprobs.values())
+        mx.async_eval(self._tokens, *self._logprobs.values())
 
-    def deliver(self) -> None:
-        """Wait for the tokens, and give each to its request. Only the first call does so."""
-        if not self._values:
-            for row in range(len(self._requests)):
-                self.deliver_row(row)
-
-    def deliver_row(self, row: int) -> None:
+    def read(self, request_id: str, num_accepted: int, mask: Mask | None) -> tuple[int, Logprob | None]:
+        if self.error:
+            raise self.error
+        index = self._first[request_id] + num_accepted
+        if num_accepted and mask is not None:
+            masked = SamplerOutput(self.logits[index : index + 1], self._slots[index : index + 1])
+            masked.sample({request_id: mask})
+            return masked.read(request_id, 0, None)
         self._values = self._values or cast(list[int], self.tokens.tolist())
-        request, token = self._requests[row], self._values[row]
-        if not request.is_over:
-            request.accept(token, self._read(row, token) if row in self._logprobs else None)
-
-    def _read(self, row: int, token: int) -> Logprob:
-        value, top, top_values = (np.array(array).tolist() for array in self._logprobs[row])
-        return Logprob(token, value, tuple(sorted(zip(top, top_values, strict=True), key=lambda pair: -pair[1])))
+        token = self._values[index]
+        if index not in self._logprobs:
+            return token, None
+        value, top, top_values = (np.array(array).tolist() for array in self._logprobs[index])
+        return token, Logprob(token, value, tuple(sorted(zip(top, top_values, strict=True), key=lambda pair: -pair[1])))
 
 
-def _sample(logits: mx.array, samplers: Sequence[Sampler], positions: Sequence[int]) -> mx.array:
-    if any(sampler.adjusts for sampler in samplers):
-        logits = mx.stack([sampler.adjust(logits[row]) for row, sampler in enumerate(samplers)])
+def _sample(logits: mx.array, slots: Sequence[Slot]) -> mx.array:
+    """Take the highest score of each row. With Gumbel noise added, that is a sample of its distribution."""
+    if any(slot.sampler.adjusts or slot.mask is not None for slot in slots):
+        logits = mx.stack(
+            [_masked(slot.sampler.adjust(logits[i], slot.uncounted), slot.mask) for i, slot in enumerate(slots)]
+        )
     groups: dict[Filter | None, list[int]] = defaultdict(list)
-    for row, sampler in enumerate(samplers):
-        groups[sampler.filter].append(row)
+    for row, slot in enumerate(slots):
+        groups[slot.sampler.filter].append(row)
     chosen = []
     for keep, rows in groups.items():
         scores = logits if len(groups) == 1 else logits[mx.array(rows)]
         if keep:
-            scores = keep(scores) + mx.stack([samplers[row].noise(positions[row], logits.shape[1]) for row in rows])
+            noise = [slots[row].sampler.noise(slots[row].position, logits.shape[1]) for row in rows]
+            scores = keep(scores) + mx.stack(noise)
         chosen.append(mx.argmax(scores, axis=-1))
     if len(chosen) == 1:
         return chosen[0]
     return mx.concatenate(chosen)[mx.array(np.argsort([row for rows in groups.values() for row in rows]))]
+
+
+def _masked(logits: mx.array, allowed: Mask | None) -> mx.array:
+    if allowed is None:
+        return logits
+    # A model's head is often wider than its tokenizer.
+    padded: Any = np.pad(allowed[: logits.size], (0, max(0, logits.size - len(allowed))))
+    return mx.where(mx.array(padded), logits, _NEVER)
 
 
 def _logprobs(logits: mx.array, token: mx.array, num_top: int) -> tuple[mx.array, mx.array, mx.array]:
@@ -147,8 +178,3 @@ def _logprobs(logits: mx.array, token: mx.array, num_top: int) -> tuple[mx.array
     values = values - mx.logsumexp(values)
     top = mx.argpartition(-values, num_top - 1)[:num_top] if num_top else mx.zeros((0,), mx.uint32)
     return values[token], top, values[top]
-
-
-def _resized(allowed: NDArray[np.bool_], size: int) -> Any:
-    """A model's head is often wider than its tokenizer."""
-    return np.pad(allowed[:size], (0, max(0, size - len(allowed))))

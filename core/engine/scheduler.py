@@ -1,164 +1,229 @@
-"""Who runs next. It handles no tensors, and its choice is plain data."""
+"""The scheduler: `schedule` chooses the next step, and `update` applies its output to the requests.
 
-from dataclasses import dataclass, field
+A request waits until it is admitted, restores its cached prefix, prefills alone in chunks, and then decodes in a batch.
+When memory runs out, the newest request is preempted into the cache. Nothing here touches a tensor.
+"""
 
-from omlx.core.cache.keys import common_prefix
-from omlx.core.engine.memory_model import MIN_CHUNK
-from omlx.core.engine.request import Job, Model, Request
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-# The longest that a chunk of prefill should keep a decoding request waiting.
-PAUSE_SECONDS = 0.15
-# A prefill that others have kept waiting this long competes as if it were half as long.
-AGEING_SECONDS = 5.0
-# A shorter common prefix is not worth waiting for.
-MIN_SHARED = 16
+from omlx.core.cache.checkpoints import CheckpointPlan
+from omlx.core.cache.keys import BLOCK
+from omlx.core.cache.labels import PRIVATE
+from omlx.core.engine.admission import Admission
+from omlx.core.engine.history import History
+from omlx.core.engine.memory_manager import MemoryManager
+from omlx.core.engine.memory_model import LAST_CHUNK
+from omlx.core.engine.output import Emit, OutputProcessor
+from omlx.core.engine.queues import Batch, Queues
+from omlx.core.engine.request import Job, Outcome, Request
+from omlx.core.engine.step import (
+    DraftRequest,
+    Forward,
+    Propose,
+    Release,
+    Restore,
+    Row,
+    RunJob,
+    Step,
+    Unload,
+)
+from omlx.core.engine.time_share import TimeShare
+from omlx.core.engine.updater import Updater
+from omlx.core.models.batching import Batching
+from omlx.core.parsing.constraint import Mask
 
+if TYPE_CHECKING:
+    from omlx.core.engine.worker import Worker
 
-@dataclass(eq=False)
-class Batch:
-    """Requests of one model that decode together, in the order of their rows."""
-
-    model: Model
-    requests: list[Request] = field(default_factory=list)
-
-    @property
-    def longest(self) -> int:
-        return max((request.num_computed for request in self.requests), default=0)
-
-
-@dataclass(frozen=True)
-class Prefill:
-    request: Request
-    max_tokens: int
-
-
-Step = Prefill | Batch | Job
+log = logging.getLogger(__name__)
 
 
 class Scheduler:
-    """A request waits, then prefills alone, then decodes in a batch. Prefill and decode share the time evenly."""
+    """One plain decoding step may be in flight while the next is scheduled. Every step gets one `update`, in order."""
 
-    def __init__(self, max_running: int, max_chunk: int) -> None:
-        self.max_running = max_running
-        self.waiting: list[Request] = []
-        self.prefilling: list[Request] = []
-        self.batches: list[Batch] = []
-        self.jobs: list[Job] = []
-        self.max_chunk = max_chunk
-        self._owed_to_decode = self._paused = 0.0
-        self._job_went_last = False
-        self._seconds_per_token: dict[str, float] = {}
+    def __init__(self, worker: "Worker", max_running: int, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.queues = Queues(max_running)
+        self.memory = MemoryManager(worker, self.queues)
+        self.history = History()
+        self.time_share = TimeShare(worker.device.traits.prefill_chunk, worker.device.traits.pause_seconds)
+        self._worker, self._clock = worker, clock
+        self._admission = Admission(self.queues, worker.pool, self.memory)
+        self._outputs = OutputProcessor()
+        self._updater = Updater(self.queues, self.memory, self.time_share, self.history, self._outputs)
+        # The steps that await their update, each with whether it overlaps the one before on the same requests.
+        self._in_flight: list[tuple[Step, bool]] = []
+        self._started = clock()
+
+    def add(self, request: Request, emit: Emit) -> None:
+        for other in self.queues.requests:
+            if other.background and not request.background:
+                self.abort(other)
+        self._worker.pool.register(request.model)
+        self._outputs.add(request, emit)
+        self.queues.by_id[request.id] = request
+        self.queues.waiting.append(request)
+
+    def add_job(self, job: Job) -> None:
+        self._worker.add_job(job)
+        self.queues.jobs.append(job)
+
+    def abort(self, work: Request | Job, outcome: Outcome = "cancelled") -> None:
+        """End a job now, or a request in the next step."""
+        self.queues.abort(work, outcome)
+
+    def abandon(self, error: Exception) -> None:
+        """Fail all work at once, without the worker. This is for an engine that cannot take another step."""
+        for work in self.queues.work:
+            self._outputs.finish(work, error) if isinstance(work, Request) else self.abort(work, error)
 
     @property
-    def running(self) -> list[Request]:
-        return [*self.prefilling, *(request for batch in self.batches for request in batch.requests)]
+    def needs_cleanup(self) -> bool:
+        """Whether a request is due to be released, or a model to be unloaded."""
+        return any(map(self.queues.must_leave, self.queues.requests)) or bool(
+            self._worker.pool.expired(self.queues.wanted_models)
+        )
 
-    @property
-    def requests(self) -> list[Request]:
-        return [*self.running, *self.waiting]
+    def masks(self, step: Forward) -> dict[str, Mask]:
+        """Return the tokens that each constrained request of a step allows next."""
+        requests = (self.queues.by_id[row.request_id] for row in step.rows)
+        return {request.id: request.mask for request in requests if request.mask is not None}
 
-    @property
-    def busy_models(self) -> set[Model]:
-        """Those that cannot be unloaded now."""
-        return {*(request.model for request in self.running), *(job.model for job in self.jobs if job.progress)}
+    def schedule(self) -> Step | None:
+        """Return the next step. None means that there is nothing to do, or nothing until the step in flight ends."""
+        if not self._in_flight:
+            self._started = self._clock()
+        if leaving := next(filter(self.queues.must_leave, self.queues.requests), None):
+            step: Step | None = self._release(leaving)
+        elif expired := self._worker.pool.expired(self.queues.wanted_models):
+            step = Unload(expired.id)
+        else:
+            step = self._admission.admit() or self._next_turn()
+        if step:
+            rows = step.rows if isinstance(step, Forward) else []
+            self._in_flight.append((step, any(row.request_id in self._flying() for row in rows)))
+        return step
 
-    @property
-    def wanted_models(self) -> set[Model]:
-        return {*(request.model for request in self.requests), *(job.model for job in self.jobs)}
+    def _next_turn(self) -> Step | None:
+        queues, job = self.queues, self.queues.running_job
+        if queues.batches and (self.time_share.is_decode_due or not (queues.prefilling or job)):
+            return self._decode(queues.batches[0])
+        if job and not (queues.prefilling and self.time_share.job_went_last):
+            return RunJob(job.model.id, job.id)
+        if queues.prefilling:
+            request = self.time_share.next_prefill(queues.prefilling)
+            return Restore(request.model.id, request.id) if request.phase == "restore" else self._prefill(request)
+        self.memory.make_room(0)
+        return None
 
-    def add(self, request: Request) -> None:
-        for other in self.requests:
-            other.cancelled |= other.background and not request.background
-        self.waiting.append(request)
+    def _prefill(self, request: Request) -> Forward:
+        """Return the request's next chunk, which ends on a checkpoint and fits the free memory."""
+        memory, start, remaining = request.model.memory, request.num_computed, request.num_remaining
+        # A prompt that is sent again runs only its last token, which rounds differently alone than in a chunk.
+        if request.max_tokens and remaining > (1 if request.sampling.is_seeded else LAST_CHUNK):
+            remaining -= 1
+        branches = dict.fromkeys(self.queues.branches.get(request, ()), CheckpointPlan("branch", eager=False))
+        checkpoints = branches | request.checkpoints
+        longest = self.time_share.chunk(request.model, bool(self.queues.batches or request.background))
+        chunk = min(longest, remaining, *(at - start for at in checkpoints if at > start))
+        chunk = memory.fit_chunk(chunk, start, math.inf)
+        # Attention copies a layer's shared prefix next to its tail for each chunk.
+        joining = memory.copy_bytes([start]) if self._worker.ram and self._worker.ram.shared_bytes else 0
+        fits = self.memory.make_room(memory.scratch(chunk, start + chunk) + joining)
+        if force_fused := memory.can_force_fusion and not fits:
+            memory = memory.fused
+        chunk = memory.fit_chunk(chunk, start, self.memory.free_bytes() - joining)
+        self.memory.record_peak(memory.scratch(chunk, start + chunk) + joining)
+        row = Row(
+            request.id, start, chunk, checkpoint=checkpoints.get(start + chunk), is_constrained=_is_masked(request)
+        )
+        samples = chunk == request.num_remaining and request.max_tokens > 0
+        return Forward(request.model.id, [row], is_prefill=True, samples=samples, force_fused=force_fused)
 
-    def candidates(self) -> list[Request]:
-        """The waiting requests that may start if memory allows, first come first."""
-        if not self.waiting or len(self.running) >= self.max_running:
-            return []
-        urgent = [request for request in self.waiting if not request.background]
-        return urgent or ([] if self.running or self.jobs else self.waiting[:1])
+    def _decode(self, batch: Batch) -> Step | None:
+        requests, memory, flying = batch.requests, batch.model.memory, self._flying()
+        if is_ahead := any(request.id in flying for request in requests):
+            is_ending = all(request.num_output + 1 >= request.max_tokens for request in requests)
+            if is_ending or flying != [request.id for request in requests] or not self._worker.overlaps_steps:
+                return None
+        can_pack = len(requests) == 1 or memory.batching == Batching.PACKED
+        if not can_pack and (lagging := next((each for each in requests if each.num_remaining > 1), None)):
+            row = Row(lagging.id, lagging.num_computed, lagging.num_remaining - 1, self._news(lagging))
+            return Forward(batch.model.id, [row], samples=False)
+        if can_pack and all(request.draft is None for request in requests) and (wanted := self._draft_requests(batch)):
+            return None if is_ahead else Propose(batch.model.id, wanted)
+        lengths = [length + is_ahead for length in batch.lengths]
+        ends = [len(request.tokens) + is_ahead for request in requests]
+        grow_at_once = False
+        if num_growing := sum(
+            (end - 1) // BLOCK > (start - 1) // BLOCK for start, end in zip(lengths, ends, strict=True)
+        ):
+            num_growing = len(requests) if memory.batching == Batching.PADDED else num_growing
+            need = num_growing * BLOCK * memory.token_bytes + memory.copy_bytes(lengths) + memory.decode_bytes(lengths)
+            if not self.memory.make_room(need):
+                return self._preempt()
+            whole = need + num_growing * memory.kv_bytes([max(lengths)])
+            grow_at_once = self._worker.device.traits.grows_at_once and self.memory.free_bytes() >= whole
+            self.memory.record_peak(whole if grow_at_once else need)
+        rows = [
+            Row(request.id, start, end - start, self._news(request), drafted, is_constrained=_is_masked(request))
+            for request, start, end in zip(requests, lengths, ends, strict=True)
+            for drafted in [request.draft.tokens if request.draft and can_pack else []]
+        ]
+        self.time_share.start_decode()
+        self.queues.batches.append(self.queues.batches.pop(0))
+        return Forward(batch.model.id, rows, grow_at_once=grow_at_once)
 
-    def leader(self, request: Request) -> tuple[Request, int] | None:
-        """A prefill that is about to compute some of this request's prompt, and where the two part."""
-        found = []
-        for other in self.prefilling:
-            if other.model is request.model:
-                shared = min(common_prefix(other.tokens, request.tokens), len(request.tokens) - 1)
-                if shared >= MIN_SHARED and other.num_computed < shared:
-                    found.append((other, shared))
-        return max(found, key=lambda pair: pair[1], default=None)
+    def _draft_requests(self, batch: Batch) -> list[DraftRequest]:
+        limits, memory = batch.speculation.choose(batch.requests), batch.model.memory
+        num_positions = sum(limits.values()) + sum(request.num_remaining for request in batch.requests)
+        # One request's positions are always reserved. More are run only in memory that happens to be free.
+        if limits and num_positions > memory.max_positions:
+            if (need := memory.decode_bytes(batch.lengths, num_positions)) > self.memory.free_bytes():
+                return []
+            self.memory.record_peak(need)
+        return [DraftRequest(request.id, request.tokens, limit) for request, limit in limits.items()]
 
-    def start(self, request: Request) -> None:
-        self.waiting.remove(request)
-        self.prefilling.append(request)
-
-    def choose(self) -> Step | None:
-        jobs = [job for job in self.jobs if job.blocked_since is None]
-        is_due = self._owed_to_decode > 0 or self._paused > PAUSE_SECONDS / 2
-        if self.batches and (is_due or not (self.prefilling or jobs)):
-            self.batches.append(self.batches.pop(0))
-            return self.batches[-1]
-        if jobs and not (self.prefilling and self._job_went_last):
-            return next((job for job in jobs if job.progress), jobs[0])
-        if not self.prefilling:
+    def _preempt(self) -> Release | None:
+        """Free memory for a batch that must grow: wait for the cache's writer, or else preempt the newest request."""
+        if self.memory.is_draining or self._in_flight:
             return None
-        request = min(self.prefilling, key=lambda r: r.num_remaining * 0.5 ** (r.wait_seconds / AGEING_SECONDS))
-        return Prefill(request, self._chunk(request))
+        newest = max(self.queues.running, key=lambda request: request.arrived)
+        log.info("Preempting request %s until there is memory for it", newest.id)
+        return self._release(newest)
 
-    def record(self, step: Step, seconds: float, num_tokens: int = 0) -> None:
-        if isinstance(step, Batch):
-            self._owed_to_decode, self._paused = self._owed_to_decode - seconds, 0
-            return
-        self._paused += seconds if self.batches else 0
-        # The end of a prompt is owed nothing for: the sooner it joins the batch, the more each step gives.
-        is_ending = isinstance(step, Prefill) and step.request.num_remaining <= 1
-        # Capped, so that a model's loading or a kernel's compiling does not then starve prefill.
-        self._owed_to_decode = min(seconds, 1.0) if self.batches and not is_ending else 0
-        self._job_went_last = isinstance(step, Job)
-        if not isinstance(step, Prefill):
-            return
-        for request in self.prefilling:
-            request.wait_seconds += 0 if request is step.request else seconds
-        if num_tokens >= MIN_CHUNK:
-            self._seconds_per_token[step.request.model.weights] = seconds / num_tokens
-
-    def batch_for(self, request: Request) -> Batch | None:
-        """The batch that a prefilled request should join, or None if a step of its own costs less than the padding."""
-        memory = request.model.memory
-
-        def padding(batch: Batch) -> int:
-            gap = request.num_computed - batch.longest
-            return (gap * len(batch.requests) if gap > 0 else -gap) * memory.token_bytes
-
-        if request.no_batching or not memory.batchable:
+    def _release(self, request: Request) -> Release | None:
+        if request.id in self._flying():
             return None
-        open_batches = (b for b in self.batches if b.model is request.model and not b.requests[0].no_batching)
-        # A step costs about the bytes that it reads, and a second batch reads the weights again.
-        return min((batch for batch in open_batches if padding(batch) <= memory.weights), key=padding, default=None)
+        is_recorded = (request.outcome or request in self.queues.aborted) and request.label != PRIVATE
+        counts = request.cache_counts() if is_recorded else None
+        return Release(
+            request.model.id, request.id, self._news(request), request.num_computed, not request.is_spoilt, counts
+        )
 
-    def join(self, request: Request, batch: Batch) -> None:
-        self.prefilling.remove(request)
-        batch.requests.append(request)
-        if batch not in self.batches:
-            self.batches.append(batch)
+    def _flying(self) -> list[str]:
+        """Return the ids of the requests whose next token is being sampled."""
+        return [row.request_id for step, _ in self._in_flight if isinstance(step, Forward) for row in step.rows]
 
-    def remove(self, request: Request) -> None:
-        for queue in (self.waiting, self.prefilling, *(batch.requests for batch in self.batches)):
-            if request in queue:
-                queue.remove(request)
-        self.batches = [batch for batch in self.batches if batch.requests]
+    def _news(self, request: Request) -> list[int]:
+        """Return the request's tokens that the worker has not been told, and count them as told."""
+        num_sent, self.queues.num_sent[request] = (
+            self.queues.num_sent.get(request, len(request.tokens)),
+            len(request.tokens),
+        )
+        return request.tokens[num_sent:].tolist()
 
-    def requeue(self, request: Request) -> None:
-        """Put a running request first in the queue. It resumes from whatever the cache kept."""
-        self.remove(request)
-        request.phase, request.num_computed, request.awaits_disk_since = "queue", 0, None
-        self.waiting.insert(0, request)
+    def update(self, step: Step, output: Any) -> None:
+        """Apply the output of the oldest step in flight, or the exception that it raised."""
+        _, was_overlapped = self._in_flight.pop(0)
+        self._updater.apply(step, output, lambda: self._clock() - self._started, was_overlapped)
+        # The time spent on drafting is charged to the step that verifies the drafts.
+        if not isinstance(step, Propose):
+            self._started = self._clock()
 
-    def _chunk(self, request: Request) -> int:
-        if not (self.batches or request.background):
-            return self.max_chunk
-        seconds_per_token = self._seconds_per_token.get(request.model.weights)
-        affordable = max(MIN_CHUNK, int(PAUSE_SECONDS / seconds_per_token) if seconds_per_token else 0)
-        # Round lengths suit a GPU. The steps are small, or a chunk whose time is mostly fixed could never grow.
-        step = 1 << affordable.bit_length() - 5
-        return min(self.max_chunk, affordable // step * step)
+
+def _is_masked(request: Request) -> bool:
+    return request.mask is not None or request.parser.constrained

@@ -1,89 +1,132 @@
-"""Guessing a reply's next tokens from its context, and deciding when guessing pays. No MLX."""
+"""When to speculate, and how many draft tokens to ask for.
+
+Each position of a pass is sampled as it would have been anyway, with its own noise, and a draft token is accepted while
+it equals the sample. So speculation changes no output, at any temperature, beyond rounding.
+
+A pass rounds differently from a plain step. So for a lone request that must be repeatable, costs come from a formula.
+Nothing that differs between two runs, such as the clock or the cache, then decides when a pass is made.
+"""
 
 import statistics
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Mapping
+from weakref import WeakKeyDictionary
 
-from omlx.core.cache.keys import TOKEN_BYTES, Tokens
+from omlx.core.cache.keys import BLOCK, TOKEN_BYTES, Tokens
+from omlx.core.engine.request import Request
+from omlx.core.engine.step import Row
 
 # A longer match is likelier to be the passage that is being copied.
-_MATCH_LENGTHS = (3, 6, 16)
-# The share of decoding's time that failed guesses may cost.
-_ALLOWANCE = 0.015
-# In plain steps: the most that one pass may gain or lose, since a kernel's compiling says nothing of the next pass.
-_MOST_STEPS = 12
+_NGRAM_LENGTHS = (3, 6, 16)
 _FIRST_WIDTH = 4
-# In plain steps: what a pass loses by waiting for the token in flight.
-STALL_STEPS = 0.3
-# In plain steps. One wait that finds nothing to draft must not turn speculation off just before a copied passage.
+# The share of decoding's time that failed speculation may cost.
+_ALLOWANCE = 0.012
+# The next three are in plain steps. This is what a pass loses by waiting for the token in flight.
+_STALL = 0.3
+# One wait that finds nothing to draft must not turn speculation off just before a copied passage.
 _OVERDRAFT = 0.5
+# The most that one pass may gain or lose, since a kernel's compiling says nothing about the next pass.
+_MAX_BALANCE = 12
 
 
-class NgramProposer:
-    """Finds where the last tokens came before, in a prompt and its growing reply."""
-
-    def __init__(self, tokens: Tokens) -> None:
-        self._tokens = tokens
-        self._bytes = bytearray()
-
-    def propose(self, limit: int) -> list[int]:
-        """What followed them there."""
-        self._bytes += self._tokens[len(self._bytes) // TOKEN_BYTES :].tobytes()
-        end = None
-        for length in _MATCH_LENGTHS:
-            if (found := self._find(length)) is None:
-                break
-            end = found
-        return [] if end is None else self._tokens[end : end + limit].tolist()
-
-    def _find(self, length: int) -> int | None:
-        suffix, end = self._bytes[-length * TOKEN_BYTES :], len(self._bytes) - TOKEN_BYTES
-        while (start := self._bytes.rfind(suffix, 0, end)) > 0 and start % TOKEN_BYTES:
-            end = start + len(suffix) - 1
-        return None if start < 0 else start // TOKEN_BYTES + length
-
-
-@dataclass(frozen=True)
-class Costs:
-    """In plain steps: each further position of a pass, and each token that the draft model guesses."""
-
-    position: float
-    draft_token: float = 0.0
-
-    def of_pass(self, num_positions: int, num_from_draft: int) -> float:
-        return 1 + STALL_STEPS + (num_positions - 1) * self.position + num_from_draft * self.draft_token
+def ngram_draft(tokens: Tokens, limit: int) -> list[int]:
+    """Find the latest earlier place where the last few tokens occur, and return what followed them there."""
+    data, end = tokens.tobytes(), 0
+    for length in _NGRAM_LENGTHS:
+        suffix, stop = data[-length * TOKEN_BYTES :], len(data) - TOKEN_BYTES
+        # The bytes may also match across the borders of tokens.
+        while (start := data.rfind(suffix, 0, stop)) > 0 and start % TOKEN_BYTES:
+            stop = start + len(suffix) - 1
+        if start < 0:
+            break
+        end = start // TOKEN_BYTES + length
+    return tokens[end : end + limit].tolist() if end else []
 
 
 class SpeculationController:
-    """Keeps an account of the time that speculation has saved, and allows none while that is overdrawn.
+    """Turns speculation off for one request while it has cost more time than it saved. Time is in plain steps."""
 
-    The unit of time is the caller's: seconds, or plain steps.
-    """
-
-    def __init__(self, max_width: int) -> None:
-        self.width = min(_FIRST_WIDTH, max_width)
-        self._max_width = max_width
+    def __init__(self) -> None:
+        self.width = _FIRST_WIDTH
         self._balance = 0.0
-        self._plain: deque[float] = deque(maxlen=7)
 
     @property
     def allows(self) -> bool:
-        return len(self._plain) >= 2 and self._balance >= -_OVERDRAFT * statistics.median_low(self._plain)
+        return self._balance >= -_OVERDRAFT
 
-    def stepped(self, seconds: float) -> None:
-        """Note a plain step, which gave one token."""
-        self._plain.append(seconds)
-        self._credit(_ALLOWANCE * statistics.median_low(self._plain))
+    def credit(self, steps: float) -> None:
+        self._balance = min(_MAX_BALANCE, self._balance + max(-_MAX_BALANCE, steps))
 
-    def stalled(self, seconds: float) -> None:
-        self._credit(-seconds)
-
-    def checked(self, num_drafted: int, num_accepted: int, seconds: float) -> None:
-        self._credit((num_accepted + 1) * statistics.median_low(self._plain) - seconds)
+    def adapt_width(self, num_drafted: int, num_accepted: int) -> None:
         if num_drafted:
-            wanted = 2 * self.width if num_accepted == num_drafted else max(2, num_accepted + 1)
-            self.width = min(self._max_width, wanted)
+            self.width = min(BLOCK, 2 * self.width) if num_accepted == num_drafted else max(2, num_accepted + 1)
 
-    def _credit(self, seconds: float) -> None:
-        most = _MOST_STEPS * statistics.median_low(self._plain)
-        self._balance = min(most, self._balance + max(-most, seconds))
+
+_controllers: WeakKeyDictionary[Request, SpeculationController] = WeakKeyDictionary()
+
+
+class BatchSpeculation:
+    """Chooses the requests of a batch that speculate, and charges each for the time that this costs the batch."""
+
+    def __init__(self) -> None:
+        self._plain_seconds: deque[float] = deque(maxlen=7)
+        self._num_rows = 0
+        # The requests for whose sake the next step will not overlap the previous one.
+        self._stalled_by: set[Request] = set()
+
+    def choose(self, requests: list[Request]) -> dict[Request, int]:
+        """Return the requests that should get draft tokens now, with the most that each may have."""
+        if len(self._plain_seconds) < 2 or len(requests) != self._num_rows:
+            return {}
+        chosen = {
+            request: limit
+            for request in requests
+            if _controller(request).allows
+            and (limit := _limit(request)) > 0
+            and (request.can_draft or ngram_draft(request.tokens, 1))
+        }
+        self._stalled_by |= chosen.keys()
+        return chosen
+
+    def record(self, rows: Mapping[Request, tuple[Row, int]], seconds: float, was_overlapped: bool) -> None:
+        """Account for a step, given each request's row and the number of its draft tokens that were accepted."""
+        if len(rows) != self._num_rows:
+            self._num_rows = len(rows)
+            self._plain_seconds.clear()
+        extra = {request: row.num_positions - 1 for request, (row, _) in rows.items() if row.num_positions > 1}
+        payers = extra or ({} if was_overlapped else dict.fromkeys(self._stalled_by & rows.keys(), 1))
+        if not was_overlapped:
+            self._stalled_by = set(extra)
+        if not payers:
+            self._plain_seconds.append(seconds)
+            for request in rows:
+                _controller(request).credit(_ALLOWANCE / len(rows))
+            return
+        loss = self._loss(rows, seconds)
+        for request, share in payers.items():
+            row, num_accepted = rows[request]
+            # A plain step gives every row a token, so one row's extra token is worth only a part of a step.
+            _controller(request).credit(num_accepted / len(rows) - loss * share / sum(payers.values()))
+            _controller(request).adapt_width(len(row.draft_tokens), num_accepted)
+
+    def _loss(self, rows: Mapping[Request, tuple[Row, int]], seconds: float) -> float:
+        """Return how much longer a step took than a plain one, in plain steps."""
+        if self._plain_seconds and not (len(rows) == 1 and next(iter(rows)).sampling.is_repeatable):
+            return seconds / statistics.median_low(self._plain_seconds) - 1
+        return _STALL + sum(
+            (row.num_positions - 1) * request.model.memory.position_cost
+            + (len(row.draft_tokens) * request.draft.token_cost if request.draft else 0)
+            for request, (row, _) in rows.items()
+        )
+
+
+def _controller(request: Request) -> SpeculationController:
+    return _controllers.setdefault(request, SpeculationController())
+
+
+def _limit(request: Request) -> int:
+    """Return the most draft tokens for a request's next row. They never make its KV buffers grow."""
+    room = request.model.memory.max_positions - request.num_remaining
+    return min(
+        _controller(request).width, room, -len(request.tokens) % BLOCK, request.max_tokens - request.num_output - 1
+    )

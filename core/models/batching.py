@@ -1,11 +1,25 @@
-"""The architectures that are known to decode rightly in a padded batch.
+"""How sequences can share a step, and the architectures that are known to allow it.
 
-Nothing in a model shows that. One that takes a position from the length of its buffer, as afm7 and minimax_m3_vl do,
-runs in a batch without an error and gives wrong tokens. So the requests of any model that is not listed take turns.
-To list one, compare its rows of unequal length with the same requests alone, past any window or sparse budget.
+Nothing in a model shows whether it does. One that takes a position from the length of its buffer, as afm7 and
+minimax_m3_vl do, runs in a batch without an error and gives wrong tokens. So the requests of a model that is not listed
+take turns. To list one, compare a batch of unequal lengths with the same requests alone, past any window or sparse
+budget.
 """
 
-import mlx.nn as nn
+from enum import IntEnum
+
+
+class Batching(IntEnum):
+    """What a model's layers allow. Each level is better than the one before."""
+
+    NONE = 0
+    # The sequences' KV is copied into one buffer, padded to the longest.
+    PADDED = 1
+    # Each sequence keeps its own KV, and can share a prefix. In a batch, each runs one token.
+    RAGGED = 2
+    # Each sequence in a batch can also run its own number of tokens.
+    PACKED = 3
+
 
 # The modules of mlx_lm.models.
 BATCHABLE = frozenset(
@@ -24,6 +38,6 @@ BATCHABLE = frozenset(
 )
 
 
-def is_known_to_batch(model: nn.Module) -> bool:
+def is_known_to_batch(model: object) -> bool:
     package, _, name = type(model).__module__.rpartition(".")
     return package == "mlx_lm.models" and name in BATCHABLE

@@ -2,70 +2,49 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 from omlx.core.cache import maintenance, namespaces
 from omlx.core.cache.maintenance import Freed
 from omlx.core.cache.store import Store
+from omlx.core.config.settings import Settings
 from omlx.core.engine.engine import Engine
-from omlx.core.engine.request import Job, Request
-from omlx.core.engine.status import snapshot
 from omlx.core.service.follow_up import FollowUp
 from omlx.core.service.registry import ModelRegistry
 
-if TYPE_CHECKING:
-    from omlx.core.engine.core import EngineCore
-
-T = TypeVar("T")
-
-_RETRY_SECONDS = 0.01
-
 
 class Admin:
-    """The coroutines wait for the engine to finish its step, and hold no worker thread meanwhile."""
+    """The operations behind the management routes. None of the coroutines blocks the event loop."""
 
-    def __init__(self, engine: Engine, registry: ModelRegistry, follow_up: FollowUp) -> None:
-        self._engine = engine
-        self._registry = registry
-        self._follow_up = follow_up
-        self._settings = engine.settings
-        self._disk = engine.loop.disk
+    def __init__(self, settings: Settings, engine: Engine, registry: ModelRegistry, follow_up: FollowUp) -> None:
+        self._settings, self._engine, self._registry, self._follow_up = settings, engine, registry, follow_up
 
     def status(self) -> dict[str, Any]:
-        return snapshot(self._engine)
+        return self._engine.stats()
 
     async def abort(self, request_id: str) -> bool:
-        """Cancel a request. False if there is none with this id."""
-        return await self._between_steps(lambda core: core.abort(lambda request: request.id == request_id))
+        """Cancel a request. Returns False if there is none with this id."""
+        return await asyncio.wrap_future(self._engine.abort(request_id))
 
     async def pin(self, name: str, allow_path: bool, pinned: bool) -> str:
         """Keep a loaded model loaded, or stop doing so. Either calls off a pending unload. Returns the model's name."""
         model = await asyncio.to_thread(self._registry.find_loaded, name, allow_path)
-        await self._between_steps(lambda core: core.pool.pin(model, pinned))
+        await asyncio.wrap_future(self._engine.pin(model, pinned))
         return model.info.name
 
     async def unload(self, name: str, allow_path: bool) -> tuple[str, int]:
         """Unload a model once its requests and jobs have ended. Returns its name, and how many it still has."""
         model = await asyncio.to_thread(self._registry.find_loaded, name, allow_path)
-        return model.info.name, await self._between_steps(lambda core: core.unload(model))
-
-    async def is_cached(self, request: Request) -> bool:
-        """Whether the cache has the KV of the request's whole prompt. This loads its model."""
-        check = Job(request.model, lambda runner: [runner.cache.holds(request.tokens)])
-        self._engine.submit(check)
-        return bool(await asyncio.wrap_future(check.result))
-
-    async def flush_cache(self) -> None:
-        await self._between_steps(lambda core: core.flush())
+        return model.info.name, await asyncio.wrap_future(self._engine.unload(model))
 
     async def clear_cache(self) -> tuple[int, Freed]:
         """Empty both tiers. Returns the bytes freed in RAM, and what was removed from the disk."""
-        ram_bytes = await self._clear_ram(self._follow_up.forget, None)
-        return ram_bytes, await self._maintain(maintenance.clear) if self._disk else Freed()
+        ram_bytes = await asyncio.to_thread(self._clear_ram, self._follow_up.forget, None)
+        return ram_bytes, await self._maintain(maintenance.clear) if self._engine.cache_folder else Freed()
 
     async def forget(self, titles: list[str]) -> int:
         """Drop these conversations from RAM, and every excerpt of a prompt. Returns the bytes freed."""
-        return await self._clear_ram(self._follow_up.erase_text, titles)
+        return await asyncio.to_thread(self._clear_ram, self._follow_up.erase_text, titles)
 
     async def prune_cache(self, dry_run: bool) -> Freed:
         """Enforce the disk's cap, and remove the KV that no model can use again."""
@@ -75,27 +54,21 @@ class Admin:
             await asyncio.to_thread(self._follow_up.erase_text)
         return freed
 
-    async def _between_steps(self, function: Callable[["EngineCore"], T]) -> T:
-        return await asyncio.wrap_future(self._engine.call(function))
-
-    async def _clear_ram(self, forget_explanations: Callable[[], None], titles: list[str] | None) -> int:
-        """Afterwards nothing of what was dropped is still on its way to the disk."""
+    def _clear_ram(self, forget_explanations: Callable[[], None], titles: list[str] | None) -> int:
+        """Drop conversations from RAM. Afterwards none of their KV is still on its way to the disk."""
         # A client hears of its request's end before the next turn is prefetched, which would fill the cache again.
-        await self._between_steps(lambda core: None)
-        await asyncio.to_thread(forget_explanations)
-        while await self._between_steps(lambda core: core.abort(lambda request: request.background)):
-            await asyncio.sleep(_RETRY_SECONDS)
-        num_bytes = await self._between_steps(lambda core: core.clear(titles))
-        if self._disk:
-            await asyncio.to_thread(self._disk.drain)
+        self._engine.sync()
+        forget_explanations()
+        num_bytes = self._engine.clear_cache(titles).result()
+        self._engine.sync(with_disk=True)
         return num_bytes
 
     async def _maintain(self, change: Callable[[Store], Freed]) -> Freed:
         def run() -> Freed:
             with maintenance.opened(self._settings.cache_dir, self._settings.paged_ssd_cache_max_size) as store:
-                return change(store)
+                freed = change(store)
+            # The status then shows the disk's new size.
+            self._engine.sync(with_disk=True)
+            return freed
 
-        freed = await asyncio.to_thread(run)
-        if self._disk:
-            self._disk.refresh()
-        return freed
+        return await asyncio.to_thread(run)

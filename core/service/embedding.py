@@ -43,8 +43,8 @@ class EmbeddingRun:
         self.num_inputs, self.num_tokens = len(inputs), sum(map(len, inputs))
         self._engine, self._model, self._inputs = engine, model, inputs
         self._abandoned = threading.Event()
-        self._room = engine.loop.device.capacity - model.memory.weights
-        groups = batches(inputs, engine.loop.device.prefill_chunk)
+        self._room = engine.limits.capacity - model.memory.weights
+        groups = batches(inputs, engine.limits.prefill_chunk)
         self._batches = [batch for group in groups for batch in self._split(group)]
         for batch in self._batches:
             if self._scratch(batch) > self._room:
@@ -74,7 +74,7 @@ class EmbeddingRun:
 
     def _submit(self, turn: list[list[int]]) -> Job:
         job = Job(self._model, functools.partial(self._steps, turn), max(map(self._scratch, turn)))
-        self._engine.submit(job)
+        self._engine.submit_job(job)
         return job
 
     def _steps(self, turn: list[list[int]], encoder: "Encoder") -> Iterator[list[tuple[int, Any]]]:
@@ -98,9 +98,9 @@ class EmbeddingRun:
         return self._split(batch[: len(batch) // 2]) + self._split(batch[len(batch) // 2 :])
 
     def _too_large(self, index: int) -> str:
-        device, need = self._engine.loop.device, self._model.memory.weights + self._scratch([index])
+        limits, need = self._engine.limits, self._model.memory.weights + self._scratch([index])
         return (
             f"Input {index} has {len(self._inputs[index])} tokens. Prefill context too large for available memory: "
-            f"it needs {format_size(need)} with the weights, and the ceiling is {format_size(device.capacity)}. "
-            f"Split it into parts of {self._model.window} tokens, use a smaller model, or {device.how_to_raise}."
+            f"it needs {format_size(need)} with the weights, and the ceiling is {format_size(limits.capacity)}. "
+            f"Split it into parts of {self._model.window} tokens, use a smaller model, or {limits.how_to_raise()}."
         )

@@ -38,7 +38,7 @@ class FollowUp:
     ) -> None:
         self._engine = engine
         self._write_prompt = write_prompt
-        self._folder = engine.loop.disk.store.folder if engine.loop.disk else None
+        self._folder = engine.cache_folder
         self._rewriter = rewriter
         explanations, self._computed = reasons.load(self._folder) if self._folder else ([], PrefixHistory())
         self._explanations = deque(explanations, maxlen=NUM_EXPLAINED)
@@ -47,15 +47,13 @@ class FollowUp:
 
     def follow(self, handle: ModelHandle, conversation: Conversation | None, request: Request) -> None:
         """Called on the engine thread, once the request has ended."""
-        pool = self._engine.loop.pool
-        if request.num_prefilled and request.model in pool.loaded:
-            root = pool.runner(request.model).cache.origin.root
-            self._worker.submit(self._follow, handle, conversation, request, root)
+        if request.num_prefilled:
+            self._worker.submit(self._follow, handle, conversation, request, request.cache_root)
 
     def why(self, request_id: str | None) -> Explanation:
         """Raises NotFound."""
         # A client hears of its request's end before the engine has finished with it.
-        self._engine.call(lambda loop: None).result()
+        self._engine.sync()
         return self._worker.submit(lambda: reasons.choose(self._explanations, request_id)).result()
 
     def forget(self) -> None:
@@ -94,7 +92,7 @@ class FollowUp:
     def _remember(self, request: Request, root: str, explanation: Explanation) -> None:
         tokens = request.tokens[: request.num_computed]
         self._explanations.append(explanation)
-        if request.topic == PRIVATE:
+        if request.label == PRIVATE:
             return
         self._earlier.append(Earlier(request.model.weights, tokens, request.prompt.last_message, time.monotonic()))
         if request.restored.has_cache:
@@ -113,7 +111,7 @@ class FollowUp:
             history = dataclasses.replace(prompt, tokens=tokens, last_message=0, step_end=len(tokens), text="")
             reply = handle.chat.reply(None, history)
             self._engine.submit(
-                Request(handle.model, history, reply, SamplingParams(), 0, topic=request.topic, background=True)
+                Request(handle.model, history, reply, SamplingParams(), 0, label=request.label, background=True)
             )
 
 

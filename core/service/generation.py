@@ -20,14 +20,14 @@ class Generation:
         self.handle = handle
         self.prompts = [request.prompt for request in requests]
         self._engine = engine
-        self._requests = requests
+        self.requests = requests
 
     async def events(self, heartbeat: float | None = None) -> AsyncGenerator[tuple[int, Token | Finished] | None, None]:
         """Yield each event with the number of its choice, and None after each `heartbeat` seconds of silence.
 
         A request's failure is raised. Closing the generator aborts whatever still runs.
         """
-        loop, num_open = asyncio.get_running_loop(), len(self._requests)
+        loop, num_open = asyncio.get_running_loop(), len(self.requests)
         inbox: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
 
         def emit(choice: int, event: Event) -> None:
@@ -36,9 +36,8 @@ class Generation:
                 loop.call_soon_threadsafe(inbox.put_nowait, (choice, event))
 
         try:
-            for choice, request in enumerate(self._requests):
-                request.emit = functools.partial(emit, choice)
-                self._engine.submit(request)
+            for choice, request in enumerate(self.requests):
+                self._engine.submit(request, functools.partial(emit, choice))
             while num_open:
                 try:
                     async with asyncio.timeout(heartbeat):
@@ -53,5 +52,7 @@ class Generation:
                 num_open -= isinstance(event, Finished)
                 yield choice, event
         finally:
-            for request in self._requests:
-                self._engine.cancel(request)
+            # An engine that is stopping ends its requests by itself.
+            with contextlib.suppress(Unavailable):
+                for request in self.requests if num_open else ():
+                    self._engine.abort(request.id)

@@ -5,14 +5,12 @@ import dataclasses
 import functools
 import logging
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from omlx.core import fs
 from omlx.core.config.model_settings import ConfigWatcher, ModelConfigs, ModelSettings
 from omlx.core.config.settings import Settings
 from omlx.core.engine.engine import Engine
-from omlx.core.engine.memory_model import MemoryModel
 from omlx.core.engine.request import Model
 from omlx.core.errors import ModelNotFound, ModelTooLarge, OmlxError, WrongKind
 from omlx.core.models.architectures import Kind
@@ -38,13 +36,6 @@ class ModelRegistry:
         self._handles: dict[tuple[Path, Kind], ModelHandle] = {}
         self._locks: dict[Path, threading.Lock] = {}
         self._configuring = threading.Lock()
-        # Building a model takes long enough to be felt in every stream, so the engine's thread does not do it.
-        self._measurer = ThreadPoolExecutor(1, "omlx-measure")
-
-    def close(self) -> None:
-        with contextlib.suppress(RuntimeError):  # It is closed already.
-            self._measurer.submit(self._engine.loop.device.leave_thread)
-        self._measurer.shutdown()
 
     def serve(self, info: ModelInfo, typed: str) -> None:
         """Make this the default model, known also by what the user typed."""
@@ -65,19 +56,19 @@ class ModelRegistry:
         if info.kind != kind:
             raise WrongKind(info.name, info.kind, kind)
         handle = self.describe(info)
-        device, model = self._engine.loop.device, handle.model
+        limits, model = self._engine.limits, handle.model
         if model.window < 2:
-            least = model.memory.weights + (model.memory.alone(2) if kind == "chat" else 0)
+            least = model.memory.weights + (model.memory.min_request_bytes(2) if kind == "chat" else 0)
             raise ModelTooLarge(
                 f"Model {info.name!r} ({format_size(model.memory.weights)}) does not fit under the memory ceiling "
-                f"({format_size(device.capacity)}). With the shortest prompt it needs {format_size(least)}. "
-                f"Use a smaller or more quantised model, or {device.how_to_raise}."
+                f"({format_size(limits.capacity)}). With the shortest prompt it needs {format_size(least)}. "
+                f"Use a smaller or more quantised model, or {limits.how_to_raise()}."
             )
         if kind == "chat" and not model.weights:
             # The loading takes it again. This reads the files first, while no stream has to wait.
             model.weights = fingerprint(info)
         # Unloading takes a pin away, and the one in the file comes back with the next load.
-        if handle.settings.pin and model not in self._engine.loop.pool.loaded:
+        if handle.settings.pin and model not in self._engine.loaded_models():
             model.pinned = True
         return handle
 
@@ -88,7 +79,7 @@ class ModelRegistry:
         try:
             return self._names.find(name, allow_path, kind)
         except ModelNotFound as error:
-            served = [self.default] if self.default else [model.info for model in list(self._engine.loop.pool.loaded)]
+            served = [self.default] if self.default else [model.info for model in self._engine.loaded_models()]
             names = ", ".join(sorted({info.name for info in served}))
             raise ModelNotFound(f"{error} Served: {names}." if names else str(error)) from None
 
@@ -97,7 +88,7 @@ class ModelRegistry:
 
     def find_loaded(self, name: str, allow_path: bool) -> Model:
         """Of two with one name, the later: the other's files have changed, and it is on its way out."""
-        loaded = list(self._engine.loop.pool.loaded)
+        loaded = self._engine.loaded_models()
         matches = [model for model in loaded if model.info.name == name]
         if name and not matches:
             with contextlib.suppress(ModelNotFound):
@@ -114,7 +105,7 @@ class ModelRegistry:
         with self._locks.setdefault(info.path, threading.Lock()):
             stale = self._handles.get((info.path, info.kind))
             # Every rank checked its copy of a split model at the start, and none can follow a change.
-            if stale and (_is_current(stale) or self._engine.loop.pool.is_split(info)):
+            if stale and (_is_current(stale) or self._engine.is_split(info)):
                 return stale
             stamps = {info.path: _stamp(info.path)}
             # The files may have changed between the caller's look and the stamp.
@@ -135,17 +126,14 @@ class ModelRegistry:
         first = self.default.path.resolve() if self.default else None
         return sorted(self._names.usable(), key=lambda info: (info.path.resolve() != first, info.name))
 
-    def _memory_model(self, info: ModelInfo) -> MemoryModel:
-        return self._measurer.submit(self._engine.loop.pool.measure, info).result()
-
     def _measure(self, info: ModelInfo) -> Model:
-        memory = self._memory_model(info)
-        capacity = self._engine.loop.device.capacity
+        memory = self._engine.measure(info)
+        capacity = self._engine.limits.capacity
         if info.kind != "chat":
             return Model(info, "", memory, longest_input(info, capacity - memory.weights))
         draft = self._draft_for(info) if memory.max_positions > 1 else None
         memory = memory.with_draft(draft.memory) if draft else memory
-        return Model(info, "", memory, memory.longest(capacity, info.context_length), draft)
+        return Model(info, "", memory, memory.longest_context(capacity, info.context_length), draft)
 
     def _draft_for(self, target: ModelInfo) -> Model | None:
         if not (name := self._settings.draft_model):
@@ -153,7 +141,7 @@ class ModelRegistry:
         info = self._names.look(self.tables().target(str(name)) or str(name), True)
         if info.path.resolve() == target.path:
             return None
-        memory = self._memory_model(info)
+        memory = self._engine.measure(info)
         if memory.max_positions == 1 or not share_vocabulary(info, target):
             log.warning("%s cannot draft for %s: it needs the same tokenizer and known layers.", info.name, target.name)
             return None
@@ -172,10 +160,10 @@ class ModelRegistry:
     def _default(self, name: str, kind: Kind) -> ModelInfo:
         if self.default and self.default.kind == kind:
             return self._names.at(self.default.path, kind)
-        loaded = dict(self._engine.loop.pool.loaded)
+        loaded = self._engine.loaded_models()
         # Any chat model can answer, but vectors of two models do not compare: theirs must not depend on what is loaded.
         if kind == "chat" and (in_memory := [model for model in loaded if model.info.kind == kind]):
-            return max(in_memory, key=lambda model: loaded[model].used).info
+            return in_memory[-1].info
         on_disk = [info for info in self.usable() if info.kind == kind]
         if len(on_disk) == 1:
             return on_disk[0]

@@ -17,7 +17,7 @@ from omlx.core.config.model_settings import ConfigWatcher, heading
 from omlx.core.config.settings import Settings
 from omlx.core.embeddings.encoder_text import Tokens
 from omlx.core.engine.engine import Engine
-from omlx.core.engine.request import Job, Request
+from omlx.core.engine.request import Request
 from omlx.core.errors import ContextOverflow, InvalidRequest, OmlxError, UnknownToken
 from omlx.core.models.info import ModelInfo
 from omlx.core.service.admin import Admin
@@ -53,11 +53,12 @@ class Service:
     def __init__(self, settings: Settings, cluster: "Cluster | None" = None) -> None:
         self.settings = settings
         config = ConfigWatcher()
-        self.engine = Engine(settings, cluster)
+        self.engine = Engine(settings, cluster.make_worker, cluster.lose) if cluster else Engine(settings)
+        self._cluster = cluster
         self.registry = ModelRegistry(settings, self.engine, config)
         self._rewriter = Rewriter(settings.volatile, settings.max_tool_result_tokens)
         self.follow_up = FollowUp(self.engine, self.prompt, self._rewriter)
-        self.admin = Admin(self.engine, self.registry, self.follow_up)
+        self.admin = Admin(settings, self.engine, self.registry, self.follow_up)
         self._stopped = threading.Event()
         threading.Thread(target=self._follow_config, name="omlx-config", daemon=True).start()
 
@@ -69,22 +70,21 @@ class Service:
     @property
     def capacity(self) -> int:
         """The bytes that the engine may ever use."""
-        return self.engine.loop.device.capacity
+        return self.engine.limits.capacity
 
     def has_failed(self) -> bool:
         """Whether the engine has stopped for good, so that the server should exit. This does not block."""
-        cluster = self.engine.cluster
+        cluster = self._cluster
         return bool(self.engine.failure or (cluster and (cluster.loss or self.problem)))
 
     def stop(self) -> str | None:
         """Fail what still runs, and save the cache. Returns the engine's failure, if it had one."""
-        if (cluster := self.engine.cluster) and not self._stopped.is_set() and self.has_failed():
+        if (cluster := self._cluster) and not self._stopped.is_set() and self.has_failed():
             # The other ranks would wait for a dead or stuck engine for ever.
             cluster.lose(cluster.loss or self.problem or "")
         self._stopped.set()
-        self.engine.stop()
+        self.engine.stop(cluster.loss if cluster else None)
         self.follow_up.close()
-        self.registry.close()
         return self.engine.failure
 
     def serve(self, info: ModelInfo, typed: str) -> None:
@@ -104,13 +104,12 @@ class Service:
 
     def load(self, handle: ModelHandle) -> bool:
         """Have the model and its tokenizer in memory. True if they already were."""
-        if handle.model in self.engine.loop.pool.loaded:
+        if handle.model in self.engine.loaded_models():
             return True
-        job = Job(handle.model, lambda worker: ())
-        self.engine.submit(job)
+        loading = self.engine.load(handle.model)
         if handle.info.kind == "chat":
             handle.chat  # noqa: B018 (made here while the engine reads the weights)
-        job.result.result()
+        loading.result()
         return False
 
     def prompt(self, handle: ModelHandle, source: Conversation | str | list[int]) -> Prompt:
@@ -141,7 +140,7 @@ class Service:
         _check_tokens(list(sampling.logit_bias), handle, "logit_bias")
         room = handle.model.window - len(prompt.tokens)
         conversation = _with_options(query.source, handle) if isinstance(query.source, Conversation) else None
-        topic = _topic(conversation and self._rewriter.without_volatile(conversation)[0], prompt)
+        label = _label(conversation and self._rewriter.without_volatile(conversation)[0], prompt)
         return handle, [
             Request(
                 handle.model,
@@ -149,7 +148,7 @@ class Service:
                 handle.chat.reply(conversation, prompt, query.stop, min_tokens),
                 dataclasses.replace(sampling, seed=sampling.seed + (choice << 64)),
                 room if query.max_tokens is None else min(query.max_tokens, room),
-                topic=PRIVATE if query.no_store else topic,
+                label=PRIVATE if query.no_store else label,
                 on_finished=functools.partial(self.follow_up.follow, handle, conversation) if choice == 0 else None,
                 client=caller.client,
                 arrived=caller.arrived,
@@ -170,11 +169,11 @@ class Service:
         """Compute and save the KV of a conversation's tools and system text."""
         handle, request = await asyncio.to_thread(self._prepare_warming, query, caller)
         # A request must run a token, so a model that resumes only at checkpoints could not use the one at its end.
-        if not (is_held := await self.admin.is_cached(request)):
+        if not (is_held := await asyncio.wrap_future(self.engine.is_cached(handle.model, request.tokens))):
             async with contextlib.aclosing(Generation(self.engine, handle, [request]).events()) as events:
                 async for _ in events:
                     pass
-        await self.admin.flush_cache()
+        await asyncio.to_thread(self.engine.sync, with_disk=True)
         cached = request.num_prompt if is_held else request.restored.num_tokens
         return {"model": handle.info.name, "tokens": request.num_prompt, "cached_tokens": cached}
 
@@ -183,12 +182,12 @@ class Service:
         handle, (request,) = self.prepare(query, caller)
         if not (end := request.prompt.system_end):
             raise InvalidRequest("This model's template puts nothing before the question, so nothing can be warmed.")
-        topic = ConversationLabel(request.topic.id, "(warmed)")
+        label = ConversationLabel(request.label.id, "(warmed)")
         return handle, dataclasses.replace(
             request,
             prompt=Prompt(request.prompt.tokens[:end], (), end, 0, end),
             max_tokens=0,
-            topic=topic,
+            label=label,
             on_finished=None,
         )
 
@@ -200,32 +199,32 @@ class Service:
                 self.registry.tables()
 
     def _load_beside_pinned(self, handle: ModelHandle) -> None:
-        loop = self.engine.loop
-        pinned = {handle.model, *(model for model in list(loop.pool.loaded) if model.pinned)}
-        if (need := sum(model.memory.weights for model in pinned)) > loop.device.capacity:
+        limits = self.engine.limits
+        pinned = {handle.model, *(model for model in self.engine.loaded_models() if model.pinned)}
+        if (need := sum(model.memory.weights for model in pinned)) > limits.capacity:
             handle.model.pinned = False
             raise OmlxError(
                 f"With it the pinned models take {format_size(need)}, and the memory ceiling is "
-                f"{format_size(loop.device.capacity)}. Pin fewer, or {loop.device.how_to_raise}."
+                f"{format_size(limits.capacity)}. Pin fewer, or {limits.how_to_raise()}."
             )
         self.load(handle)
 
     def _check_length(self, handle: ModelHandle, num_tokens: int) -> None:
-        model, device = handle.model, self.engine.loop.device
+        model, limits = handle.model, self.engine.limits
         if num_tokens == 0:
             raise InvalidRequest("The prompt is empty. Send at least one token.", "prompt")
         if num_tokens < model.window:
             return
         if model.window == handle.settings.context_limit:
             raise ContextOverflow(num_tokens, model.window, "Shorten it, or raise the model's context_limit.")
-        need = model.memory.weights + model.memory.alone(num_tokens + 1)
-        if num_tokens >= handle.info.context_length or need <= device.capacity:
+        need = model.memory.weights + model.memory.min_request_bytes(num_tokens + 1)
+        if num_tokens >= handle.info.context_length or need <= limits.capacity:
             raise ContextOverflow(num_tokens, model.window)
         raise ContextOverflow(
             num_tokens,
             model.window,
             f"Prefill context too large for available memory: it needs {format_size(need)} with the weights, and the "
-            f"ceiling is {format_size(device.capacity)}. Shorten it, use a smaller model, or {device.how_to_raise}.",
+            f"ceiling is {format_size(limits.capacity)}. Shorten it, use a smaller model, or {limits.how_to_raise()}.",
         )
 
 
@@ -260,7 +259,7 @@ def _check_tokens(tokens: list[int], handle: ModelHandle, name: str) -> None:
             raise UnknownToken(name, token, size, name)
 
 
-def _topic(conversation: Conversation | None, prompt: Prompt) -> ConversationLabel:
+def _label(conversation: Conversation | None, prompt: Prompt) -> ConversationLabel:
     """A conversation is known by all that comes before its first reply, and titled by its first question."""
     opening = [prompt.text[:TITLE_LENGTH] or str(prompt.tokens[:16])]
     if conversation:

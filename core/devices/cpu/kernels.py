@@ -16,10 +16,13 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
+from omlx.core.devices.attention import Part, Span
 from omlx.core.devices.cpu import blas
 
 # These three follow csrc/layers.c and csrc/kernels.h.
-Operation = IntEnum("Operation", "ADDRESS LINEAR EXPERTS RMS_NORM ROPE SWIGLU SOFTMAX UNPACK DELTA_RULE", start=0)
+Operation = IntEnum(
+    "Operation", "ADDRESS LINEAR EXPERTS RMS_NORM ROPE SWIGLU SOFTMAX UNPACK DELTA_RULE ATTEND", start=0
+)
 _FORMATS = {mx.float32: 0, mx.bfloat16: 1, mx.float16: 2, "affine": 3, "mxfp4": 4}
 _HEADER_FLOATS = 32
 
@@ -76,9 +79,9 @@ class Matrix:
         return result
 
 
-def rms_norm(weight: mx.array, eps: float) -> Callable[[mx.array], mx.array]:
-    request = _request(Operation.RMS_NORM, (float(eps),), (weight.size, weight.size), weight.astype(mx.float32))
-    return lambda x: x @ request
+def rms_norm(weight: mx.array, eps: float) -> mx.array:
+    """Return the request with which `x @ request` normalises `x`."""
+    return _request(Operation.RMS_NORM, (float(eps),), (weight.size, weight.size), weight.astype(mx.float32))
 
 
 def rope(
@@ -118,6 +121,44 @@ def softmax(scores: mx.array, scale: float, length: int, mask: mx.array | str | 
         _maskings[key] = _request(Operation.SOFTMAX, arguments, (width, width), flags)
         weakref.finalize(mask, _maskings.pop, key)
     return scores @ _maskings[key]
+
+
+class Buffers:
+    """The KV buffers of one layer of a batch, and their addresses."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.arrays = [array for part in parts for array in (part.keys, part.values)]
+        self.addresses = mx.concatenate(list(map(_address, self.arrays)))
+
+
+def attend(
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    buffers: Buffers,
+    spans: Sequence[Span],
+    positions: Sequence[int],
+    scale: float,
+    window: int | None,
+    sinks: mx.array | None,
+) -> mx.array:
+    """Write a step's keys and values into their sequences' buffers, and return causal attention over those.
+
+    The three inputs and the result have a row for each head of each token.
+    """
+    table = _as_floats((*(number for span in spans for number in span.numbers), *positions))
+    sizes = len(positions), len(keys) // len(positions), len(spans), 1 + max(span.depth for span in spans)
+    arguments = float(scale), *sizes, window or 0, sinks is not None
+    operands = buffers.addresses, table, keys, values, *(() if sinks is None else (sinks.astype(mx.float32),))
+    request = _request(Operation.ATTEND, arguments, (keys.shape[1], values.shape[1]), *operands)
+    result: mx.array = mx.depends(queries @ request, buffers.arrays)
+    return result
+
+
+@lru_cache(maxsize=4)
+def _as_floats(numbers: tuple[int, ...]) -> mx.array:
+    """The layers of a step share one table."""
+    return mx.array(np.array(numbers, np.int32).view(np.float32))
 
 
 def unpack(stored: Sequence[mx.array], group_size: int, bits: int) -> mx.array:

@@ -4,22 +4,16 @@
 # mypy: disable-error-code="no-any-return"
 
 import functools
-from typing import Any
 
 import mlx.core as mx
 from mlx import nn
-from mlx_lm.models import llama, qwen2, qwen3, qwen3_5, qwen3_moe, qwen3_next
-from mlx_lm.models.base import scaled_dot_product_attention
-from mlx_lm.models.cache import BatchKVCache, KVCache
+from mlx_lm.models import qwen3_5
 
 from omlx.core.devices import layers
 from omlx.core.devices.cuda import kernels
 
 # MLX's own product is as fast for one row, and for more than this.
 _MAX_ROWS = 128
-# Up to either limit, attention is done sooner than cuDNN has planned for a new pair of lengths.
-_MAX_QUERIES = 32
-_MAX_SCORES = 2**22
 
 
 class _Quantized(layers.ReplacementModule):
@@ -47,28 +41,6 @@ class QuantizedEmbedding(_Quantized):
     as_linear = _Quantized.multiply
 
 
-class CudaAttention(layers.Attention):
-    def mix(self, queries: mx.array, keys: Any, values: Any, mask: mx.array | str | None, cache: Any) -> mx.array:
-        if not _suits_kernel(queries, keys, mask):
-            return scaled_dot_product_attention(queries, keys, values, cache, self.scale, mask)
-        # The start of a buffer would be copied.
-        buffers = (cache.keys, cache.values) if type(cache) in (KVCache, BatchKVCache) else (keys, values)
-        allowed = mask if isinstance(mask, mx.array) else None
-        return kernels.attend(queries, *buffers, keys.shape[2], self.scale, allowed)
-
-
-def _suits_kernel(queries: mx.array, keys: Any, mask: mx.array | str | None) -> bool:
-    _, _, length, dims = queries.shape
-    if not (isinstance(keys, mx.array) and keys.dtype == queries.dtype and kernels.takes(keys.dtype)):
-        return False
-    is_short = length <= _MAX_QUERIES or length * keys.shape[2] <= _MAX_SCORES
-    return is_short and dims in (64, 128, 256) and (length == 1 if mask is None else layers.is_plain_mask(mask))
-
-
-class CudaGatedAttention(CudaAttention, layers.GatedAttention):
-    pass
-
-
 class CudaGatedDeltaNet(layers.GatedDeltaNet):
     """mlx-lm has a kernel for Metal only, and elsewhere launches a dozen for each token."""
 
@@ -92,8 +64,6 @@ def _blend(taps: list[mx.array], weights: list[mx.array]) -> mx.array:
 _STAND_INS: dict[type, type[layers.ReplacementModule]] = {
     nn.QuantizedLinear: QuantizedLinear,
     nn.QuantizedEmbedding: QuantizedEmbedding,
-    **dict.fromkeys((llama.Attention, qwen2.Attention, qwen3.Attention, qwen3_moe.Attention), CudaAttention),
-    qwen3_next.Qwen3NextAttention: CudaGatedAttention,
     qwen3_5.GatedDeltaNet: CudaGatedDeltaNet,
 }
 

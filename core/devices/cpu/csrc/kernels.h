@@ -1,5 +1,6 @@
 /* What the C files share. They are compiled once for each instruction set, and blas.py loads the best.
  * A fix to what they compute must raise the CPU's revision in core/cache/keys.py. */
+#include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
@@ -49,6 +50,45 @@ INLINE words shuffle(words a, words b, words index) {
 INLINE float total(floats v) {
     UNROLL for (int half = LANES / 2; half; half /= 2) v += (floats)shuffle((words)v, (words)v, lanes() ^ half);
     return v[0];
+}
+
+INLINE floats splat(float x) { return x - (floats){0}; }
+INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
+
+/* Up to a vector's worth of `count` floats. Lanes beyond them hold `padding`. */
+INLINE floats load(const float *from, long count, float padding) {
+    if (count >= LANES) return AT(from);
+    floats v = splat(padding);
+    memcpy(&v, from, count * sizeof(float));
+    return v;
+}
+
+INLINE void store(float *to, long count, floats v) {
+    if (count >= LANES) AT(to) = v;
+    else memcpy(to, &(floats[]){v}, count * sizeof(float));
+}
+
+/* e^x for x <= 0, as 2^n * e^r with r small enough for Taylor's series. Zero well before results turn subnormal. */
+INLINE floats exponential(floats x) {
+    const float rounder = 0x1.8p23f; /* Adding it leaves the nearest integer in the low bits. */
+    floats shifted = x * (float)M_LOG2E + rounder, n = shifted - rounder;
+    floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 in two parts, the first with an exact product. */
+    floats series = splat(1.0f / 5040);
+    series = ((series * r + 1.0f / 720) * r + 1.0f / 120) * r + 1.0f / 24;
+    series = (((series * r + 1.0f / 6) * r + 0.5f) * r + 1) * r + 1;
+    return choose(x < -60, splat(0), series * (floats)(((words)shifted + 127) << 23));
+}
+
+/* The greatest of `count` floats. */
+INLINE float highest(const float *x, long count) {
+    floats peaks = splat(-INFINITY);
+    for (long i = 0; i < count; i += LANES) {
+        floats v = load(x + i, count - i, -INFINITY);
+        peaks = choose(v > peaks, v, peaks);
+    }
+    float peak = peaks[0];
+    for (int i = 1; i < LANES; i++) peak = peaks[i] > peak ? peaks[i] : peak;
+    return peak;
 }
 
 /* pool.c: calls run(job, 0) to run(job, count - 1), on several threads if `cost` multiply-adds repay waking them. */
@@ -101,6 +141,14 @@ void multiply(const struct product *p);
 void multiply_weights(const struct product *p); /* With `weights`, transposed, in the place of b. */
 /* weights.c: the same, with no alpha or beta. False, with nothing done, unless it is one row times 4-bit weights. */
 bool multiply_nibbles(const struct product *p);
+
+/* attention.c: appends a step's keys and values to its sequences, and attends to them. A window of zero is none. */
+struct attention_shape {
+    double scale;
+    long tokens, kv_heads, spans, depth, window, has_sinks;
+};
+void attend(struct attention_shape shape, const float *operands, const float *queries, float *out, long rows, long dims,
+            long value_dims);
 
 /* layers.c: fills `out`, which is rows x width, from `x`, which is rows x depth. kernels.py writes the requests. */
 struct request;

@@ -1,10 +1,9 @@
 /* The layers that MLX computes one element at a time. */
-#include <math.h>
 #include <stdlib.h>
 
 #include "kernels.h"
 
-enum operation { ADDRESS, LINEAR, EXPERTS, RMS_NORM, ROPE, SWIGLU, SOFTMAX, UNPACK, DELTA_RULE };
+enum operation { ADDRESS, LINEAR, EXPERTS, RMS_NORM, ROPE, SWIGLU, SOFTMAX, UNPACK, DELTA_RULE, ATTEND };
 
 struct request {
     uint64_t key;
@@ -15,6 +14,7 @@ struct request {
         struct { double scale; long pairs, interleaved, batch, length, batched, offset; } rope;
         struct { double scale; long length, causal, rows_per_mask; } softmax;
         struct { long length, key_heads, key_dims, heads, dims; } delta;
+        struct attention_shape attention;
         long room[14]; /* Makes the header 32 floats long. */
     };
     float operands[]; /* Further inputs, one after another, of whatever type the operation says. */
@@ -26,33 +26,6 @@ struct job {
     float *out;
     long rows, depth, width;
 };
-
-INLINE floats splat(float x) { return x - (floats){0}; }
-INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
-
-/* Up to a vector's worth of `count` floats. Lanes beyond them hold `padding`. */
-INLINE floats load(const float *from, long count, float padding) {
-    if (count >= LANES) return AT(from);
-    floats v = splat(padding);
-    memcpy(&v, from, count * sizeof(float));
-    return v;
-}
-
-INLINE void store(float *to, long count, floats v) {
-    if (count >= LANES) AT(to) = v;
-    else memcpy(to, &(floats[]){v}, count * sizeof(float));
-}
-
-/* e^x for x <= 0, as 2^n * e^r with r small enough for Taylor's series. Zero well before results turn subnormal. */
-INLINE floats exponential(floats x) {
-    const float rounder = 0x1.8p23f; /* Adding it leaves the nearest integer in the low bits. */
-    floats shifted = x * (float)M_LOG2E + rounder, n = shifted - rounder;
-    floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 in two parts, the first with an exact product. */
-    floats series = splat(1.0f / 5040);
-    series = ((series * r + 1.0f / 720) * r + 1.0f / 120) * r + 1.0f / 24;
-    series = (((series * r + 1.0f / 6) * r + 0.5f) * r + 1) * r + 1;
-    return choose(x < -60, splat(0), series * (floats)(((words)shifted + 127) << 23));
-}
 
 /* The operand is the weight. */
 static void rms_norm(const struct job *job, long row) {
@@ -119,13 +92,8 @@ static void softmax(const struct job *job, long row) {
         }
         x = out;
     }
-    floats peaks = splat(-INFINITY), sums = {0};
-    for (long i = 0; i < seen; i += LANES) {
-        floats v = load(x + i, seen - i, -INFINITY);
-        peaks = choose(v > peaks, v, peaks);
-    }
-    float peak = peaks[0];
-    for (int i = 1; i < LANES; i++) peak = peaks[i] > peak ? peaks[i] : peak;
+    floats sums = {0};
+    float peak = highest(x, seen);
     for (long i = 0; i < seen; i += LANES) {
         floats v = exponential((load(x + i, seen - i, -INFINITY) - peak) * (float)s.scale);
         store(out + i, seen - i, v);
@@ -231,6 +199,8 @@ static void run(const struct job *job) {
     case SOFTMAX: return for_each(softmax, job, rows);
     case UNPACK: return for_each(unpack_row, job, rows);
     case DELTA_RULE: return parallel(delta_rule, job, rows / job->request->delta.dims, cost);
+    case ATTEND:
+        return attend(job->request->attention, job->request->operands, job->x, job->out, rows, job->depth, job->width);
     }
 }
 

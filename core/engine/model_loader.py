@@ -1,0 +1,143 @@
+"""Builds a model for the device: to measure it, which reads no weight, or to run it."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from omlx.core.cache import batch
+from omlx.core.cache.disk import DiskTier
+from omlx.core.cache.keys import CacheNamespace, revised, runtime
+from omlx.core.cache.layers import KVLayout
+from omlx.core.cache.prefix_cache import PrefixCache
+from omlx.core.cache.ram import RamTier
+from omlx.core.config.settings import Settings
+from omlx.core.devices.attention import RaggedCache
+from omlx.core.devices.device import Device
+from omlx.core.embeddings.encoder import Encoder, load_encoder
+from omlx.core.engine.measure import measure, weight_bytes
+from omlx.core.engine.memory_model import DRAFT_CHUNK, MemoryModel
+from omlx.core.engine.model_runner import ModelRunner
+from omlx.core.engine.proposers import DraftModelProposer, NgramProposer, Proposer
+from omlx.core.engine.request import Model
+from omlx.core.errors import ModelUnusable
+from omlx.core.models.adapter import ModelAdapter, adapt
+from omlx.core.models.batching import is_known_to_batch
+from omlx.core.models.fingerprint import while_unchanged
+from omlx.core.models.info import ModelInfo
+from omlx.core.models.loader import load_lazily, wrap_load_errors
+
+log = logging.getLogger(__name__)
+
+
+class ModelLoader:
+    """It changes nothing that the engine thread uses, so any one thread may call it."""
+
+    def __init__(self, settings: Settings, device: Device, ram: RamTier | None, disk: DiskTier | None) -> None:
+        self._settings, self._device, self._ram, self._disk = settings, device, ram, disk
+
+    def is_split(self, info: ModelInfo) -> bool:
+        """Whether the model is spread over a cluster."""
+        return False
+
+    def measure(self, info: ModelInfo) -> MemoryModel:
+        if info.kind != "chat":
+            return MemoryModel(info.weight_bytes)
+        module = load_lazily(info, self._settings.trust_remote_code)
+        self._device.tune(module)
+        return self._measure(module, info)
+
+    def load(self, model: Model) -> ModelRunner | Encoder:
+        """Read a model's weights. Every array in the result is evaluated, so another thread may use it."""
+        if model.info.kind != "chat":
+            encoder = load_encoder(model.info)
+            _evaluate(encoder)
+            model.memory.weights = weight_bytes(encoder.model)
+            return encoder
+        proposers: list[Proposer] = [NgramProposer()]
+        if draft := model.draft:
+            ours, theirs = model.memory, draft.memory
+            # A step's time goes with the bytes of its weights or, where the host is the limit, with its layers.
+            cost = max(theirs.weights / ours.weights, 0.5 * theirs.num_layers / ours.num_layers)
+            chunk = min(DRAFT_CHUNK, self._device.traits.prefill_chunk // 8)
+            proposers.append(
+                DraftModelProposer(*self._read(draft), min(ours.vocab_size, theirs.vocab_size), cost, chunk)
+            )
+        return ModelRunner(model, *self._read(model), proposers)
+
+    def _measure(self, module: nn.Module, info: ModelInfo) -> MemoryModel:
+        with wrap_load_errors(info):
+            memory = measure(module, self._layout(adapt(module), info), info, self._device)
+        if self._settings.no_speculation:
+            memory.max_positions = 1
+        return memory
+
+    def _read(self, model: Model) -> tuple[ModelAdapter, PrefixCache]:
+        with while_unchanged(model.info) as fingerprint:
+            module = self._modules(model.info)
+            numerics = self._device.tune(module)
+            _evaluate(module)
+        # The weights may have been replaced since the request was accepted.
+        model.weights, adapter = fingerprint, adapt(module)
+        layout, name = self._layout(adapter, model.info), model.info.name
+        if layout.unknown and self._ram:
+            log.warning("%s keeps its KV in a %s, so its prompts are not cached.", name, " and a ".join(layout.unknown))
+        numerics = f"{numerics}{self._shard_name(model.info)} {layout.dtypes}"
+        numerics += f" {layout.bits}-bit KV" if layout.bits else ""
+        # KV that a batch once computed for such a model may be wrong, so it must not be found.
+        numerics += " alone" if layout.can_merge and not is_known_to_batch(module) else ""
+        folder, is_stateful = str(model.info.path), bool(layout.stateful)
+        namespace = CacheNamespace(name, folder, fingerprint, runtime(), revised(numerics), is_stateful)
+        return adapter, self._cache(model.info, namespace, layout, None if layout.unknown else self._ram)
+
+    def _layout(self, adapter: ModelAdapter, info: ModelInfo) -> KVLayout:
+        layout = self._quantized_layout(adapter, info) if self._settings.kv_bits else KVLayout(adapter)
+        batch.probe(adapter, layout, self._attention(info))
+        return layout
+
+    def _quantized_layout(self, adapter: ModelAdapter, info: ModelInfo) -> KVLayout:
+        # Packed KV has no attention with sinks, and a layer that shares another's KV cannot tell that it is packed.
+        for stays_packed in (self._device.traits.reads_packed_kv, False):
+            with contextlib.suppress(ValueError, TypeError, AttributeError, IndexError):
+                return KVLayout(adapter, int(self._settings.kv_bits or 0), stays_packed)
+        # A model that fails without quantising too has another fault, and this raises it.
+        KVLayout(adapter)
+        raise ModelUnusable(
+            f"Model {info.name!r} cannot take --kv-bits, since its attention cannot read it. Leave it out."
+        )
+
+    # A cluster overrides the next four for the model that it splits.
+
+    def _modules(self, info: ModelInfo) -> nn.Module:
+        return load_lazily(info, self._settings.trust_remote_code)
+
+    def _attention(self, info: ModelInfo) -> type[RaggedCache] | None:
+        return self._device.attention
+
+    def _shard_name(self, info: ModelInfo) -> str:
+        return ""
+
+    def _cache(self, info: ModelInfo, namespace: CacheNamespace, layout: KVLayout, ram: RamTier | None) -> PrefixCache:
+        return PrefixCache(namespace, layout, ram, self._disk)
+
+
+def _evaluate(model: object) -> None:
+    """Evaluate a model's arrays one at a time, so that converted weights never all exist twice."""
+    for array in _arrays_in(model, set()):
+        mx.eval(array)
+    # A module draws first weights that are never used. Until this, MLX's random key keeps the graph of each draw.
+    mx.eval(mx.random.state)
+
+
+def _arrays_in(value: Any, seen: set[int]) -> Iterator[mx.array]:
+    """Yield every array that a value holds. Modules keep some outside their parameters, in lists and in helpers."""
+    if isinstance(value, mx.array):
+        yield value
+    elif id(value) not in seen and not isinstance(value, type):
+        seen.add(id(value))
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+        for each in (*items, *getattr(value, "__dict__", {}).values()):
+            yield from _arrays_in(each, seen)

@@ -1,0 +1,59 @@
+"""Shares time between decoding and the longer steps, which are prefill, restores and jobs."""
+
+from omlx.core.engine.memory_model import MIN_CHUNK
+from omlx.core.engine.request import Model, Request
+
+# A prefill that others have kept waiting this long competes as if it were half as long.
+AGEING_SECONDS = 5.0
+
+
+class TimeShare:
+    """Gives decoding half of the time, and keeps each of its pauses under `pause_seconds`."""
+
+    def __init__(self, max_chunk: int, pause_seconds: float) -> None:
+        self.max_chunk = max_chunk
+        self.job_went_last = False
+        self._pause_seconds = pause_seconds
+        self._owed_to_decode = self._paused = self._decode_seconds = 0.0
+        self._seconds_per_token: dict[str, float] = {}
+        self._passed_over: dict[Request, float] = {}
+
+    @property
+    def is_decode_due(self) -> bool:
+        return self._owed_to_decode > 0 or self._paused > self._pause_seconds / 4
+
+    def next_prefill(self, prefilling: list[Request]) -> Request:
+        """Return the request with the least left to prefill, allowing for how long each has been passed over."""
+        self._passed_over = waits = {request: self._passed_over.get(request, 0.0) for request in prefilling}
+        return min(prefilling, key=lambda request: request.num_remaining * 0.5 ** (waits[request] / AGEING_SECONDS))
+
+    def chunk(self, model: Model, is_waited_for: bool) -> int:
+        """Return the longest chunk of prefill to run now."""
+        if not is_waited_for:
+            return self.max_chunk
+        seconds_per_token = self._seconds_per_token.get(model.id)
+        budget = self._pause_seconds - self._paused
+        affordable = max(MIN_CHUNK, int(budget / seconds_per_token) if seconds_per_token else 0)
+        # Round lengths suit a GPU. The steps are small, or a chunk whose time is mostly fixed could never grow.
+        step = 1 << affordable.bit_length() - 5
+        return min(self.max_chunk, affordable // step * step)
+
+    def start_decode(self) -> None:
+        """Count a decoding step as it is scheduled, since the next choice may be made before it ends."""
+        self._owed_to_decode, self._paused = self._owed_to_decode - (self._decode_seconds or self._owed_to_decode), 0
+
+    def record_decode(self, seconds: float) -> None:
+        self._decode_seconds = seconds
+
+    def record_other(self, seconds: float, request: Request | None, num_tokens: int, is_decoding: bool) -> None:
+        """Count a piece of a request's prefill or restore, or a piece of a job if there is no request."""
+        self._paused += seconds if is_decoding else 0
+        # Decode gets no time slice after a prompt's last chunk, so that the request joins the batch sooner.
+        is_ending = request is not None and request.num_remaining <= 1
+        # The cap keeps a kernel's compiling from starving prefill afterwards.
+        self._owed_to_decode = min(seconds, 1.0) if is_decoding and not is_ending else 0
+        self.job_went_last = request is None
+        for other in self._passed_over:
+            self._passed_over[other] += 0 if other is request else seconds
+        if request and num_tokens >= MIN_CHUNK:
+            self._seconds_per_token[request.model.id] = seconds / num_tokens
