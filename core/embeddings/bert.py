@@ -1,4 +1,4 @@
-"""BERT, and RoBERTa and XLM-RoBERTa, which differ from it only in their positions and their head's names."""
+"""The BERT backbone of an `Encoder`. RoBERTa and XLM-RoBERTa differ only in position ids and weight names."""
 
 # mlx.nn.Module has few annotations.
 # mypy: disable-error-code="no-untyped-call, no-any-return"
@@ -25,7 +25,7 @@ ACTIVATIONS = {
     "silu": nn.silu,
 }
 
-# From the names in a checkpoint to ours, applied in order.
+# Maps a checkpoint's weight names to this module's. The patterns apply in order.
 _RENAMES = {
     r"^(bert|roberta)\.": "",
     r"\.gamma$": ".weight",
@@ -45,7 +45,7 @@ _RENAMES = {
 }
 
 
-class Layer(nn.Module):
+class BertLayer(nn.Module):
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
         hidden, inner, eps = config["hidden_size"], config["intermediate_size"], config.get("layer_norm_eps", 1e-12)
@@ -74,12 +74,12 @@ class Bert(nn.Module):
         self.position_embeddings = nn.Embedding(config["max_position_embeddings"], hidden)
         self.token_type_embeddings = nn.Embedding(config.get("type_vocab_size", 2), hidden)
         self.norm = nn.LayerNorm(hidden, config.get("layer_norm_eps", 1e-12))
-        self.layers = [Layer(config) for _ in range(config["num_hidden_layers"])]
+        self.layers = [BertLayer(config) for _ in range(config["num_hidden_layers"])]
         if is_reranker:
             self.pooler, self.score = nn.Linear(hidden, hidden), nn.Linear(hidden, num_labels(config))
 
     def states(self, ids: mx.array, segments: mx.array, lengths: mx.array) -> Generator[mx.array, None, mx.array]:
-        """Returns each token's last state. Yields on the way the arrays to evaluate, each a short step."""
+        """Return the last hidden states. Yields each layer's chunks, for the caller to evaluate one at a time."""
         if self.padding_id is None:
             positions = mx.arange(ids.shape[1])
             x = self.word_embeddings(ids) + self.token_type_embeddings(segments)
@@ -105,7 +105,7 @@ class Bert(nn.Module):
 def load_bert(info: ModelInfo) -> Bert:
     model = Bert(info.config, is_reranker=info.kind == "reranker")
     stored = {name: array for shard in files.shards(info.path) for name, array in read_weights(shard).items()}
-    # A RoBERTa classifier may still carry an unused pooler, which its own first layer must replace.
+    # A RoBERTa classifier may carry an unused pooler. Sorting lets `classifier.dense` overwrite it.
     renamed = {_rename(name): stored[name] for name in sorted(stored, key=lambda name: name.startswith("classifier"))}
     weights = {name: array for name, array in renamed.items() if name.partition(".")[0] in model}
     nn.quantize(

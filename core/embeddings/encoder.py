@@ -1,9 +1,13 @@
-"""Running an embedding or reranking model on a batch. For the engine's thread only."""
+"""Loads and runs an embedding or reranking model, on the engine's thread only.
+
+A batch of `Tokens` from `encoder_text` goes in, and one vector or score for each input comes out.
+"""
 
 # mlx.nn.Module has few annotations.
 # mypy: disable-error-code="no-untyped-call, no-any-return"
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -12,9 +16,10 @@ from numpy.typing import NDArray
 
 from omlx.core.embeddings.bert import Bert, load_bert, read_weights
 from omlx.core.embeddings.encoder_text import Tokens
-from omlx.core.embeddings.pipeline import Dense, Normalize, read_pipeline, unusable
+from omlx.core.embeddings.pipeline import read_pipeline, unusable
 from omlx.core.embeddings.qwen3 import Qwen3, load_qwen3
 from omlx.core.errors import short_message
+from omlx.core.models import files
 from omlx.core.models.info import ModelInfo
 
 _ACTIVATIONS = {"Identity": nn.Identity, "Tanh": nn.Tanh, "ReLU": nn.ReLU, "GELU": nn.GELU, "Sigmoid": nn.Sigmoid}
@@ -36,18 +41,18 @@ class Reranker(nn.Module):
         self.backbone = backbone
 
     def finish(self, states: mx.array, lengths: mx.array) -> mx.array:
-        """The probability of "relevant", from one logit or from two."""
+        """Return the probability that each document is relevant, from one logit or from two."""
         logits = self.backbone.logits(states, lengths)
         return mx.sigmoid(logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0])
 
 
-class UnitLength(nn.Module):
+class L2Normalize(nn.Module):
     def __call__(self, vectors: mx.array) -> mx.array:
         return vectors / mx.maximum(mx.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
 
 
 class Encoder:
-    """Gives an embedder's vectors, shaped (rows, dimensions), or a reranker's scores from 0 to 1, shaped (rows,)."""
+    """Computes an embedder's vectors, shaped (rows, dimensions), or a reranker's scores from 0 to 1, shaped (rows,)."""
 
     def __init__(self, model: Embedder | Reranker) -> None:
         self.model = model
@@ -58,7 +63,7 @@ class Encoder:
         return result
 
     def steps(self, batch: Sequence[Tokens]) -> Iterator[NDArray[np.float32] | None]:
-        """`run` in pieces, between which chat can go on: None after each layer's chunk, and last the result."""
+        """Run a batch in short steps, so that chat can decode in between. Yields None for each, then the result."""
         ids, segments = _padded([tokens.ids for tokens in batch]), _padded([tokens.segments for tokens in batch])
         lengths = mx.array([len(tokens) for tokens in batch])
         pieces = self.model.backbone.states(ids, segments, lengths)
@@ -85,18 +90,23 @@ def _build(info: ModelInfo) -> Embedder | Reranker:
     if info.kind == "reranker":
         return Reranker(load(info))
     pipeline = read_pipeline(info)
-    return Embedder(load(info), pipeline.pooling, [_stage(info, stage) for stage in pipeline.stages])
+    stages = [_load_dense(info, folder) if name == "Dense" else L2Normalize() for name, folder in pipeline.stages]
+    return Embedder(load(info), pipeline.pooling, stages)
 
 
-def _stage(info: ModelInfo, stage: Dense | Normalize) -> nn.Module:
-    if isinstance(stage, Normalize):
-        return UnitLength()
-    if stage.activation not in _ACTIVATIONS:
-        raise unusable(info, f"omlx does not have the activation {stage.activation}")
-    weights = {name.removeprefix("linear."): array for name, array in read_weights(stage.weights).items()}
+def _load_dense(info: ModelInfo, folder: Path) -> nn.Module:
+    config, file = files.read_object(folder / "config.json"), folder / "model.safetensors"
+    if not config or not file.exists():
+        raise unusable(info, f"{folder.name} lacks its config.json or its model.safetensors")
+    if config.get("use_residual"):
+        raise unusable(info, f"{folder.name} has a residual connection, which omlx does not support")
+    activation = str(config.get("activation_function", "Tanh")).rpartition(".")[2]
+    if activation not in _ACTIVATIONS:
+        raise unusable(info, f"omlx does not support the activation {activation}")
+    weights = {name.removeprefix("linear."): array for name, array in read_weights(file).items()}
     outputs, inputs = weights["weight"].shape
     linear = nn.Linear(inputs, outputs, bias="bias" in weights).load_weights(list(weights.items()))
-    return nn.Sequential(linear, _ACTIVATIONS[stage.activation]())
+    return nn.Sequential(linear, _ACTIVATIONS[activation]())
 
 
 def _padded(rows: list[Sequence[int]]) -> mx.array:

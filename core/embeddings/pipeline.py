@@ -1,4 +1,4 @@
-"""What an embedding model declares, in sentence-transformers' files, about the way from text to a vector."""
+"""Reads a model folder's sentence-transformers files: the prompt, the pooling, and the stages after pooling."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from omlx.core.errors import ModelUnusable
 from omlx.core.models import files
 from omlx.core.models.info import ModelInfo, advice
 
-# Each mode with its flag in the older form of the config, in the order in which their vectors are joined.
+# Each pooling mode with its flag in the older config format, in the order in which the vectors are concatenated.
 POOLING_FLAGS = {
     "cls": "pooling_mode_cls_token",
     "max": "pooling_mode_max_tokens",
@@ -21,27 +21,18 @@ POOLING_FLAGS = {
 
 
 @dataclass(frozen=True)
-class Dense:
-    weights: Path
-    activation: str
-
-
-@dataclass(frozen=True)
-class Normalize:
-    pass
-
-
-@dataclass(frozen=True)
 class Pipeline:
+    """The pooling modes, and the Dense or Normalize stages that follow pooling, each as its name and its folder."""
+
     pooling: tuple[str, ...]
-    stages: tuple[Dense | Normalize, ...] = ()
+    stages: tuple[tuple[str, Path], ...] = ()
 
 
 def read_pipeline(info: ModelInfo) -> Pipeline:
-    """Raises ModelUnusable for anything declared that omlx would not do, since the vectors would be wrong."""
+    """Return the declared pipeline. Raises ModelUnusable for an unsupported part, as the vectors would be wrong."""
     is_decoder = info.architecture == "qwen3"
     if not (info.path / "modules.json").exists():
-        return Pipeline(("lasttoken",), (Normalize(),)) if is_decoder else Pipeline(("mean",))
+        return Pipeline(("lasttoken",), (("Normalize", info.path),)) if is_decoder else Pipeline(("mean",))
     modules = files.read_json(info.path / "modules.json")
     if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
         raise unusable(info, "its modules.json is damaged")
@@ -49,17 +40,14 @@ def read_pipeline(info: ModelInfo) -> Pipeline:
     if names[:2] != ["Transformer", "Pooling"] or not set(names[2:]) <= {"Dense", "Normalize"}:
         raise unusable(info, f"it needs the modules {', '.join(names)}, and omlx has Pooling, Dense and Normalize")
     folders = [info.path / Path(str(module.get("path"))).name for module in modules]
-    stages = [
-        _dense(info, folder) if name == "Dense" else Normalize()
-        for name, folder in zip(names[2:], folders[2:], strict=True)
-    ]
+    stages = tuple(zip(names[2:], folders[2:], strict=True))
     config = files.read_object(folders[1] / "config.json")
-    # Conversions to MLX often leave the modules' folders behind. Only for Qwen3 is the answer known without them.
-    return Pipeline(("lasttoken",) if is_decoder and not config else _pooling(info, config), tuple(stages))
+    # MLX conversions often omit the modules' folders. Only Qwen3's pooling is known without them.
+    return Pipeline(("lasttoken",) if is_decoder and not config else _pooling(info, config), stages)
 
 
 def default_prompt(info: ModelInfo) -> str:
-    """The text that the model wants before every input."""
+    """Return the text that the model expects before every input."""
     match files.read_object(info.path / "config_sentence_transformers.json"):
         case {"prompts": dict(prompts), "default_prompt_name": str(name)}:
             return str(prompts.get(name) or "")
@@ -76,16 +64,7 @@ def _pooling(info: ModelInfo, config: Mapping[str, Any]) -> tuple[str, ...]:
     stated = config.get("pooling_mode") or [mode for mode, flag in POOLING_FLAGS.items() if config.get(flag)] or "mean"
     modes = tuple(map(str, stated if isinstance(stated, list) else [stated]))
     if not set(modes) <= set(POOLING_FLAGS):
-        raise unusable(info, f"omlx does not know the pooling {stated!r}")
+        raise unusable(info, f"omlx does not support the pooling {stated!r}")
     if config.get("include_prompt") is False and default_prompt(info):
-        raise unusable(info, "it pools without its prompt, which omlx does not do")
+        raise unusable(info, "it excludes its prompt from pooling, which omlx does not support")
     return modes
-
-
-def _dense(info: ModelInfo, folder: Path) -> Dense:
-    config = files.read_object(folder / "config.json")
-    if not config or not (folder / "model.safetensors").exists():
-        raise unusable(info, f"{folder.name} lacks its config.json or its model.safetensors")
-    if config.get("use_residual"):
-        raise unusable(info, f"{folder.name} has a residual connection, which omlx does not run")
-    return Dense(folder / "model.safetensors", str(config.get("activation_function", "Tanh")).rpartition(".")[2])

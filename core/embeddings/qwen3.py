@@ -1,4 +1,4 @@
-"""Qwen3's embedders and rerankers: mlx-lm's decoder, without its head over the whole vocabulary."""
+"""The Qwen3 backbone of an `Encoder`: mlx-lm's decoder without its output head over the whole vocabulary."""
 
 # mlx.nn.Module has few annotations.
 # mypy: disable-error-code="no-untyped-call"
@@ -20,7 +20,7 @@ from omlx.core.models.loader import globbable
 
 
 class Qwen3(nn.Module):
-    """`answers` are the tokens "no" and "yes", for a reranker that is still a language model."""
+    """A Qwen3 embedder or reranker. `answers` are the ids of "no" and "yes", if a language model does the ranking."""
 
     def __init__(self, args: Any, num_scores: int, answers: list[int]) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class Qwen3(nn.Module):
             self.score = nn.Linear(args.hidden_size, num_scores, bias=False)
 
     def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
-        """Called by mlx-lm. The embedders are saved without the `model.` prefix."""
+        """Select and rename the weights, for mlx-lm's loader. Embedders are saved without the `model.` prefix."""
         weights = {name.removeprefix("model."): array for name, array in weights.items()}
         kept = {f"model.{name}": array for name, array in weights.items() if name.partition(".")[0] in self.model}
         if not self.answers:
@@ -40,7 +40,7 @@ class Qwen3(nn.Module):
         return kept | {name.replace(head, "score."): array[rows] for name, array in weights.items() if head in name}
 
     def states(self, ids: mx.array, segments: mx.array, lengths: mx.array) -> Generator[mx.array, None, mx.array]:
-        """As Bert's. Padding needs no mask, as it comes last. Going layer by layer keeps only one layer's KV."""
+        """See `Bert.states`. Right padding needs no mask, and going layer by layer keeps only one layer's KV."""
         x = self.model.embed_tokens(ids)
         caches = make_prompt_cache(self.model)
         for layer in self.model.layers:

@@ -1,4 +1,8 @@
-"""Which tokens may come next: by a grammar, by a budget for reasoning, or all but a few."""
+"""Token masks for constrained decoding.
+
+`GrammarMatcher` takes a grammar from `grammar` and runs it in llguidance. `OutputParser` advances the matcher with each
+token, and hands its masks to the sampler.
+"""
 
 from collections.abc import Collection, Sequence
 from types import SimpleNamespace
@@ -16,24 +20,24 @@ if TYPE_CHECKING:
 Mask = NDArray[np.bool_]
 
 
-class _Spelling(SimpleNamespace):
-    """What llguidance asks of a tokenizer."""
+class _TokenizerAdapter(SimpleNamespace):
+    """The tokenizer interface that llguidance expects."""
 
     def __call__(self, text: bytes) -> list[int]:
         return list(self.encode(text.decode(errors="replace")))
 
 
 def grammar_tokenizer(vocabulary: Vocabulary, barred: Collection[int]) -> "LLTokenizer":
-    """Grammars see tokens as the scanner does, as bytes, so a marker is the same in any spelling.
+    """Return the vocabulary as an llguidance tokenizer. No grammar allows the `barred` tokens, except to end.
 
-    Tokens that are `barred` fit no grammar, except that an end token ends it.
+    Grammars match bytes, as the scanner does, so a marker is accepted as one token or as several.
     """
     from llguidance import LLTokenizer, TokenizerWrapper
 
     ends = sorted(token for token in vocabulary.end_tokens if token < vocabulary.size)
     if not ends:
-        raise InvalidRequest("This model declares no end token, so its output cannot be constrained.", "model")
-    spelling = _Spelling(
+        raise InvalidRequest("This model has no end token, which structured output needs. Use another model.", "model")
+    spelling = _TokenizerAdapter(
         tokens=[vocabulary.token_bytes(token) for token in range(vocabulary.size)],
         special_token_ids=sorted({*barred, *ends}),
         eos_token_id=ends[0],
@@ -43,13 +47,13 @@ def grammar_tokenizer(vocabulary: Vocabulary, barred: Collection[int]) -> "LLTok
     return LLTokenizer(TokenizerWrapper(spelling), eos_token=ends)
 
 
-class Matcher:
-    """Follows one reply through a grammar."""
+class GrammarMatcher:
+    """Tracks one reply's position in a grammar. `field` is the request field that errors name."""
 
     def __init__(self, tokenizer: "LLTokenizer", grammar: str, field: str) -> None:
         from llguidance import LLMatcher, LLParserLimits
 
-        # The defaults suit a few dozen tools. The size of a request's schemas bounds the work.
+        # The default limits allow only a few dozen tools. The cap on a request's schemas bounds the work instead.
         limits = LLParserLimits(
             initial_lexer_fuel=10**8, max_grammar_size=10**7, max_items_in_row=20_000, verbose_errors=False
         )
@@ -71,7 +75,7 @@ class Matcher:
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
 
 
-def only(tokens: Sequence[int], size: int) -> Mask:
+def token_mask(tokens: Sequence[int], size: int) -> Mask:
     mask = np.zeros(size, np.bool_)
     mask[list(tokens)] = True
     return mask

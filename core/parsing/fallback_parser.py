@@ -1,4 +1,8 @@
-"""Calls that a model describes in JSON or YAML of its own devising, with the name among the data."""
+"""Parses tool calls that a model writes as ad hoc JSON or YAML instead of in its native format.
+
+`ToolCallParser` tries this last, and keeps the result only if the text has native markers or is the whole answer.
+Nothing here streams, since the tool's name may come after its arguments.
+"""
 
 import json
 import re
@@ -8,10 +12,9 @@ from typing import Any
 
 import yaml
 
-from omlx.core.parsing.arguments import JSON, conform
+from omlx.core.parsing.arguments import JSON, LiteralParser, coerce_tree
 from omlx.core.parsing.json_schema import Schema
-from omlx.core.parsing.json_stream import Literals
-from omlx.core.parsing.text_stream import Malformed, Step, TextStream
+from omlx.core.parsing.text_stream import SPACE, Malformed, Parse, TextStream
 
 _NAMES = ("name", "tool", "tool_name", "function")
 _ARGUMENTS = ("arguments", "parameters", "args", "input", "params")
@@ -25,10 +28,10 @@ _LINE = re.compile(r"[^\n]*")
 YAML_STARTS = ("name:", "tool:", "tool_name:", "tool_call:", "tool_use:", "function:", _LIST + ":")
 
 
-def read_described(source: TextStream, tools: Mapping[str, Schema], marked: bool) -> Step[list[tuple[str, str]]]:
-    """Each declared tool's name and its arguments as JSON. Only a call that is `marked` as one may leave them out."""
-    is_json = yield from source.ahead("{")
-    data = yield from (_json(source) if is_json else _yaml(source, tools))
+def parse_fallback_calls(stream: TextStream, tools: Mapping[str, Schema], marked: bool) -> Parse[list[tuple[str, str]]]:
+    """Return each call's name and JSON arguments. Only a call with markers around it may omit its arguments."""
+    is_json = yield from stream.ahead("{")
+    data = yield from (_json(stream) if is_json else _yaml(stream, tools))
     calls = data[_LIST] if isinstance(data, dict) and data.keys() == {_LIST} else data
     return [_call(each, tools, marked, is_json) for each in (calls if calls and isinstance(calls, list) else [calls])]
 
@@ -46,55 +49,55 @@ def _call(data: Any, tools: Mapping[str, Schema], marked: bool, is_json: bool) -
         return name, "{}"
     if isinstance(arguments, dict):
         with suppress(ValueError, TypeError, RecursionError):
-            arguments = json.dumps(arguments, allow_nan=False) if is_json else conform(arguments, tools[name])
+            arguments = json.dumps(arguments, allow_nan=False) if is_json else coerce_tree(arguments, tools[name])
     if not isinstance(arguments, str):
         raise Malformed
-    # An escape in YAML can spell half a surrogate pair.
-    return name, _retyped(arguments.encode(errors="replace").decode(), tools[name])
+    # A YAML escape can produce a lone surrogate.
+    return name, _coerce_arguments(arguments.encode(errors="replace").decode(), tools[name])
 
 
-def _json(source: TextStream) -> Step[dict[str, Any]]:
-    if not (yield from source.ahead(*_JSON_STARTS)):
+def _json(stream: TextStream) -> Parse[dict[str, Any]]:
+    if not (yield from stream.ahead(*_JSON_STARTS)):
         raise Malformed
     pieces: list[str] = []
-    yield from Literals(source).value(pieces.append)
+    yield from LiteralParser(stream).value(pieces.append)
     with suppress(ValueError):
         return dict(json.loads("".join(pieces)))
     raise Malformed
 
 
-def _yaml(source: TextStream, tools: Mapping[str, Schema]) -> Step[Any]:
-    is_list = yield from source.ahead(_LIST + ":", *_ITEMS)
-    if not is_list and not (yield from source.ahead(*YAML_STARTS)):
+def _yaml(stream: TextStream, tools: Mapping[str, Schema]) -> Parse[Any]:
+    is_list = yield from stream.ahead(_LIST + ":", *_ITEMS)
+    if not is_list and not (yield from stream.ahead(*YAML_STARTS)):
         raise Malformed
-    yield from source.run()
-    start = source.position
-    if source.since(max(start - 1, 0)).isalnum():  # As in "filename:".
+    yield from stream.take_while(SPACE)
+    start = stream.position
+    if stream.since(max(start - 1, 0)).isalnum():  # As in "filename:".
         raise Malformed
     while True:
-        yield from source.run(_LINE)
-        end = source.position
-        gap = yield from source.run()
-        indented = not gap.endswith("\n") and (yield from source.peek())
-        if not indented and not (yield from source.ahead(*(_ITEMS if is_list else (key + ":" for key in _KEYS)))):
+        yield from stream.take_while(_LINE)
+        end = stream.position
+        gap = yield from stream.take_while(SPACE)
+        indented = not gap.endswith("\n") and (yield from stream.peek())
+        if not indented and not (yield from stream.ahead(*(_ITEMS if is_list else (key + ":" for key in _KEYS)))):
             break
-    # YAML has no closing mark, so a block that the token limit ended may be short of arguments.
-    cut_short = source.truncated and not (yield from source.peek())
-    source.seek(end)
-    block = source.since(start) + "\n"
+    # YAML has no closing delimiter, so a block that ends at the token limit may be missing arguments.
+    cut_short = stream.truncated and not (yield from stream.peek())
+    stream.seek(end)
+    block = stream.since(start) + "\n"
     if not cut_short and any(name in block for name in tools):
         with suppress(yaml.YAMLError, RecursionError, ValueError, OverflowError):
-            # An alias can blow a few lines up to gigabytes.
+            # Aliases can expand a few lines to gigabytes.
             if not any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(block, yaml.BaseLoader)):
                 return yaml.load(block, yaml.BaseLoader)
     raise Malformed
 
 
-def _retyped(arguments: str, schema: Schema) -> str:
-    source, pieces = TextStream.whole(arguments.strip()), list[str]()
+def _coerce_arguments(arguments: str, schema: Schema) -> str:
+    stream, pieces = TextStream.from_text(arguments.strip()), list[str]()
     if not arguments.lstrip().startswith("{"):
         raise Malformed
-    next(JSON.read(source, schema, [], pieces.append), None)
-    if source.position < len(arguments.strip()):
+    next(JSON.read(stream, schema, [], pieces.append), None)
+    if stream.position < len(arguments.strip()):
         raise Malformed
     return "".join(pieces) + "}"

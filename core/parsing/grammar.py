@@ -1,4 +1,9 @@
-"""Write the grammar of a constrained reply, in llguidance's Lark, from the rows that the scanner reads by."""
+"""Writes the grammar for a constrained reply, in llguidance's dialect of Lark.
+
+A request's tools, tool choice and response schema go in, and grammar text for `GrammarMatcher` comes out, before the
+request is queued. The grammar is built from the same `Syntax` as the scanner, which can therefore parse every reply
+that the grammar allows.
+"""
 
 import functools
 import json
@@ -9,13 +14,13 @@ from typing import Any
 
 from omlx.core.errors import InvalidRequest
 from omlx.core.parsing.arguments import JSON
-from omlx.core.parsing.enforceable import Unenforceable, as_lark, check, normalised, problem_with
-from omlx.core.parsing.json_schema import NOTES, Schema, unwrapped
+from omlx.core.parsing.grammar_schema import Unenforceable, as_lark, check_enforceable, grammar_error, normalise
+from omlx.core.parsing.json_schema import ANNOTATIONS, Schema, unwrapped
 from omlx.core.parsing.scanner import Syntax
-from omlx.core.parsing.text_stream import atoms
+from omlx.core.parsing.text_stream import split_shape
 from omlx.core.types.conversation import Conversation, Tool
 
-# Without forcing, a marker may be spelled as one token or in pieces. Whitespace is bounded, as small models loop on it.
+# no_forcing lets a marker be one token or several. Whitespace is bounded because small models loop on it.
 _PREAMBLE = r"""%llguidance {"no_forcing": true}
 ANY: /(?s:.*)/
 SPACE: /[ \n]/
@@ -23,11 +28,11 @@ LETTER: /[A-Za-z0-9_]/
 DIGIT: /[0-9]/
 gap: SPACE{0,12}
 """
-# Stands for a tool's name while a head is cut in two.
+# A placeholder for the tool's name, at which a head is split.
 _NAME = "\U0010fffd"
 _HOLES = {"$id": "LETTER{1,24}", "$type": "LETTER{1,8}", "$index": "DIGIT{1,4}"}
-_OBJECT_WORDS = NOTES | {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
-_STRING_WORDS = NOTES | {"type", "enum", "const", "pattern", "minLength", "maxLength", "format"}
+_OBJECT_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
+_STRING_KEYWORDS = ANNOTATIONS | {"type", "enum", "const", "pattern", "minLength", "maxLength", "format"}
 _DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 _STRING_FORMATS = {
@@ -41,13 +46,13 @@ _STRING_FORMATS = {
 
 
 def write_grammar(conversation: Conversation, syntax: Syntax, may_think: bool) -> str:
-    """`may_think` lets the reply open a thought that the prompt has not opened."""
-    grammar, layout = _Grammar(syntax), syntax.layout
+    """Return the grammar of a reply. `may_think` lets the reply open reasoning that the prompt has not opened."""
+    grammar, reasoning = _Grammar(syntax), syntax.reasoning
     required = conversation.tool_choice == "required"
     tools = [tool for tool in conversation.tools if tool.name in syntax.tools]
     single = not conversation.parallel_tool_calls or conversation.required_tool is not None
-    thought = grammar.rule(f"ANY {_string(layout.closing)}", lazy=True)
-    optional = f"(gap ({_shape(layout.opening)} {thought} | {_shape(layout.closing)}))?" * may_think
+    thought = grammar.rule(f"ANY {_string(reasoning.closing)}", lazy=True)
+    optional = f"(gap ({_shape(reasoning.opening)} {thought} | {_shape(reasoning.closing)}))?" * may_think
     prefix = thought if syntax.starts_thinking else optional
     if not syntax.tools:
         answers = []
@@ -56,15 +61,17 @@ def write_grammar(conversation: Conversation, syntax: Syntax, may_think: bool) -
     else:
         answers = [grammar.calls(tools, single)]
     if conversation.schema is not None and not required:
-        answers.append(f"{_shape(layout.answer)} {grammar.rule(_answer_json(conversation.schema))}")
+        answers.append(f"{_shape(reasoning.answer)} {grammar.rule(_answer_json(conversation.schema))}")
     elif not required:
-        # The first character tells text from a call or a thought.
-        firsts = (syntax.format.opening + syntax.format.head).strip()[0] + layout.opening[0] * may_think
-        answers.append(f"{_shape(layout.answer)} ANY" if layout.answer else rf"/[^\s{re.escape(firsts)}](?s:.*)/")
+        # The first character distinguishes text from a call or from reasoning.
+        firsts = (syntax.format.opening + syntax.format.head).strip()[0] + reasoning.opening[0] * may_think
+        answers.append(f"{_shape(reasoning.answer)} ANY" if reasoning.answer else rf"/[^\s{re.escape(firsts)}](?s:.*)/")
     return grammar.finish(f"{prefix} gap ({' | '.join(answers)})")
 
 
 class _Grammar:
+    """Collects the rules of one grammar. Methods return Lark expressions."""
+
     def __init__(self, syntax: Syntax) -> None:
         self._syntax = syntax
         self._format = syntax.format
@@ -72,7 +79,7 @@ class _Grammar:
         self._names: dict[tuple[str, bool], str] = {}
 
     def rule(self, body: str, lazy: bool = False) -> str:
-        """Equal rules are written once, since llguidance takes at most 65,000 symbols."""
+        """Add a rule and return its name. Equal rules are shared, since llguidance allows about 65,000 symbols."""
         if (body, lazy) not in self._names:
             name = self._names[body, lazy] = f"rule{len(self._rules)}"
             self._rules.append(f"{name}{'[lazy]' * lazy}: {body.strip() or _string('')}")
@@ -82,8 +89,8 @@ class _Grammar:
         return _PREAMBLE + "\n".join((f"start: {start}", *self._rules))
 
     def text_then_calls(self, tools: Sequence[Tool], single: bool, thought: str, may_think: bool) -> str:
-        """Any text, which turns into calls where their marker stands."""
-        layout, marker = self._syntax.layout, self._format.marker
+        """Match free text, followed by calls if their marker appears."""
+        reasoning, marker = self._syntax.reasoning, self._format.marker
 
         def answer(text: str) -> str:
             return f"({self.rule(text)} | {self.rule(f'({text}) {_string(marker)}', lazy=True)} {calls})"
@@ -91,20 +98,20 @@ class _Grammar:
         calls = self.calls(tools, single, marker)
         if not may_think:
             return f"{thought * self._syntax.starts_thinking} {answer('ANY')}"
-        self._rules.append(rf"OPENED: /\s*/ {_string(layout.opening.strip())} ANY")
+        self._rules.append(rf"OPENED: /\s*/ {_string(reasoning.opening.strip())} ANY")
         self._rules.append("UNOPENED: ANY & ~OPENED")
-        thought = self.rule(f"OPENED {_string(layout.closing)}", lazy=True)
+        thought = self.rule(f"OPENED {_string(reasoning.closing)}", lazy=True)
         return f"{thought} {answer('ANY')} | {answer('UNOPENED')}"
 
     def calls(self, tools: Sequence[Tool], single: bool, written: str = "") -> str:
-        """`written` is the start of the first call, where the grammar has had it already."""
-        row = self._format
-        tail = self.rule(_either(map(_shape, (row.tail, *row.other_tails))))
+        """Match one or more calls. `written` is the start of the first call, if an earlier rule has matched it."""
+        fmt = self._format
+        tail = self.rule(_either(map(_shape, (fmt.tail, *fmt.other_tails))))
         arguments = {tool.name: self.rule(self._arguments(tool)) for tool in tools}
 
         @functools.cache
         def named(endings: tuple[str, ...]) -> str:
-            """A tool's name, one of these endings of a head, and its arguments."""
+            """Match a tool's name, then one of these endings of a head, then that tool's arguments."""
             # A head may give the name twice.
             parts = [[self.rule(part) for part in ending.split(_letters(_NAME))] for ending in endings]
 
@@ -114,7 +121,7 @@ class _Grammar:
             return self._trie({name: f"{ending(name)} {rule}" for name, rule in arguments.items()})
 
         def any_call(heads: list[str]) -> str:
-            """Each part of a head is written once, and not once for each tool."""
+            """Match one call to any tool. Each part of a head is written once, instead of once for each tool."""
             endings: dict[str, list[str]] = {}
             for head in heads:
                 start, _, ending = _shape(head, _NAME).partition(_letters(_NAME))
@@ -122,15 +129,15 @@ class _Grammar:
             options = [f"{start} {named(tuple(each))}" for start, each in endings.items()]
             return self.rule(f"{_either(options)} gap {tail}")
 
-        heads = [row.head, *row.other_heads]
-        starts = [f"{row.opening} {head}".lstrip() for head in heads]
+        heads = [fmt.head, *fmt.other_heads]
+        starts = [f"{fmt.opening} {head}".lstrip() for head in heads]
         first = any_call([start.removeprefix(written) for start in starts if start.startswith(written)])
-        more = "" if single else f"({_shape(row.separator)} {any_call(heads)})*"
-        ending = _either(["", *map(_shape, self._syntax.layout.framing)])
-        return self.rule(f"{first} {more} {_shape(' ' + row.closing)} gap {ending}")
+        more = "" if single else f"({_shape(fmt.separator)} {any_call(heads)})*"
+        ending = _either(["", *map(_shape, self._syntax.reasoning.framing)])
+        return self.rule(f"{first} {more} {_shape(' ' + fmt.closing)} gap {ending}")
 
     def _trie(self, rests: Mapping[str, str]) -> str:
-        """Any of the keys and then its rest. Keys that start alike share a rule, so few are open at any one place."""
+        """Match any key and then its value. Common prefixes share a rule, so few rules are active at a time."""
         groups: dict[str, dict[str, str]] = {}
         for key, rest in rests.items():
             groups.setdefault(key[:1], {})[key] = rest
@@ -144,14 +151,14 @@ class _Grammar:
         return self.rule(_either(options))
 
     def _arguments(self, tool: Tool) -> str:
-        """By the tool's schema. One that is not strict settles for its types, where more cannot be enforced."""
-        schema = {**normalised(tool.parameters or {"properties": {}}, tool.parameters), "type": "object"}
+        """Match a tool's arguments. If the schema is unenforceable and the tool is not strict, enforce only types."""
+        schema = {**normalise(tool.parameters or {"properties": {}}, tool.parameters), "type": "object"}
         if "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
             schema.setdefault("additionalProperties", False)
         trial = _Grammar(self._syntax)
         try:
-            if problem := problem_with(trial.finish(trial._object(schema))):
-                check(schema)
+            if problem := grammar_error(trial.finish(trial._object(schema))):
+                check_enforceable(schema)
                 raise Unenforceable(problem)
         except Unenforceable as error:
             if tool.strict:
@@ -167,18 +174,19 @@ class _Grammar:
         whole = Schema.of(root)
         options = [Schema(branch, root) for branch in whole.branches() or [{}]]
         for key in whole.properties():
-            # A raw value is given its type before the other arguments show which alternative they are of.
+            # The parser types a raw value before the other arguments show which alternative applies.
             if len({"string" in each.member(key).kinds() for each in options if key in each.properties()}) > 1:
                 raise _unsupported(f"anyOf, where {key!r} is a string in only some of its alternatives")
         return _either(self._fields(each, root) for each in options)
 
     def _fields(self, schema: Schema, root: Mapping[str, Any]) -> str:
         codec = self._format.codec
-        if unknown := schema.node.keys() - _OBJECT_WORDS:
+        if unknown := schema.node.keys() - _OBJECT_KEYWORDS:
             raise _unsupported(min(unknown))
         if schema.required() - schema.properties().keys():
             raise _unsupported("a required key that is not among its properties")
-        # Built from the last field back: what may come first, and what may follow another.
+        # Built from the last field backwards. `first` matches the fields with no leading separator, and `rest` with
+        # one.
         first = rest = self.rule("")
         members = schema.properties()
         for key in reversed(sorted(members) if codec.sorts_keys else members):
@@ -190,7 +198,7 @@ class _Grammar:
 
     def _field(self, key: str, branch: Mapping[str, Any], root: Mapping[str, Any]) -> str:
         codec = self._format.codec
-        kind = min(Schema(branch, root).kinds() or {"string" if not branch.keys() - NOTES else "object"})
+        kind = min(Schema(branch, root).kinds() or {"string" if not branch.keys() - ANNOTATIONS else "object"})
         if codec.raw_strings and kind != "string" and "string" in Schema(branch, root).kinds():
             return " | ".join(self._field(key, {"const": value}, root) for value in branch["enum"])
         head, after = codec.around("$name", kind)
@@ -203,7 +211,7 @@ class _Grammar:
             if kind == "boolean" and not branch.keys() & {"enum", "const"}:
                 value = _either([value, '"True"', '"False"'])
             return f"{before} {value} {self.rule(_letters(after))}"
-        # The scanner ends a value at its closing tag, with or without the frame before that.
+        # The parser ends a value at its closing tag, with or without the padding before the tag.
         closer = after.lstrip()
         if limits := _string_limits(branch, key):
             self._rules.append(f"VALUE{len(self._rules)}: {limits} & ~(ANY {_string(closer)} ANY)")
@@ -212,7 +220,7 @@ class _Grammar:
 
 
 def _string_limits(schema: Mapping[str, Any], key: str) -> str:
-    if unknown := schema.keys() - _STRING_WORDS:
+    if unknown := schema.keys() - _STRING_KEYWORDS:
         raise _unsupported(f"properties.{key}.{min(unknown)}")
     limits = []
     if (values := [schema["const"]] if "const" in schema else schema.get("enum")) is not None:
@@ -226,12 +234,12 @@ def _string_limits(schema: Mapping[str, Any], key: str) -> str:
             raise _unsupported(f"properties.{key}.format")
         limits.append(f"/{_STRING_FORMATS[schema['format']]}/")
     if isinstance(pattern := schema.get("pattern"), str):
-        limits.append(_either(map(_searched, _alternatives(pattern))))
+        limits.append(_either(map(_search_regex, _alternatives(pattern))))
     return " & ".join(limits)
 
 
 def _alternatives(pattern: str) -> list[str]:
-    """The parts between the outermost bars, each of which has anchors of its own."""
+    """Split a regex at its top-level `|`, since each alternative has its own anchors."""
     parts, depth = [""], 0
     for piece in re.findall(r"\\.|\[(?:\\.|[^\]])*+\]|.", pattern, re.DOTALL):
         depth += (piece == "(") - (piece == ")")
@@ -242,8 +250,8 @@ def _alternatives(pattern: str) -> list[str]:
     return parts
 
 
-def _searched(pattern: str) -> str:
-    """Any text in which the pattern is found."""
+def _search_regex(pattern: str) -> str:
+    """Match any text that contains the pattern, which is how JSON Schema applies one."""
     body = re.sub(r"\\.|[/\n]", lambda match: {"/": r"\/", "\n": r"\n"}.get(match[0], match[0]), pattern)
     anchored = body.endswith("$") and not body.endswith(r"\$")
     regex = f"/(?:{body.removeprefix('^')[: -1 if anchored else None]})/"
@@ -266,10 +274,10 @@ def _types_only(schema: Schema) -> dict[str, Any]:
 def _answer_json(given: Mapping[str, Any]) -> str:
     schema = unwrapped(dict(given)) or given
     try:
-        # An empty schema, or one of notes alone, is how a client asks for any JSON.
-        if schema is given and given.keys() - NOTES:
+        # Clients ask for any JSON with a schema that is empty or has only annotations.
+        if schema is given and given.keys() - ANNOTATIONS:
             raise Unenforceable("it has no keyword of JSON Schema, such as type or properties")
-        check(schema := normalised(schema, schema))
+        check_enforceable(schema := normalise(schema, schema))
     except Unenforceable as error:
         advice = "Take that part out, and check the reply for it yourself."
         raise InvalidRequest(
@@ -279,7 +287,7 @@ def _answer_json(given: Mapping[str, Any]) -> str:
 
 
 def _unsupported(what: str) -> Unenforceable:
-    return Unenforceable(f"this model's format for calls has no way to enforce {what}")
+    return Unenforceable(f"this model's tool-call format cannot enforce {what}")
 
 
 def _string(text: str) -> str:
@@ -287,14 +295,15 @@ def _string(text: str) -> str:
 
 
 def _letters(text: str) -> str:
-    """One lexeme for each character. The lexer never backs up, so a longer one would shadow others that start alike."""
+    """Match text with one lexeme per character. The lexer never backtracks, so longer lexemes would shadow others."""
     return " ".join(map(_string, text))
 
 
 def _shape(shape: str, name: str = "") -> str:
-    """Whitespace is up to the model, but for a space between two words."""
+    """Match a shape. Whitespace is optional, except for a space between two words."""
     parts = []
-    for before, atom, after in zip(("", *atoms(shape)), atoms(shape), (*atoms(shape)[1:], ""), strict=False):
+    atoms = split_shape(shape)
+    for before, atom, after in zip(("", *atoms), atoms, (*atoms[1:], ""), strict=False):
         if atom.isspace():
             parts.append('" "' if atom == " " and before[-1:].isalpha() and after.lstrip("$")[:1].isalpha() else "gap")
         else:

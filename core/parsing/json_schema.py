@@ -1,4 +1,7 @@
-"""What a JSON Schema says of a value's type. Any schema is tolerated, however wrong or circular."""
+"""Looks up types and properties in a tool's JSON Schema, tolerating schemas that are invalid or circular.
+
+The codecs use it to type arguments, `grammar` to constrain them, and `tokenization` to order them in a prompt.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,8 +10,8 @@ from itertools import count, islice
 from typing import Any
 
 _KINDS = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
-# The names that Gemini's schemas, Python's annotations and hand-written tools give the types, in lower case.
-_SPELLINGS = {
+# Type names from Gemini's schemas, Python annotations and hand-written tools, in lower case.
+_TYPE_ALIASES = {
     "string": r"str(ing)?|text",
     "integer": r"u?int(eger|\d+)?|long",
     "number": r"number|float(\d+)?|double|decimal",
@@ -17,11 +20,11 @@ _SPELLINGS = {
     "object": r"object|dict|map(ping)?",
     "null": r"null|none(type)?",
 }
-# A schema's alternatives can multiply, so only so many are listed, and only so many references followed.
+# Alternatives can multiply exponentially, so both they and the references followed are capped.
 _MAX_BRANCHES = _MAX_REFERENCES = 256
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
-# The keywords that ask nothing of a value.
-NOTES = {
+# Keywords that do not constrain a value.
+ANNOTATIONS = {
     *("title", "description", "default", "examples", "example", "deprecated", "nullable", "readOnly", "writeOnly"),
     *("contentEncoding", "contentMediaType", "discriminator", "$schema", "$comment", "$id"),
 }
@@ -30,7 +33,7 @@ _KEYWORDS = {
     *("properties", "patternProperties", "additionalProperties", "propertyNames", "required", "items", "prefixItems"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minLength", "maxLength", "minItems", "maxItems"),
 }
-# Where the vendors' response formats and tool definitions keep their schema.
+# The keys under which vendors' response formats and tool definitions keep their schema.
 _WRAPPERS = (
     *("response_format", "json_schema", "schema", "text", "format"),
     *("function", "parameters", "input_schema", "inputSchema"),
@@ -38,7 +41,7 @@ _WRAPPERS = (
 
 
 def unwrapped(value: Any) -> dict[str, Any] | None:
-    """The schema that a value is or wraps, as `{"name": ..., "schema": ...}` does. None if it would enforce nothing."""
+    """Return the schema in a value, which may wrap it as `{"schema": ...}` does. None if it would enforce nothing."""
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     while isinstance(value, dict):
@@ -52,9 +55,9 @@ def unwrapped(value: Any) -> dict[str, Any] | None:
 
 
 def type_name(written: object) -> str | None:
-    """JSON Schema's name for a type that is written as `INTEGER`, `int` or `List[str]`."""
+    """Return JSON Schema's name for a type that is written as `INTEGER`, `int` or `List[str]`."""
     word = re.split(r"[\s,<\[]", written.strip().lower())[0] if isinstance(written, str) else ""
-    return next((name for name, pattern in _SPELLINGS.items() if re.fullmatch(pattern, word)), None)
+    return next((name for name, pattern in _TYPE_ALIASES.items() if re.fullmatch(pattern, word)), None)
 
 
 def kind_of(value: object) -> str:
@@ -63,7 +66,7 @@ def kind_of(value: object) -> str:
 
 @dataclass(frozen=True)
 class Schema:
-    """A part of a schema, with the whole that its references point into."""
+    """One node of a schema, with the root that its `$ref`s point into."""
 
     node: Any = None
     root: Any = None
@@ -73,16 +76,16 @@ class Schema:
         return cls(root, root)
 
     def branches(self) -> list[Mapping[str, Any]]:
-        """The alternatives that a value may fit, with references followed and one type to each."""
+        """Return the alternatives that a value may match, with references resolved and at most one type each."""
         return list(islice(self._branches(self.node, frozenset(), count()), _MAX_BRANCHES))
 
     def kinds(self) -> set[str]:
-        """The JSON types allowed, with integers as numbers. Empty when the schema does not say."""
+        """Return the allowed JSON types, counting integers as numbers. An empty set means any type."""
         kinds: set[str] = set()
         for branch in self.branches():
             if isinstance(kind := branch.get("type"), str):
                 kinds.add("number" if kind == "integer" else kind)
-            elif values := [branch["const"]] if "const" in branch else _listed(branch.get("enum")):
+            elif values := [branch["const"]] if "const" in branch else _as_list(branch.get("enum")):
                 kinds.update(map(kind_of, values))
             elif branch.keys() & {"properties", "items"}:
                 kinds.add("object" if "properties" in branch else "array")
@@ -91,7 +94,7 @@ class Schema:
         return kinds
 
     def properties(self) -> dict[str, "Schema"]:
-        """Of all the alternatives. A key that several define may fit any of its definitions."""
+        """Return the properties of all branches. A key that several branches define may match any definition."""
         nodes: dict[str, list[Any]] = {}
         for each in (branch.get("properties") for branch in self.branches()):
             for key, node in each.items() if isinstance(each, Mapping) else ():
@@ -105,24 +108,24 @@ class Schema:
         return self._under("items")
 
     def required(self) -> set[str]:
-        """The keys that every alternative for an object requires."""
+        """Return the keys that every object branch requires."""
         objects = [branch for branch in self.branches() if branch.get("type") in (None, "object")]
-        first, *others = [{*map(str, _listed(branch.get("required")))} for branch in objects] or [set()]
+        first, *others = [{*map(str, _as_list(branch.get("required")))} for branch in objects] or [set()]
         return first.intersection(*others)
 
-    def admits(self, value: Any) -> bool:
-        """Whether the value is valid. A schema that cannot be applied admits anything."""
+    def is_valid(self, value: Any) -> bool:
+        """Return whether the value matches. A schema that cannot be applied accepts every value."""
         from jsonschema import Draft202012Validator  # Slow to import.
         from referencing import Registry
 
         try:
-            # Without a registry of its own, the validator would fetch references to other hosts.
+            # Without an empty registry, the validator would fetch remote references.
             return bool(Draft202012Validator(self.root, registry=Registry()).evolve(schema=self.node).is_valid(value))
         except Exception:  # noqa: BLE001 (a wrong schema can raise anything)
             return True
 
     def ordered(self, value: Any) -> Any:
-        """The value with its keys in the schema's order, and the rest sorted, at every depth."""
+        """Return the value with its keys in the schema's order, followed by unknown keys sorted, at every depth."""
         if isinstance(value, list):
             item = self.item()
             return [item.ordered(each) for each in value]
@@ -145,9 +148,9 @@ class Schema:
             branches = [{**branches[0], "type": kind} for kind in kinds]
         # A value must fit one option of each group.
         groups = [
-            *([part] for part in _listed(node.get("allOf"))),
-            _listed(node.get("anyOf")),
-            _listed(node.get("oneOf")),
+            *([part] for part in _as_list(node.get("allOf"))),
+            _as_list(node.get("anyOf")),
+            _as_list(node.get("oneOf")),
         ]
         if isinstance(pointer := node.get("$ref"), str):
             if pointer in followed or next(visits) >= _MAX_REFERENCES:
@@ -169,11 +172,11 @@ class Schema:
 
 
 def _merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """A branch that asks all that two do, or None if their types exclude each other."""
+    """Return a branch with the constraints of both, or None if their types conflict."""
     merged = {**first, **second}
     for key in first.keys() & second.keys():
         ours, theirs = first[key], second[key]
-        if ours == theirs or key in NOTES:
+        if ours == theirs or key in ANNOTATIONS:
             continue
         if key == "type":
             if {str(ours), str(theirs)} != {"integer", "number"}:
@@ -183,11 +186,11 @@ def _merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> Mapping[str,
             both = {name: {"allOf": [ours[name], theirs[name]]} for name in ours.keys() & theirs.keys()}
             merged[key] = {**ours, **theirs, **both}
         elif key == "required":
-            merged[key] = [*_listed(ours), *_listed(theirs)]
+            merged[key] = [*_as_list(ours), *_as_list(theirs)]
         else:
-            merged["allOf"] = [*_listed(first.get("allOf")), *_listed(merged.get("allOf")), {key: ours}]
+            merged["allOf"] = [*_as_list(first.get("allOf")), *_as_list(merged.get("allOf")), {key: ours}]
     return merged
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []

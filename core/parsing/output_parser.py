@@ -1,4 +1,8 @@
-"""A reply, read one token at a time."""
+"""Turns a request's sampled tokens into deltas: reasoning, text and tool calls.
+
+This is the last stage before the server. The engine calls `allowed` for a token mask before it samples, and `feed` with
+each token afterwards. `ChatModel.reply` creates one parser for each request.
+"""
 
 import codecs
 from collections.abc import Sequence
@@ -6,23 +10,23 @@ from dataclasses import dataclass
 from typing import Literal
 
 from omlx.core.models.vocabulary import Vocabulary
-from omlx.core.parsing.constraint import Mask, Matcher, only
-from omlx.core.parsing.scanner import Scanner, joined
-from omlx.core.parsing.stops import Stops
+from omlx.core.parsing.constraint import GrammarMatcher, Mask, token_mask
+from omlx.core.parsing.scanner import Scanner, merge_deltas
 from omlx.core.types.deltas import CallStart, Delta, Text
 
-# More tokens than one step can sample before the reply has been fed any of them.
-_NEAR = 20
+# A reasoning budget starts to mask tokens this early, since one step can sample several before the parser sees any.
+_BUDGET_MARGIN = 20
 
 
 @dataclass(frozen=True)
-class Rules:
-    """What a reply is held to. After `budget` tokens of reasoning come the tokens of `closing`.
+class OutputRules:
+    """The constraints on one reply.
 
-    Its first `min_tokens` hold no end token, unless a grammar allows nothing else, and stop strings in them are text.
+    After `budget` tokens of reasoning, the tokens of `closing` are forced. Among the first `min_tokens` tokens, stop
+    strings are ignored and end tokens are masked, unless the grammar allows nothing else.
     """
 
-    matcher: Matcher | None = None
+    matcher: GrammarMatcher | None = None
     mask: Mask | None = None
     budget: int | None = None
     closing: tuple[int, ...] = ()
@@ -32,21 +36,21 @@ class Rules:
 
 
 class OutputParser:
-    """For one thread. Without a scanner, all is text.
-
-    `broken_call` says that a call was started and its arguments are not a whole object. Unless the token limit cut it
-    short, what the model wrote follows as text.
-    """
+    """Detokenizes one reply and decides when it has finished. Without a scanner, all is text. Not thread-safe."""
 
     def __init__(
-        self, vocabulary: Vocabulary, stop: Sequence[str], scanner: Scanner | None = None, rules: Rules | None = None
+        self,
+        vocabulary: Vocabulary,
+        stop: Sequence[str],
+        scanner: Scanner | None = None,
+        rules: OutputRules | None = None,
     ) -> None:
         self._vocabulary = vocabulary
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._scanner = scanner
-        self._stops = Stops(stop)
-        self._rules = rules = rules or Rules()
-        # How many tokens of the closing marker the thought ends with.
+        self._stops = StopStrings(stop)
+        self._rules = rules = rules or OutputRules()
+        # How many tokens of the closing marker the model has written so far.
         self._num_closing = 0
         self._drops_space = scanner is not None and vocabulary.adds_space
         self._num_calls = self._num_tokens = 0
@@ -55,13 +59,13 @@ class OutputParser:
 
     @property
     def constrained(self) -> bool:
-        """Whether `allowed` must be asked before each of the next few tokens. That slows the request's whole batch."""
+        """Whether `allowed` must be called before each of the next few tokens, which slows the whole batch."""
         rules = self._rules
         if rules.matcher or rules.mask is not None or self._num_tokens < rules.min_tokens:
             return True
-        if rules.budget is None or self._scanner is None or self.num_reasoning_tokens + _NEAR < rules.budget:
+        if rules.budget is None or self._scanner is None or self.num_reasoning_tokens + _BUDGET_MARGIN < rules.budget:
             return False
-        return self._scanner.thinking or (not self.num_reasoning_tokens and self._num_tokens < _NEAR)
+        return self._scanner.thinking or (not self.num_reasoning_tokens and self._num_tokens < _BUDGET_MARGIN)
 
     @property
     def stop_string(self) -> str | None:
@@ -69,6 +73,7 @@ class OutputParser:
 
     @property
     def broken_call(self) -> bool:
+        """Whether a tool call has started and its arguments will never be a complete JSON object."""
         return self._scanner is not None and 0 < self._scanner.first_broken_call <= self._num_calls
 
     def feed(self, token: int) -> list[Delta]:
@@ -85,32 +90,32 @@ class OutputParser:
         if self._drops_space:
             text, self._drops_space = text.removeprefix(" "), False
         if self._scanner is None:
-            return self._pass([Text(text)])
+            return self._apply_stops([Text(text)])
         self.num_reasoning_tokens += self._scanner.thinking
         if not self._scanner.thinking:
             self._num_closing = 0
         elif rest := self._rules.closing[self._num_closing :]:
             self._num_closing = self._num_closing + 1 if token == rest[0] else 0
-        return self._pass(self._scanner.feed(text))
+        return self._apply_stops(self._scanner.feed(text))
 
     def cut(self) -> list[Delta]:
-        """The token limit was reached: give up what was held back, and complete nothing."""
+        """End the reply at the token limit: return any buffered text, and leave an open call incomplete."""
         deltas = [] if self.finish_reason else self._flush(truncated=True)
-        # Where a call is forced, what was held back is the start of its markup.
+        # When a call is required, buffered text can only be the start of the call's markup.
         return [delta for delta in deltas if not (self._rules.only_calls and isinstance(delta, Text))]
 
     def allowed(self) -> Mask | None:
-        """The tokens that may come next, or None for any. Raises InvalidRequest if a grammar proves too complex."""
+        """Return the next token's mask, or None to allow any. Raises InvalidRequest if the grammar is too complex."""
         if self._is_over_budget() and (rest := self._rules.closing[self._num_closing :]):
-            return only(rest[:1], self._vocabulary.size)
+            return token_mask(rest[:1], self._vocabulary.size)
         mask = self._rules.matcher.allowed() if self._rules.matcher else self._rules.mask
         if self._num_tokens >= self._rules.min_tokens:
             return mask
         size = self._vocabulary.size
-        going_on = ~only([token for token in self._vocabulary.end_tokens if token < size], size)
+        without_end = ~token_mask([token for token in self._vocabulary.end_tokens if token < size], size)
         if mask is not None:
-            going_on &= mask
-        return going_on if going_on.any() else mask
+            without_end &= mask
+        return without_end if without_end.any() else mask
 
     def _is_over_budget(self) -> bool:
         budget, mid_character = self._rules.budget, self._utf8.getstate()[0]
@@ -118,18 +123,18 @@ class OutputParser:
         return thinking and budget is not None and self.num_reasoning_tokens >= budget and not mid_character
 
     def _flush(self, truncated: bool) -> list[Delta]:
-        # A character that the limit cut in two is dropped. One that the model left unfinished is its mistake.
+        # A character that the limit split is dropped. One that the model left unfinished becomes U+FFFD.
         text = "" if truncated else self._utf8.decode(b"", final=True)
         scanner = self._scanner
-        deltas = self._pass(scanner.feed(text) + scanner.end(truncated) if scanner else [Text(text)])
-        return joined([*deltas, Text(self._stops.flush())])
+        deltas = self._apply_stops(scanner.feed(text) + scanner.end(truncated) if scanner else [Text(text)])
+        return merge_deltas([*deltas, Text(self._stops.flush())])
 
-    def _pass(self, deltas: list[Delta]) -> list[Delta]:
-        """Let deltas through until a stop string, or a call that is one too many."""
+    def _apply_stops(self, deltas: list[Delta]) -> list[Delta]:
+        """Return the deltas up to a stop string, or up to a second call where only one is allowed."""
         passed: list[Delta] = []
-        watch = self._stops.feed if self._num_tokens > self._rules.min_tokens else str
+        filter_text = self._stops.feed if self._num_tokens > self._rules.min_tokens else str
         for delta in deltas:
-            if text := watch(delta.text) if isinstance(delta, Text) else self._stops.flush():
+            if text := filter_text(delta.text) if isinstance(delta, Text) else self._stops.flush():
                 passed.append(Text(text))
             if self.stop_string or (isinstance(delta, CallStart) and self._rules.single_call and self._num_calls):
                 self._finish()
@@ -141,3 +146,34 @@ class OutputParser:
 
     def _finish(self) -> None:
         self.finish_reason = "tool_calls" if self._num_calls and not self.broken_call else "stop"
+
+
+class StopStrings:
+    """Finds stop strings in streamed text. The string that is completed first wins."""
+
+    def __init__(self, strings: Sequence[str]) -> None:
+        self._strings = [string for string in strings if string]
+        self._held = ""
+        self.found: str | None = None
+
+    def feed(self, piece: str) -> str:
+        """Return the text that cannot be part of a stop string, and buffer the rest."""
+        text = self._held + piece
+        if hits := [(start + len(stop), start, stop) for stop in self._strings if (start := text.find(stop)) >= 0]:
+            _, end, self.found = min(hits)
+            self._held = ""
+        else:
+            end = min((_partial_match(text, stop) for stop in self._strings), default=len(text))
+            self._held = text[end:]
+        return text[:end]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _partial_match(text: str, stop: str) -> int:
+    start = text.find(stop[0], max(len(text) - len(stop), 0))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

@@ -1,10 +1,11 @@
-"""Text that is still arriving, read by generators that yield when they need more of it.
+"""A buffer of streamed text, and the primitives that every parser in this package reads it with.
 
-A reader decides nothing until enough text has come, so its result cannot depend on how the text was split.
+A parser is a generator, of type `Parse[T]`, that yields when it needs more text and returns its result. It decides
+nothing until enough text has arrived, so the result does not depend on how the text was split into tokens.
 
-A shape is literal text with holes, such as `<function=$name>`. Whitespace in it, before it or after a brace stands for
-any amount or none, and `$end` stands for the end of the text. `$junk` stands for a little of anything, within a line.
-A full-width bar or a low block in a shape also matches its ASCII look-alike, which models write in its place.
+Markup is described by shapes. A shape is literal text with holes, such as `<function=$name>`. Any whitespace, or none,
+matches before a shape, after a `{` and wherever the shape has whitespace. `$end` matches the end of the text, and
+`$junk` a few arbitrary characters on one line. The characters in `_LOOK_ALIKES` also match their ASCII forms.
 """
 
 import re
@@ -13,17 +14,18 @@ from functools import lru_cache
 from typing import TypeVar
 
 T = TypeVar("T")
-Step = Generator[None, None, T]
+Parse = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 SPACE = re.compile(r"\s*")
+# DeepSeek's markers contain these characters, and models often write the ASCII ones instead.
 _LOOK_ALIKES = {"｜": "|", "▁": "_"}
 _AS_ASCII = str.maketrans(_LOOK_ALIKES)
 _MAX_JUNK = 48
 
 
 class Malformed(Exception):
-    """The text began like a call and is not one."""
+    """The text began like a tool call but is not a valid one."""
 
 
 def as_ascii(marker: str) -> str:
@@ -31,19 +33,19 @@ def as_ascii(marker: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def atoms(shape: str) -> tuple[str, ...]:
+def split_shape(shape: str) -> tuple[str, ...]:
     return tuple(re.findall(r"\$[a-z]+|\s+|\{|[^\s${]+", shape))
 
 
-def lead(shape: str) -> str:
-    """The literal text that every match of the shape starts with."""
-    first = "".join(atoms(shape.lstrip())[:1])
+def prefix_of(shape: str) -> str:
+    """Return the literal text that every match of the shape starts with."""
+    first = "".join(split_shape(shape.lstrip())[:1])
     return "" if first.startswith("$") else first
 
 
 @lru_cache(maxsize=256)
-def starts_of(*markers: str) -> re.Pattern[str]:
-    """Finds a marker, or the start of one at the very end of the text."""
+def marker_regex(*markers: str) -> re.Pattern[str]:
+    """Return a regex that finds the start of any marker, including a partial marker at the end of the text."""
     patterns = (
         re.escape(marker[0]) + "".join(rf"(?:[{re.escape(c + _LOOK_ALIKES.get(c, ''))}]|\Z)" for c in marker[1:12])
         for marker in sorted(set(markers) - {""})
@@ -52,7 +54,7 @@ def starts_of(*markers: str) -> re.Pattern[str]:
 
 
 @lru_cache(maxsize=256)
-def _hole(name: str, in_tag_name: bool, following: str) -> re.Pattern[str]:
+def _hole_regex(name: str, in_tag_name: bool, following: str) -> re.Pattern[str]:
     if following == '"':
         return re.compile(r'[^"\n]*')
     if name == "$key":
@@ -61,6 +63,8 @@ def _hole(name: str, in_tag_name: bool, following: str) -> re.Pattern[str]:
 
 
 class TextStream:
+    """Text that arrives in pieces, with a read position. Consumed text is kept, so that parsers can backtrack."""
+
     def __init__(self) -> None:
         self._text = ""
         self._at = 0
@@ -70,12 +74,12 @@ class TextStream:
         self.truncated = False
 
     @classmethod
-    def whole(cls, text: str) -> "TextStream":
-        """Text that is all there, so that a reader runs to its end in one step."""
-        source = cls()
-        source.feed(text)
-        source.ended = True
-        return source
+    def from_text(cls, text: str) -> "TextStream":
+        """Return a stream that has already ended, on which a parser finishes without yielding."""
+        stream = cls()
+        stream.feed(text)
+        stream.ended = True
+        return stream
 
     @property
     def position(self) -> int:
@@ -95,23 +99,24 @@ class TextStream:
         self._text, self._at = "".join(reversed(pieces)), position - self._num_past
 
     def since(self, start: int) -> str:
+        """Return the text from `start` to the current position."""
         length = self.position - start
         self.seek(start)
         self._at += length
         return self._text[self._at - length : self._at]
 
-    def peek(self) -> Step[str]:
-        """The next character, or "" at the end."""
+    def peek(self) -> Parse[str]:
+        """Return the next character without consuming it, or "" at the end."""
         while self._at == len(self._text) and not self.ended:
             yield
         return self._text[self._at : self._at + 1]
 
-    def next(self) -> Step[str]:
+    def next(self) -> Parse[str]:
         char = yield from self.peek()
         self._at += len(char)
         return char
 
-    def sees(self, literal: str) -> Step[bool]:
+    def starts_with(self, literal: str) -> Parse[bool]:
         while (ahead := self._text[self._at : self._at + len(literal)]) != literal:
             if not literal.isascii() and as_ascii(literal).startswith(as_ascii(ahead)):
                 ahead = literal[: len(ahead)]
@@ -122,13 +127,13 @@ class TextStream:
             yield
         return True
 
-    def take(self, literal: str) -> Step[bool]:
-        found = yield from self.sees(literal)
+    def take(self, literal: str) -> Parse[bool]:
+        found = yield from self.starts_with(literal)
         self._at += len(literal) * found
         return found
 
-    def run(self, characters: re.Pattern[str] = SPACE) -> Step[str]:
-        """Take the longest run of a class of characters."""
+    def take_while(self, characters: re.Pattern[str]) -> Parse[str]:
+        """Consume and return the longest run of `characters`."""
         pieces = []
         while match := characters.match(self._text, self._at):
             pieces.append(match[0])
@@ -138,8 +143,8 @@ class TextStream:
             yield
         return "".join(pieces)
 
-    def until(self, stop: re.Pattern[str], sink: Sink) -> Step[bool]:
-        """Pass text on as it comes, up to a match of `stop`. False when the text ends first."""
+    def until(self, stop: re.Pattern[str], sink: Sink) -> Parse[bool]:
+        """Pass text to `sink` as it arrives, up to a match of `stop`. Returns False if the text ends first."""
         while True:
             match = stop.search(self._text, self._at)
             end = match.start() if match else len(self._text)
@@ -150,45 +155,50 @@ class TextStream:
                 return bool(match)
             yield
 
-    def match(self, *shapes: str) -> Step[dict[str, str] | None]:
-        """Take the first shape that fits and give what filled its holes, or take nothing."""
+    def match(self, *shapes: str) -> Parse[dict[str, str] | None]:
+        """Consume the first shape that matches and return its holes' values. If none matches, consume nothing."""
         start = self.position
         for shape in shapes:
-            if (holes := (yield from self._fit(atoms(shape)))) is not None:
+            if (holes := (yield from self._match_shape(split_shape(shape)))) is not None:
                 return holes
             self.seek(start)
         return None
 
-    def skip(self, *shapes: str) -> Step[bool]:
+    def skip(self, *shapes: str) -> Parse[bool]:
         return (yield from self.match(*shapes)) is not None
 
-    def ahead(self, *shapes: str) -> Step[bool]:
+    def ahead(self, *shapes: str) -> Parse[bool]:
+        """Return whether one of the shapes comes next, without consuming it."""
         start = self.position
         found = yield from self.skip(*shapes)
         self.seek(start)
         return found
 
-    def _junk(self, following: str, last: str) -> Step[bool]:
-        """Take all up to the shape's next literal, unless its last one comes first."""
+    def _skip_junk(self, following: str, last: str) -> Parse[bool]:
+        """Consume text up to the shape's next literal. Fails if the shape's last literal comes first."""
         for _ in range(_MAX_JUNK):
-            if (yield from self.sees(following)):
+            if (yield from self.starts_with(following)):
                 return True
-            if (yield from self.sees(last)) or (yield from self.next()) in ("\n", ""):
+            if (yield from self.starts_with(last)) or (yield from self.next()) in ("\n", ""):
                 break
         return False
 
-    def _fit(self, parts: tuple[str, ...]) -> Step[dict[str, str] | None]:
+    def _match_shape(self, parts: tuple[str, ...]) -> Parse[dict[str, str] | None]:
         holes = {}
         for index, part in enumerate(parts):
             if index == 0 or part.isspace() or parts[index - 1] == "{":
-                yield from self.run()
+                yield from self.take_while(SPACE)
             if part == "$end":
                 fits = not (yield from self.peek())
             elif part == "$junk":
-                fits = yield from self._junk(next(each for each in parts[index + 1 :] if not each.isspace()), parts[-1])
+                fits = yield from self._skip_junk(
+                    next(each for each in parts[index + 1 :] if not each.isspace()), parts[-1]
+                )
             elif part.startswith("$"):
                 following = "".join(parts[index + 1 : index + 2])[:1]
-                holes[part[1:]] = yield from self.run(_hole(part, parts[index - 1].endswith("<"), following))
+                holes[part[1:]] = yield from self.take_while(
+                    _hole_regex(part, parts[index - 1].endswith("<"), following)
+                )
                 fits = bool(holes[part[1:]])
             else:
                 fits = part.isspace() or (yield from self.take(part))

@@ -1,4 +1,8 @@
-"""How each model family writes tool calls and reasoning. One row gives the reader, the writer and the grammar."""
+"""Tables of the markup that each model family uses for tool calls and for reasoning.
+
+`tokenization.detect` picks one entry of each table for a model. That entry then drives the parser, the grammar, and the
+rendering of earlier calls where the chat template cannot render them.
+"""
 
 import json
 import re
@@ -8,22 +12,23 @@ from itertools import chain
 from string import Template
 from typing import Any
 
-from omlx.core.parsing.arguments import JSON, Bracketed
+from omlx.core.parsing.arguments import JSON, BracketCodec
 from omlx.core.parsing.json_schema import kind_of
-from omlx.core.parsing.tags import Tags
-from omlx.core.parsing.text_stream import lead
+from omlx.core.parsing.tags import TagCodec
+from omlx.core.parsing.text_stream import prefix_of
 
-Codec = Bracketed | Tags
+Codec = BracketCodec | TagCodec
 
 _MARKERS = re.compile(r"<[^<>\s$]+>?|\[[A-Z_]+\]|^(?:Action:|functools|>>>)")
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """Calls are `opening head arguments tail (separator head arguments tail)* closing`. Each piece is a shape.
+    """One family's markup: `opening head arguments tail (separator head arguments tail)* closing`.
 
-    `other_heads` and `other_tails` are read too, but never written. So are the heads in `slips`, unless a grammar
-    holds the reply, and the other openings and closings in `wrappers`. `call_id` is how history names a call.
+    Each piece is a shape (see `text_stream`). `other_heads` and `other_tails` are parsed but never written. So are
+    `damaged_heads` and the alternative (opening, closing) pairs in `wrappers`, except under a grammar. `call_id` is the
+    pattern for the ids of earlier calls in a prompt.
     """
 
     opening: str
@@ -35,18 +40,18 @@ class ToolFormat:
     other_heads: tuple[str, ...] = ()
     other_tails: tuple[str, ...] = ()
     call_id: str = "call{index:05d}"
-    slips: tuple[str, ...] = ()
+    damaged_heads: tuple[str, ...] = ()
     wrappers: tuple[tuple[str, str], ...] = ()
 
     @property
     def marker(self) -> str:
-        """What calls start with, if that is nothing that ordinary text would hold."""
-        first = lead(self.opening or self.head)
+        """The text that calls start with, or "" if ordinary prose could contain that text."""
+        first = prefix_of(self.opening or self.head)
         return first if "<" in first or first.isupper() else ""
 
     @property
     def markers(self) -> set[str]:
-        """The tags that open or close a call, and mean nothing else. Text that has none may be a mere example."""
+        """The tags that only ever open or close a call. Text with none of them may be an example."""
         shapes = (self.opening, self.head, *self.other_heads, self.tail, self.closing, *chain(*self.wrappers))
         return {marker for shape in shapes for marker in _MARKERS.findall(shape)}
 
@@ -74,28 +79,28 @@ class ToolFormat:
 _NAMED = '{"name": "$name", "arguments": '
 
 
-def _each(opening: str, head: str, codec: Codec, tail: str, closing: str) -> ToolFormat:
-    """Every call has a wrapper of its own."""
+def _wrapped(opening: str, head: str, codec: Codec, tail: str, closing: str) -> ToolFormat:
+    """Return a format in which each call has its own wrapper."""
     return ToolFormat(opening, head, codec, tail, f"{closing}\n{opening}", closing)
 
 
-def _listed(opening: str, closing: str = "", head: str = _NAMED) -> ToolFormat:
-    """The calls are a JSON list."""
+def _json_list(opening: str, closing: str = "", head: str = _NAMED) -> ToolFormat:
+    """Return a format in which the calls form one JSON list."""
     return ToolFormat(opening + "[", head, JSON, "}", ", ", "]" + closing, other_tails=(', "id": "$id"}',))
 
 
-def _invoked(prefix: str, wrapper: str, hint: str = "") -> ToolFormat:
-    tags = Tags(f'<{prefix}parameter name="$key"{hint}>', f"</{prefix}parameter>")
+def _invoke_xml(prefix: str, wrapper: str, hint: str = "") -> ToolFormat:
+    tags = TagCodec(f'<{prefix}parameter name="$key"{hint}>', f"</{prefix}parameter>")
     head, tail = f'<{prefix}invoke name="$name">\n', f"\n</{prefix}invoke>"
     return ToolFormat(
         f"<{wrapper}>\n", head, tags, tail, "\n", f"\n</{wrapper}>", wrappers=(("<tool_call>", "</tool_call>"),)
     )
 
 
-def _keyed(prefix: str) -> ToolFormat:
-    tags = Tags(f"<{prefix}arg_key>$key</{prefix}arg_key>\n<{prefix}arg_value>", f"</{prefix}arg_value>")
+def _arg_tags(prefix: str) -> ToolFormat:
+    tags = TagCodec(f"<{prefix}arg_key>$key</{prefix}arg_key>\n<{prefix}arg_value>", f"</{prefix}arg_value>")
     tag = f"<{prefix}tool_call>"
-    return ToolFormat("", f"{tag}$name\n", tags, f"\n</{prefix}tool_call>", slips=(f"{tag} {tag}$name\n",))
+    return ToolFormat("", f"{tag}$name\n", tags, f"\n</{prefix}tool_call>", damaged_heads=(f"{tag} {tag}$name\n",))
 
 
 def _deepseek(head: str, tail: str) -> ToolFormat:
@@ -105,33 +110,33 @@ def _deepseek(head: str, tail: str) -> ToolFormat:
 
 _LLAMA = '{"name": "$name", "parameters": '
 _COHERE = '{"tool_name": "$name", "parameters": '
-_PYTHON = Bracketed("(", ")", "=", separator=", ")
-_PARAMETER = Tags("<parameter=$key>", "</parameter>")
+_PYTHON = BracketCodec("(", ")", "=", separator=", ")
+_PARAMETER = TagCodec("<parameter=$key>", "</parameter>")
 _MCP = "<server_name>tools</server_name>\n<tool_name>$name</tool_name>\n<arguments>\n"
 _M3 = "]<]minimax[>["
 
 FORMATS = {
-    "hermes": _each("<tool_call>\n", _NAMED, JSON, "}", "\n</tool_call>"),
-    "qwen_xml": _each(
+    "hermes": _wrapped("<tool_call>\n", _NAMED, JSON, "}", "\n</tool_call>"),
+    "qwen_xml": _wrapped(
         "<tool_call>\n",
         "<function=$name>\n",
         replace(_PARAMETER, frame=("\n", "\n")),
         "\n</function>",
         "\n</tool_call>",
     ),
-    "seed": _each("<seed:tool_call>\n", "<function=$name>\n", _PARAMETER, "\n</function>", "\n</seed:tool_call>"),
-    "glm": _keyed(""),
-    "longcat": _keyed("longcat_"),
+    "seed": _wrapped("<seed:tool_call>\n", "<function=$name>\n", _PARAMETER, "\n</function>", "\n</seed:tool_call>"),
+    "glm": _arg_tags(""),
+    "longcat": _arg_tags("longcat_"),
     "hy3": ToolFormat(
         "<tool_calls:opensource>\n",
         "<tool_call:opensource>$name<tool_sep:opensource>\n",
-        Tags("<arg_key:opensource>$key</arg_key:opensource>\n<arg_value:opensource>", "</arg_value:opensource>"),
+        TagCodec("<arg_key:opensource>$key</arg_key:opensource>\n<arg_value:opensource>", "</arg_value:opensource>"),
         "\n</tool_call:opensource>",
         closing="\n</tool_calls:opensource>",
     ),
-    "gemma4": ToolFormat("", "<|tool_call>call:$name", Bracketed(quote='<|"|>', sorts_keys=True), "<tool_call|>"),
+    "gemma4": ToolFormat("", "<|tool_call>call:$name", BracketCodec(quote='<|"|>', sorts_keys=True), "<tool_call|>"),
     "functiongemma": ToolFormat(
-        "", "<start_function_call>call:$name", Bracketed(quote="<escape>", sorts_keys=True), "<end_function_call>"
+        "", "<start_function_call>call:$name", BracketCodec(quote="<escape>", sorts_keys=True), "<end_function_call>"
     ),
     "harmony": ToolFormat(
         "",
@@ -142,7 +147,7 @@ FORMATS = {
             for route in ("<|channel|>$id to=functions.$name", "to=functions.$name <|channel|>$id")
             for kind in ("", "$type", "<|constrain|> $type")
         ),
-        slips=tuple(
+        damaged_heads=tuple(
             f"{start}to={namespace}$name $junk<|message|>"
             for start in ("<|channel|>$junk ", "")
             for namespace in ("functions.", "")
@@ -150,9 +155,9 @@ FORMATS = {
     ),
     "deepseek_v3": _deepseek("function<｜tool▁sep｜>$name\n```json\n", "\n```"),
     "deepseek_v31": _deepseek("$name<｜tool▁sep｜>", ""),
-    "deepseek_v32": _invoked("｜DSML｜", "｜DSML｜function_calls", ' string="$string"'),
-    "deepseek_v4": _invoked("｜DSML｜", "｜DSML｜tool_calls", ' string="$string"'),
-    "deepseek_v41": _invoked("｜DSML｜ ", "｜DSML｜ calls", ' string="$string"'),
+    "deepseek_v32": _invoke_xml("｜DSML｜", "｜DSML｜function_calls", ' string="$string"'),
+    "deepseek_v4": _invoke_xml("｜DSML｜", "｜DSML｜tool_calls", ' string="$string"'),
+    "deepseek_v41": _invoke_xml("｜DSML｜ ", "｜DSML｜ calls", ' string="$string"'),
     "kimi_k2": ToolFormat(
         "<|tool_calls_section_begin|>",
         "<|tool_call_begin|>functions.$name:$index<|tool_call_argument_begin|>",
@@ -164,60 +169,60 @@ FORMATS = {
     "kimi_k3": ToolFormat(
         "<|close|>response<|sep|><|open|>tools<|sep|>",
         '<|open|>call tool="$name" index="$index"<|sep|>',
-        Tags('<|open|>argument key="$key" type="$type"<|sep|>', "<|close|>argument<|sep|>"),
+        TagCodec('<|open|>argument key="$key" type="$type"<|sep|>', "<|close|>argument<|sep|>"),
         "<|close|>call<|sep|>",
         closing="<|close|>tools<|sep|>",
     ),
     "minimax_m1": ToolFormat("<tool_calls>\n", _NAMED, JSON, "}", closing="\n</tool_calls>"),
-    "minimax_m2": _invoked("", "minimax:tool_call"),
+    "minimax_m2": _invoke_xml("", "minimax:tool_call"),
     "minimax_m3": ToolFormat(
         f"{_M3}<tool_call>\n",
         f'{_M3}<invoke name="$name">',
-        Tags(f"{_M3}<$key>", f"{_M3}</$key>", nesting=_M3),
+        TagCodec(f"{_M3}<$key>", f"{_M3}</$key>", nesting=_M3),
         f"{_M3}</invoke>",
         closing=f"\n{_M3}</tool_call>",
     ),
     "mistral": ToolFormat(
         "", "[TOOL_CALLS]$name[ARGS]", other_heads=("[TOOL_CALLS]$name[CALL_ID]$id[ARGS]", "[TOOL_CALLS]$name")
     ),
-    "mistral_json": _listed("[TOOL_CALLS] "),
+    "mistral_json": _json_list("[TOOL_CALLS] "),
     "llama": ToolFormat("", _LLAMA, JSON, "}", other_heads=("<|python_tag|> " + _LLAMA, "; " + _LLAMA)),
     "json": ToolFormat(
         "", _NAMED, JSON, "}", ",", wrappers=(("functools[", "]"), ("<|tool_call|> [", "] <|/tool_call|>"))
     ),
-    "json_list": _listed(""),
+    "json_list": _json_list(""),
     "pythonic": ToolFormat(
         "[", "$name", _PYTHON, "", ", ", "]", wrappers=(("<|python_start|> [", "] <|python_end|>"),)
     ),
     "olmo3": ToolFormat("<function_calls>", "$name", _PYTHON, "", "\n", "</function_calls>"),
     "lfm2": ToolFormat("<|tool_call_start|>[", "$name", _PYTHON, "", ", ", "]<|tool_call_end|>"),
     "cohere": replace(
-        _listed("<|START_ACTION|>", "<|END_ACTION|>", '{"tool_call_id": "$index", ' + _COHERE[1:]),
+        _json_list("<|START_ACTION|>", "<|END_ACTION|>", '{"tool_call_id": "$index", ' + _COHERE[1:]),
         other_heads=(_COHERE,),
     ),
-    "command_r": _listed("Action:\n```json\n", "\n```", _COHERE),
-    "apertus": _listed("<|tools_prefix|>", "<|tools_suffix|>", '{"$name": '),
-    "apriel": _listed("<tool_calls>", "</tool_calls>"),
-    "nemotron": _listed("<TOOLCALL>", "</TOOLCALL>"),
-    "granite": _listed("<|tool_call|>"),
-    "firefunction": _listed("functools"),
-    "internlm": _each("<|action_start|><|plugin|>\n", _NAMED, JSON, "}", "<|action_end|>"),
-    "gigachat3": _each("<|message_sep|>\n\nfunction call<|role_sep|>\n", _NAMED, JSON, "}", ""),
-    "gigachat31": _each("<|function_call|>", _NAMED, JSON, "}", ""),
+    "command_r": _json_list("Action:\n```json\n", "\n```", _COHERE),
+    "apertus": _json_list("<|tools_prefix|>", "<|tools_suffix|>", '{"$name": '),
+    "apriel": _json_list("<tool_calls>", "</tool_calls>"),
+    "nemotron": _json_list("<TOOLCALL>", "</TOOLCALL>"),
+    "granite": _json_list("<|tool_call|>"),
+    "firefunction": _json_list("functools"),
+    "internlm": _wrapped("<|action_start|><|plugin|>\n", _NAMED, JSON, "}", "<|action_end|>"),
+    "gigachat3": _wrapped("<|message_sep|>\n\nfunction call<|role_sep|>\n", _NAMED, JSON, "}", ""),
+    "gigachat31": _wrapped("<|function_call|>", _NAMED, JSON, "}", ""),
     "functionary31": ToolFormat("", "<function=$name>", JSON, "</function>"),
     "functionary32": ToolFormat("", "$name\n", separator=">>>", other_heads=(">>>$name\n",)),
     "minicpm": ToolFormat(
-        "", '<function name="$name">', Tags('<param name="$key">', "</param>", ("<![CDATA[", "]]>")), "</function>"
+        "", '<function name="$name">', TagCodec('<param name="$key">', "</param>", ("<![CDATA[", "]]>")), "</function>"
     ),
     "mirothinker": replace(
-        _each("<use_mcp_tool>\n", _MCP, JSON, "\n</arguments>", "\n</use_mcp_tool>"),
+        _wrapped("<use_mcp_tool>\n", _MCP, JSON, "\n</arguments>", "\n</use_mcp_tool>"),
         other_heads=(_MCP.replace("tools", "$id"),),
     ),
     "solar": ToolFormat(
         "<|tool_calls|>", "<|tool_call:begin|>$id<|tool_call:name|>$name<|tool_call:args|>", JSON, "<|tool_call:end|>"
     ),
     "muse": replace(
-        _invoked("atem:", "atem:function_calls"),
+        _invoke_xml("atem:", "atem:function_calls"),
         opening="",
         head=' to=$name<|message|><atem:function_calls>\n<atem:invoke name="$name">\n',
         separator="\n</atem:function_calls><|eom|><|start|>assistant",
@@ -225,57 +230,64 @@ FORMATS = {
     ),
 }
 
-# What models of any family write unprompted.
+# Formats that models of any family write instead of their native one.
 _TOOL_USE = "<tool_use> <$id> $name </$id> <$id>"
-STRAY_FORMATS = (
+FALLBACK_FORMATS = (
     FORMATS["qwen_xml"],
-    _invoked("", "function_calls"),
+    _invoke_xml("", "function_calls"),
     ToolFormat("", _TOOL_USE, JSON, "</$id> </tool_use>"),
-    ToolFormat("", _TOOL_USE, Tags("<$key>", "</$key>"), "</$id> </tool_use>"),
+    ToolFormat("", _TOOL_USE, TagCodec("<$key>", "</$key>"), "</$id> </tool_use>"),
     ToolFormat("", '<tool_use name="$name">', JSON, "</tool_use>"),
-    ToolFormat("", '<tool_use name="$name">', Tags('<parameter name="$key">', "</parameter>"), "</tool_use>"),
+    ToolFormat("", '<tool_use name="$name">', TagCodec('<parameter name="$key">', "</parameter>"), "</tool_use>"),
     ToolFormat("", "TOOL: $name ARGS:"),
 )
 
 
 @dataclass(frozen=True)
 class ReasoningFormat:
-    """Reasoning stands between `opening` and `closing`. Some families head the answer with `answer`.
+    """One family's markup for reasoning, which lies between `opening` and `closing`.
 
-    `framing` holds other markers that separate the parts of a reply, and are no part of them. `odd_openings`
-    and `odd_framing` are slips of those, which are read but never written.
+    `answer` is the header of the answer, if the family has one. `framing` lists other markers that separate the parts
+    of a reply and are dropped. The `damaged_` markers are parsed but never written.
     """
 
     opening: str
     closing: str
     answer: str = ""
     framing: tuple[str, ...] = ()
-    odd_openings: tuple[str, ...] = ()
-    odd_framing: tuple[str, ...] = ()
+    damaged_openings: tuple[str, ...] = ()
+    damaged_framing: tuple[str, ...] = ()
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (self.opening, self.closing, self.answer, *self.framing)
 
     @property
     def may_open_late(self) -> bool:
-        """Whether an opening that follows answer text is still one. `<think>` there is more likely a mention."""
+        """Whether reasoning can start after answer text. A `<think>` there is more likely to be a mention."""
         return bool(self.answer) or self.opening.startswith("<|")
 
     def opened_by(self, prompt: str) -> bool:
         return prompt[-200:].rstrip().endswith(self.opening.strip())
 
     def closed_by(self, prompt: str) -> bool:
-        """Where parts are messages, every prompt ends as a thought does, so only a whole empty one counts."""
+        """Return whether the prompt ends by closing the reasoning.
+
+        In channel formats every prompt ends with the closing marker, so only a whole empty block counts.
+        """
         tail = prompt[-200:].rstrip()
         return tail.endswith(self.closing) and (not self.answer or self.opened_by(tail.removesuffix(self.closing)))
 
 
 def _channels(thought: str, end: str, start: str, answer: str, *framing: str) -> ReasoningFormat:
-    """Each part of the reply is a message of its own."""
+    """Return a channel format, in which each part of the reply is a separate message."""
     return ReasoningFormat(thought, end + start, answer, (end, start, *framing))
 
 
 THINK = ReasoningFormat("<think>", "</think>")
 
-# Each row is chosen by its key, where that occurs in what a template writes. The first one wins.
-LAYOUTS = {
+# The first entry whose key occurs in a chat template's source or output is chosen.
+REASONING_FORMATS = {
     "<|channel|>": replace(
         _channels(
             "<|channel|>analysis<|message|>",
@@ -287,8 +299,8 @@ LAYOUTS = {
             "<|call|>",
             "<|return|>",
         ),
-        odd_openings=("<|channel|> analysis$junk<|message|>",),
-        odd_framing=("<|channel|>$junk<|message|>", "<|constrain|>$junk<|message|>", "<|message|>", "<|start|>"),
+        damaged_openings=("<|channel|> analysis$junk<|message|>",),
+        damaged_framing=("<|channel|>$junk<|message|>", "<|constrain|>$junk<|message|>", "<|message|>", "<|start|>"),
     ),
     "to=self": _channels(
         " to=self<|message|>", "<|eom|>", "<|start|>assistant", " to=user<|message|>", "to=commentary<|message|>"
@@ -304,7 +316,7 @@ LAYOUTS = {
     "<|START_RESPONSE|>": ReasoningFormat(
         "<|START_THINKING|>", "<|END_THINKING|>", "<|START_RESPONSE|>", ("<|END_RESPONSE|>",)
     ),
-    "<channel|>": ReasoningFormat("<|channel>thought\n", "<channel|>", odd_framing=("<channel|>", "<|channel>")),
+    "<channel|>": ReasoningFormat("<|channel>thought\n", "<channel|>", damaged_framing=("<channel|>", "<|channel>")),
     "[BEGIN FINAL RESPONSE]": ReasoningFormat(
         "Here are my reasoning steps:\n", "[BEGIN FINAL RESPONSE]", "", ("[END FINAL RESPONSE]",)
     ),

@@ -1,4 +1,8 @@
-"""One model's way of writing prompts and reading replies."""
+"""The text side of a chat model, which is the service's way into `tokenization` and `parsing`.
+
+Before a request is queued, `prompt` turns its `Conversation` into a `Prompt`, and `reply` creates the `OutputParser`
+that the engine will feed. Both run off the engine's thread.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,13 +15,13 @@ import orjson
 
 from omlx.core.errors import InvalidRequest, OmlxError
 from omlx.core.models.vocabulary import Vocabulary
-from omlx.core.parsing.constraint import Mask, Matcher, grammar_tokenizer, only
+from omlx.core.parsing.constraint import GrammarMatcher, Mask, grammar_tokenizer, token_mask
 from omlx.core.parsing.json_schema import Schema
-from omlx.core.parsing.output_parser import OutputParser, Rules
+from omlx.core.parsing.output_parser import OutputParser, OutputRules
 from omlx.core.parsing.scanner import Scanner, Syntax
 from omlx.core.parsing.tool_formats import FORMATS
-from omlx.core.tokenization.detect import TemplateInfo, probe, tags_of
-from omlx.core.tokenization.normalise import Template
+from omlx.core.tokenization.detect import TemplateInfo, detect_template, tags_of
+from omlx.core.tokenization.normalise import ChatTemplate
 from omlx.core.tokenization.prompt_builder import PromptBuilder, wants_thinking
 from omlx.core.tokenization.prompt_tokenizer import PromptTokenizer
 from omlx.core.types.conversation import Conversation, Tool
@@ -28,12 +32,12 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 MAX_SCHEMA_BYTES = 2 * MB
-# Tokens of reasoning, for templates that have no word for effort.
+# Reasoning budgets in tokens, for templates that have no effort option.
 _BUDGETS = {"minimal": 256, "low": 1024, "medium": 8192}
 
 
 @contextmanager
-def _refusing_depth() -> Iterator[None]:
+def _reject_deep_nesting() -> Iterator[None]:
     try:
         yield
     except RecursionError as error:
@@ -41,59 +45,59 @@ def _refusing_depth() -> Iterator[None]:
 
 
 class ChatModel:
-    """Safe to use from several threads. `tool_format` names a row of the table, in place of the one that is probed."""
+    """A model's tokenizer and chat template. Thread-safe. `tool_format` overrides the detected key of `FORMATS`."""
 
-    def __init__(self, vocabulary: Vocabulary, template: Template | None, tool_format: str | None = None) -> None:
+    def __init__(self, vocabulary: Vocabulary, template: ChatTemplate | None, tool_format: str | None = None) -> None:
         if tool_format is not None and tool_format not in FORMATS:
             raise OmlxError(f"There is no tool parser named {tool_format!r}. Choose from {', '.join(sorted(FORMATS))}.")
         self._vocabulary = vocabulary
         self._template = template
         self._chosen_format = tool_format
         self.vocab_size = vocabulary.size
-        vocabulary.end_tokens |= self._undeclared_ends() if template else set()
+        vocabulary.end_tokens |= self._undeclared_end_tokens() if template else set()
         self.end_tokens = vocabulary.end_tokens
 
     @property
     def tool_format(self) -> str | None:
-        return self._dialect.format_name if self._template else None
+        return self._info.format_name if self._template else None
 
-    @_refusing_depth()
+    @_reject_deep_nesting()
     def prompt(
         self, conversation: Conversation, checkpoints: bool = True, check: Callable[[str], object] = len
     ) -> Prompt:
-        """Finding the checkpoints takes a few more renderings, which a caller with no use for them can spare.
+        """Render and tokenize a conversation. Finding its `checkpoints` costs a few more renderings.
 
-        `check` is given the whole text before any of it is tokenised, and may raise.
+        `check` is called with the rendered text before tokenization, and may raise to reject it.
         """
-        return self._writer.write(conversation, checkpoints, check)
+        return self._builder.build(conversation, checkpoints, check)
 
-    @_refusing_depth()
+    @_reject_deep_nesting()
     def reply(
         self, conversation: Conversation | None, prompt: Prompt, stop: Sequence[str] = (), min_tokens: int = 0
     ) -> OutputParser:
-        """Compiles the reply's grammar, if it has one. With no conversation, it is a raw completion."""
+        """Return the parser for one reply, with its grammar compiled. A raw completion has no conversation."""
         if conversation is None:
-            return OutputParser(self._vocabulary, stop, rules=Rules(min_tokens=min_tokens))
+            return OutputParser(self._vocabulary, stop, rules=OutputRules(min_tokens=min_tokens))
         if conversation.required_tool is not None:
             conversation = replace(conversation, tool_choice="required")
-        tools, dialect = _callable(conversation), self._dialect
+        tools, info = _callable_tools(conversation), self._info
         has_schema = conversation.schema is not None
         is_narrowed = conversation.tool_choice == "required" or conversation.allowed_tools is not None
         exact = has_schema or any(is_narrowed or tool.strict for tool in tools)
         syntax = Syntax(
-            dialect.layout,
-            dialect.format,
+            info.reasoning,
+            info.format,
             {tool.name: Schema.of(tool.parameters) for tool in tools},
-            starts_thinking=dialect.layout.opened_by(prompt.text),
-            # What the grammar does not hold to a schema must not be read as a call.
+            starts_thinking=info.reasoning.opened_by(prompt.text),
+            # Under a grammar, text that the grammar has not checked must not be parsed as a call.
             recover=not exact,
-            late_calls=not exact or (bool(dialect.format.marker) and not dialect.layout.answer and not has_schema),
+            late_calls=not exact or (bool(info.format.marker) and not info.reasoning.answer and not has_schema),
             verbatim=has_schema,
         )
-        may_think = dialect.thinks and not syntax.starts_thinking and not dialect.layout.closed_by(prompt.text)
-        rules = Rules(
+        may_think = info.thinks and not syntax.starts_thinking and not info.reasoning.closed_by(prompt.text)
+        rules = OutputRules(
             self._matcher(conversation, syntax, may_think) if exact else None,
-            self._without_calls if conversation.tools and not tools else None,
+            self._no_calls_mask if conversation.tools and not tools else None,
             self._budget(conversation) if may_think or syntax.starts_thinking else None,
             self._closing,
             single_call=not conversation.parallel_tool_calls,
@@ -103,54 +107,54 @@ class ChatModel:
         return OutputParser(self._vocabulary, stop, Scanner(syntax), rules)
 
     def encode(self, text: str) -> list[int]:
-        """Raw text: control tokens are honoured, and a first token is added if the tokenizer adds one."""
+        """Tokenize raw text. Control tokens are honoured, and BOS is added if the tokenizer adds it."""
         return self._vocabulary.encode(text, bos=True)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._vocabulary.decode(tokens)
 
     def token_bytes(self, token: int) -> bytes:
-        """Empty for ids beyond the tokenizer, which padded heads can sample."""
+        """Return a token's bytes. An id beyond the vocabulary, which a padded output head can sample, has none."""
         return self._vocabulary.token_bytes(token)
 
-    def _undeclared_ends(self) -> set[int]:
-        """The token that the template ends a turn with, if it writes none of those that the folder declares."""
-        gap, vocabulary = self._dialect.between_turns, self._vocabulary
+    def _undeclared_end_tokens(self) -> set[int]:
+        """Return the token that the template ends a turn with, if it uses none of the declared end tokens."""
+        gap, vocabulary = self._info.between_turns, self._vocabulary
         tokens = [token for token in vocabulary.encode(gap) if token in vocabulary.added]
         if vocabulary.end_tokens.intersection(tokens):
             return set()
         ends = (token for token in tokens if vocabulary.added[token].content in self._controls)
         return {*islice((token for token in ends if vocabulary.added[token].content not in self._markup), 1)}
 
-    def _matcher(self, conversation: Conversation, syntax: Syntax, may_think: bool) -> Matcher:
+    def _matcher(self, conversation: Conversation, syntax: Syntax, may_think: bool) -> GrammarMatcher:
         from omlx.core.parsing.grammar import write_grammar
 
         field = "tools" if conversation.schema is None else "response_format"
         schemas = [conversation.schema, *(tool.parameters for tool in conversation.tools)]
         if len(orjson.dumps(schemas, default=dict)) > MAX_SCHEMA_BYTES:
             raise InvalidRequest(f"The schemas take over {format_size(MAX_SCHEMA_BYTES)}. Send smaller ones.", field)
-        return Matcher(self._grammar_tokenizer, write_grammar(conversation, syntax, may_think), field)
+        return GrammarMatcher(self._grammar_tokenizer, write_grammar(conversation, syntax, may_think), field)
 
     def _budget(self, conversation: Conversation) -> int | None:
         thinking = conversation.thinking
         if wants_thinking(thinking) is False:
             return None
-        if thinking.budget is not None or self._dialect.efforts:
+        if thinking.budget is not None or self._info.efforts:
             return thinking.budget
         return _BUDGETS.get(thinking.effort or "")
 
     def forget(self) -> None:
-        """Free the text that is remembered so as to be tokenised only once."""
-        vars(self).pop("_writer", None)
+        """Free the tokenization cache."""
+        vars(self).pop("_builder", None)
 
     @cached_property
-    def _dialect(self) -> TemplateInfo:
-        return probe(
+    def _info(self) -> TemplateInfo:
+        return detect_template(
             self._chat_template, (each.content for each in self._vocabulary.added.values()), self._chosen_format
         )
 
     @property
-    def _chat_template(self) -> Template:
+    def _chat_template(self) -> ChatTemplate:
         if self._template is None:
             raise InvalidRequest(
                 "This model has no chat template. Send it plain text through /v1/completions, or use a chat model.",
@@ -159,22 +163,22 @@ class ChatModel:
         return self._template
 
     @cached_property
-    def _writer(self) -> PromptBuilder:
+    def _builder(self) -> PromptBuilder:
         return PromptBuilder(
-            self._chat_template, self._dialect, self._vocabulary, PromptTokenizer(self._vocabulary, self._controls)
+            self._chat_template, self._info, self._vocabulary, PromptTokenizer(self._vocabulary, self._controls)
         )
 
     @cached_property
     def _markup(self) -> str:
-        """Every marker that a reply may need."""
-        row, layout = self._dialect.format, self._dialect.layout
-        example = row.write([("a", {"b": "c"})] * 2)
-        return " ".join((example, *row.other_heads, layout.opening, layout.closing, layout.answer, *layout.framing))
+        """Text that contains every marker that a reply may need."""
+        format, reasoning = self._info.format, self._info.reasoning
+        example = format.write([("a", {"b": "c"})] * 2)
+        return " ".join((example, *format.other_heads, *reasoning.markers))
 
     @cached_property
     def _controls(self) -> dict[str, int]:
-        """Special tokens, and the markers in use that a tokenizer forgot to call special."""
-        in_use = self._dialect.sample + self._markup
+        """The control tokens by text: special tokens, and added tokens that are used as markers without that flag."""
+        in_use = self._info.sample + self._markup
         return {
             added.content: token
             for token, added in self._vocabulary.added.items()
@@ -188,22 +192,21 @@ class ChatModel:
 
     @cached_property
     def _closing(self) -> tuple[int, ...]:
-        """The tokens that end a thought, without the space that some tokenizers put first."""
-        first, *rest = self._vocabulary.encode(self._dialect.layout.closing)
+        """The tokens that close reasoning, without the leading space that some tokenizers add."""
+        first, *rest = self._vocabulary.encode(self._info.reasoning.closing)
         return tuple(rest) if self.token_bytes(first) == b" " else (first, *rest)
 
     @cached_property
-    def _without_calls(self) -> Mask | None:
-        """Bars the token that opens a call, if there is one that has no other use."""
-        layout = self._dialect.layout
-        elsewhere = " ".join((layout.opening, layout.closing, layout.answer, *layout.framing))
-        openers = [tag for tag in tags_of(self._dialect.format.marker)[:1] if tag not in elsewhere]
+    def _no_calls_mask(self) -> Mask | None:
+        """A mask that forbids the token that opens a call, if there is such a token and it has no other use."""
+        elsewhere = " ".join(self._info.reasoning.markers)
+        openers = [tag for tag in tags_of(self._info.format.marker)[:1] if tag not in elsewhere]
         tokens = {self._controls[tag] for tag in openers if tag in self._controls} - self._vocabulary.end_tokens
-        return ~only([*tokens], self.vocab_size) if tokens else None
+        return ~token_mask([*tokens], self.vocab_size) if tokens else None
 
 
-def _callable(conversation: Conversation) -> list[Tool]:
-    """The tools that the reply may call."""
+def _callable_tools(conversation: Conversation) -> list[Tool]:
+    """Return the tools that the reply may call. Raises InvalidRequest if the tool choice cannot be met."""
     names = [tool.name for tool in conversation.tools]
     chosen = conversation.allowed_tools if conversation.required_tool is None else (conversation.required_tool,)
     for name in chosen or ():

@@ -1,4 +1,8 @@
-"""Run a tokenizer's chat template as transformers does, but quickly, and with a date in place of the clock."""
+"""Runs a model's chat template: normalised messages and tools go in, and the prompt's text comes out.
+
+The output is that of transformers' `apply_chat_template`, except that the time of day is always midnight. Rendering is
+faster on long conversations, and has a deadline.
+"""
 
 import inspect
 import time
@@ -15,23 +19,23 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from omlx.core.errors import InvalidRequest, TooSlow
-from omlx.core.tokenization.normalise import Entry, Template
+from omlx.core.tokenization.normalise import ChatTemplate, Entry
 
 MAX_SECONDS = 20
 _DEADLINE = "omlx deadline"
 
 
-def python_template(module: ModuleType) -> Template:
-    return Template(partial(_render, module.apply_chat_template), inspect.getsource(module))
+def python_template(module: ModuleType) -> ChatTemplate:
+    return ChatTemplate(partial(_render, module.apply_chat_template), inspect.getsource(module))
 
 
-def jinja_template(tokenizer: Any) -> Template:
+def jinja_template(tokenizer: Any) -> ChatTemplate:
     source = tokenizer.chat_template
     if type(tokenizer).apply_chat_template is _standard_apply():
         apply = partial(_apply, tokenizer, **tokenizer.special_tokens_map, documents=None)
-    else:  # The model's own code prepares what its template reads.
+    else:  # The model's own tokenizer code prepares the template's variables.
         apply = partial(tokenizer.apply_chat_template, tokenize=False)
-    return Template(partial(_render, apply), "".join(source.values()) if isinstance(source, dict) else source)
+    return ChatTemplate(partial(_render, apply), "".join(source.values()) if isinstance(source, dict) else source)
 
 
 def _render(
@@ -59,7 +63,7 @@ def _standard_apply() -> Any:
 
 @cache
 def _reserved() -> set[str]:
-    """Among these is chat_template, with which a request could run a template of its own."""
+    """Return the names that cannot be template options. With `chat_template`, a request could run its own template."""
     return {"messages", *inspect.signature(_standard_apply()).parameters}
 
 
@@ -82,34 +86,34 @@ def _compiled(source: str) -> jinja2.Template:
 
     theirs = _compile_jinja_template("").environment
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[*map(type, theirs.extensions.values())])
-    sandbox.filters.update(theirs.filters, in_time=_in_time)
-    # A prompt that starts with the time of day would never be found in the cache.
+    sandbox.filters.update(theirs.filters, check_deadline=_check_deadline)
+    # A prompt that contains the time of day would never hit the prefix cache.
     sandbox.globals.update(theirs.globals, strftime_now=lambda format: date.today().strftime(format))
     tree = sandbox.parse(source)
     for loop in tree.find_all(nodes.For):
-        _end_early(loop)
-        loop.iter = nodes.Filter(loop.iter, "in_time", [], [], None, None, lineno=loop.lineno)
+        _add_break(loop)
+        loop.iter = nodes.Filter(loop.iter, "check_deadline", [], [], None, None, lineno=loop.lineno)
     return sandbox.from_string(tree)
 
 
 @jinja2.pass_context
-def _in_time(context: Context, items: Any) -> Any:
-    """Passes on what a loop is about to go through. Some templates take time as the square of the history's length."""
+def _check_deadline(context: Context, items: Any) -> Any:
+    """Raise TooSlow at the start of a loop if time is up. Some templates are quadratic in the number of messages."""
     if time.thread_time() > context[_DEADLINE]:
         raise TooSlow(f"The model's chat template takes over {MAX_SECONDS} s for so many messages. Drop the oldest.")
     return items
 
 
-def _end_early(loop: nodes.For) -> None:
-    """Leave a loop that a flag has stopped, as in `{% for … %}{% if not ns.found %}…{% endif %}{% endfor %}`.
+def _add_break(loop: nodes.For) -> None:
+    """Add a `break` to a loop that a flag stops, as in `{% for … %}{% if not ns.found %}…{% endif %}{% endfor %}`.
 
-    Templates that do without `break`, as Gemma 4's does, would otherwise scan the whole history for each message.
+    Templates written without `break`, such as Gemma 4's, would otherwise scan the whole history for each message.
     """
     match loop:
         case nodes.For(body=[nodes.If() as branch], else_=[], test=None):
             match branch.test.node if isinstance(branch.test, nodes.Not) else branch.test:
                 case nodes.Getattr(node=nodes.Name(name=name)) if name not in {"loop", *_names(loop.target)}:
-                    # A round that runs nothing leaves the flag as it is, so no later round runs anything.
+                    # An iteration that runs nothing cannot change the flag, so no later iteration runs anything.
                     if not branch.body:
                         branch.body = [nodes.Break(lineno=branch.lineno)]
                     elif not (branch.elif_ or branch.else_):
@@ -121,7 +125,7 @@ def _names(target: nodes.Node) -> list[str]:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """The same rules, with short cuts for the look-ups that take most of a long conversation's time."""
+    """Jinja's sandbox, with fast paths for the attribute lookups that dominate a long conversation's rendering."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)

@@ -1,4 +1,7 @@
-"""Learn a chat template's format and quirks by rendering small conversations through it."""
+"""Detects a chat template's tool format, reasoning format and quirks by rendering small conversations through it.
+
+`ChatModel` runs this once for each model. The resulting `TemplateInfo` configures its prompts and its parsers.
+"""
 
 import re
 from collections.abc import Iterable
@@ -7,9 +10,9 @@ from typing import Any
 
 from omlx.core.errors import InvalidRequest
 from omlx.core.parsing.json_schema import Schema
-from omlx.core.parsing.scanner import Scanner, Syntax, joined
-from omlx.core.parsing.tool_formats import FORMATS, LAYOUTS, THINK, ReasoningFormat, ToolFormat
-from omlx.core.tokenization.normalise import Quirks, Template, message_entries, tool_entries
+from omlx.core.parsing.scanner import Scanner, Syntax, merge_deltas
+from omlx.core.parsing.tool_formats import FORMATS, REASONING_FORMATS, THINK, ReasoningFormat, ToolFormat
+from omlx.core.tokenization.normalise import ChatTemplate, Quirks, message_entries, tool_entries
 from omlx.core.types.conversation import Conversation, Message, Tool, ToolCall
 from omlx.core.types.deltas import CallArguments, CallStart, Text
 
@@ -30,15 +33,16 @@ _RESULTS = (Message("tool", "ZqResult", tool_call_id="a"), Message("tool", "ZqSe
 
 @dataclass(frozen=True)
 class TemplateInfo:
-    """`efforts` gives the template's nearest word for each effort, and is empty where effort changes nothing.
+    """What was detected about one chat template.
 
-    `on` and `off` are the options that switch reasoning, and `sample` is text that holds every marker in use.
-    `between_turns` is what the template writes from the end of an answer to the next question.
+    `on` and `off` are the template options that switch reasoning. `efforts` maps each effort to the nearest one that
+    the template accepts, and is empty if effort has no effect. `sample` contains every marker that the template uses.
+    `between_turns` is the text from the end of an assistant message to the next user message.
     """
 
     quirks: Quirks
     format_name: str
-    layout: ReasoningFormat
+    reasoning: ReasoningFormat
     thinks: bool
     has_switch: bool
     on: dict[str, Any]
@@ -57,25 +61,27 @@ def effort_options(effort: str) -> dict[str, Any]:
 
 
 def tags_of(*texts: str) -> list[str]:
-    """The parts of markup that a vocabulary might hold as single tokens."""
+    """Return the tags in some markup that a vocabulary might have as single tokens."""
     return re.findall(r"<[^<>\s$=]+>|\[[A-Z_]+\]", " ".join(texts))
 
 
-def probe(template: Template, added_tokens: Iterable[str], format_name: str | None = None) -> TemplateInfo:
+def detect_template(
+    template: ChatTemplate, added_tokens: Iterable[str], format_name: str | None = None
+) -> TemplateInfo:
     prober = _Prober(template)
-    prober.learn_roles()
-    format_name = prober.learn_tools(added_tokens, format_name)
+    prober.probe_roles()
+    format_name = prober.probe_tools(added_tokens, format_name)
     on, off = ({"enable_thinking": enabled, "thinking": enabled} for enabled in (True, False))
     thought = prober.render(_USER, replace(_CALL, reasoning="ZqThought"), _RESULTS[0], _ANSWER, _AGAIN, **on)
     sample = template.source + thought + prober.render(_SYSTEM, _USER, tools=True, **on)
-    layout = next((layout for clue, layout in LAYOUTS.items() if clue in sample), THINK)
-    if layout.closed_by(prober.render(_USER, **on)):
+    reasoning = next((reasoning for clue, reasoning in REASONING_FORMATS.items() if clue in sample), THINK)
+    if reasoning.closed_by(prober.render(_USER, **on)):
         on |= effort_options("high")
     return TemplateInfo(
         prober.quirks,
         format_name,
-        layout,
-        thinks=layout.closing in sample or layout.opening.strip() in sample,
+        reasoning,
+        thinks=reasoning.closing in sample or reasoning.opening.strip() in sample,
         has_switch=prober.render(_USER, **on) != prober.render(_USER, **off),
         on=on,
         off=off,
@@ -86,14 +92,14 @@ def probe(template: Template, added_tokens: Iterable[str], format_name: str | No
 
 
 class _Prober:
-    """Each finding is applied to the renderings that follow it."""
+    """Renders test conversations. Each quirk that it finds applies to the renderings that follow."""
 
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self.quirks = Quirks()
 
     def render(self, *messages: Message, tools: bool | None = None, **options: Any) -> str:
-        """The prompt, or "" when the template refuses."""
+        """Return the prompt, or "" if the template rejects the conversation."""
         format = FORMATS["hermes"]
         declared = tool_entries([_TOOL] * (any(each.tool_calls for each in messages) if tools is None else tools))
         entries = message_entries(Conversation(messages), format.call_id, lambda value, **_: value)
@@ -102,30 +108,30 @@ class _Prober:
         except InvalidRequest:
             return ""
 
-    def learn_roles(self) -> None:
+    def probe_roles(self) -> None:
         for need in ("needs_tool_list", "needs_parts", "needs_functions"):
             if not self._keeps(_USER):
-                self._learn(**{need: True})
-                self._learn(**{need: self._keeps(_USER)})
-        self._learn(system=self._keeps(_SYSTEM, _USER), repeated_roles=self._keeps(_USER, _AGAIN))
-        self._learn(needs_question=not (self._keeps(_SYSTEM) and self._keeps(_SYSTEM, _ANSWER)))
-        self._learn(leading_answer=self._keeps(_ANSWER, _AGAIN))
+                self._set(**{need: True})
+                self._set(**{need: self._keeps(_USER)})
+        self._set(system=self._keeps(_SYSTEM, _USER), repeated_roles=self._keeps(_USER, _AGAIN))
+        self._set(needs_user_turn=not (self._keeps(_SYSTEM) and self._keeps(_SYSTEM, _ANSWER)))
+        self._set(leading_answer=self._keeps(_ANSWER, _AGAIN))
         before, after = (_SYSTEM, _USER, _ANSWER), (_SYSTEM, _USER, _ANSWER, _AGAIN)
-        self._learn(late_system=self._keeps(*before, _LATE, _AGAIN) and self._keeps(*after, _LATE))
+        self._set(late_system=self._keeps(*before, _LATE, _AGAIN) and self._keeps(*after, _LATE))
 
-    def learn_tools(self, added_tokens: Iterable[str], chosen: str | None) -> str:
-        """Returns the name of the format. A template with none that is known here is taught a common one."""
-        found = self._read_back()
-        # A template that prints the object as Python does was meant to be given JSON text.
+    def probe_tools(self, added_tokens: Iterable[str], chosen: str | None) -> str:
+        """Find the quirks of tool use, and return the tool format's name. The default is `hermes`."""
+        found = self._match_format()
+        # A template that prints the arguments as a Python dict expects a JSON string.
         if not found or "{'n'" in self.render(_USER, _CALL, _RESULTS[0]):
-            self._learn(needs_string_arguments=True)
-            self._learn(needs_string_arguments=bool(from_string := self._read_back()))
+            self._set(needs_string_arguments=True)
+            self._set(needs_string_arguments=bool(from_string := self._match_format()))
             found = from_string or found
         name = chosen or found or _by_markers(self._template.source) or _by_markers(" ".join(added_tokens))
         calls = bool(found or chosen) and "7351" in self.render(_USER, _CALL, _RESULTS[0])
-        self._learn(calls=calls, tools=bool(name) and _TOOL.description in self.render(_USER, tools=True))
-        self._learn(results=bool(name) and self._keeps(_USER, _CALL, _RESULTS[0]))
-        self._learn(
+        self._set(calls=calls, tools=bool(name) and _TOOL.description in self.render(_USER, tools=True))
+        self._set(results=bool(name) and self._keeps(_USER, _CALL, _RESULTS[0]))
+        self._set(
             calls_without_tools="7351" in self.render(_USER, _CALL, _RESULTS[0], tools=False),
             parallel_calls="7352" in self.render(_USER, replace(_CALL, tool_calls=_CALLS), *_RESULTS),
             user_after_result=self._keeps(_USER, _CALL, _RESULTS[0], _AGAIN),
@@ -143,34 +149,34 @@ class _Prober:
             for rank, effort in enumerate(EFFORTS)
         }
 
-    def _learn(self, **findings: bool) -> None:
+    def _set(self, **findings: bool) -> None:
         self.quirks = replace(self.quirks, **findings)
 
     def _keeps(self, *messages: Message) -> bool:
-        """Whether the text of every message is rendered, in order."""
+        """Return whether the template renders the text of every message, in order."""
         prompt = self.render(*messages)
         positions = [prompt.find(message.content) for message in messages if message.content]
         return -1 not in positions and positions == sorted(positions)
 
-    def _read_back(self) -> str | None:
-        """The format that reads the template's own call and leaves the least over."""
+    def _match_format(self) -> str | None:
+        """Return the format that parses the template's own rendering of a call with the least text left over."""
         text = self.render(_USER, _CALL, _RESULTS[0]).partition(_USER.content)[2].partition(_RESULTS[0].content)[0]
         if "7351" not in text:
             return None
         leftovers = {}
         for name, format in FORMATS.items():
             scanner = Scanner(Syntax(format=format, tools={_TOOL.name: Schema.of(_TOOL.parameters)}, recover=False))
-            deltas = joined(scanner.feed(text) + scanner.end())
+            deltas = merge_deltas(scanner.feed(text) + scanner.end())
             if CallStart(_TOOL.name) in deltas and CallArguments(_CALLS[0].arguments) in deltas:
                 leftovers[name] = sum(len("".join(delta.text.split())) for delta in deltas if isinstance(delta, Text))
         return min(leftovers, key=leftovers.__getitem__, default=None)
 
 
 def _by_markers(text: str) -> str | None:
-    """The format that has the most markers, of those that have all of theirs in the text."""
+    """Return the format with the most markers, among those whose markers all occur in the text."""
     tags = {
-        name: tags_of(row.opening, row.head, *row.codec.around("$key", ""), row.tail, row.closing)
-        for name, row in FORMATS.items()
+        name: tags_of(format.opening, format.head, *format.codec.around("$key", ""), format.tail, format.closing)
+        for name, format in FORMATS.items()
     }
     fitting = [name for name in FORMATS if tags[name] and all(tag in text for tag in tags[name])]
     return max(fitting, key=lambda name: len(tags[name]), default=None)

@@ -1,4 +1,8 @@
-"""A conversation, in the form that one template renders whole and in order."""
+"""Converts a `Conversation` to the message and tool dicts that a chat template takes.
+
+`message_entries` and `tool_entries` give a canonical form, so that clients' differences change no token.
+`ChatTemplate.render` then works around the template's `Quirks`, so that no message is dropped, moved or rejected.
+"""
 
 import json
 import re
@@ -9,8 +13,8 @@ from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
+from omlx.core.parsing.arguments import coerce
 from omlx.core.parsing.json_schema import Schema
-from omlx.core.parsing.json_stream import typed
 from omlx.core.parsing.tool_formats import THINK, ReasoningFormat, ToolFormat
 from omlx.core.types.conversation import Conversation, Message, Tool
 
@@ -20,13 +24,13 @@ Entry = dict[str, Any]
 
 @dataclass(frozen=True)
 class Quirks:
-    """What a template needs, and what it can render. The defaults leave a conversation as it is."""
+    """What a template needs (`needs_*`) and can render (the rest). The defaults leave a conversation unchanged."""
 
     needs_parts: bool = False
     needs_string_arguments: bool = False
     needs_tool_list: bool = False
     needs_functions: bool = False
-    needs_question: bool = False
+    needs_user_turn: bool = False
     leading_answer: bool = True
     system: bool = True
     late_system: bool = True
@@ -41,8 +45,8 @@ class Quirks:
 
 
 @dataclass(frozen=True)
-class Template:
-    """`apply(messages, tools, options)` ends with the header of a reply, and raises InvalidRequest when it cannot."""
+class ChatTemplate:
+    """A template's source and `apply` function, which adds the generation prompt and may raise InvalidRequest."""
 
     apply: Callable[[list[Entry], list[Entry] | None, dict[str, Any]], str]
     source: str
@@ -76,17 +80,17 @@ def tool_entries(tools: Sequence[Tool]) -> list[Entry]:
 
 
 def message_entries(
-    conversation: Conversation, call_id: str, escape: Callable[..., Any], layout: ReasoningFormat | None = None
+    conversation: Conversation, call_id: str, escape: Callable[..., Any], reasoning: ReasoningFormat | None = None
 ) -> list[Entry]:
-    """One entry for each message. Calls are numbered, as clients rewrite their ids and some templates refuse those.
+    """Return one entry for each message. `reasoning` is the model's reasoning format, if it has one.
 
-    `layout` is that of the model's reasoning, if it reasons.
+    Tool calls get sequential ids, since clients rewrite ids and some templates reject the clients' own.
     """
     schemas = {tool.name: Schema.of(tool.parameters) for tool in conversation.tools}
     entries, known, num_calls = [], dict[str, Entry](), 0
-    # The calls of the last turn that have no result yet, each with the client's id.
+    # The last turn's calls that have no result yet, each with the client's id.
     unanswered: deque[tuple[str, Entry]] = deque()
-    for message in (_with_reasoning_apart(message, layout) for message in conversation.messages):
+    for message in (_split_reasoning(message, reasoning) for message in conversation.messages):
         unanswered = unanswered if message.role == "tool" else deque()
         entry = {"role": "system" if message.role == "developer" else message.role, "content": escape(message.content)}
         if message.reasoning:
@@ -101,97 +105,97 @@ def message_entries(
             unanswered.append((call.id, known[call.id]))
             num_calls += 1
         if message.role == "tool":
-            # Results come in the order of their calls, so one with no id of its own answers the first that is open.
+            # Results follow the order of their calls, so a result with no known id answers the first open call.
             is_first = unanswered and (message.tool_call_id == unanswered[0][0] or message.tool_call_id not in known)
             answered = unanswered.popleft()[1] if is_first else known.get(message.tool_call_id)
-            entry = entry | answered if answered else _as_question(entry)
+            entry = entry | answered if answered else _as_user_turn(entry)
         entries.append(entry)
     return entries
 
 
-def _with_reasoning_apart(message: Message, layout: ReasoningFormat | None) -> Message:
-    """Clients that know nothing of reasoning send it back at the start of the text, as the model wrote it."""
-    for each in (layout or THINK, THINK) if message.role == "assistant" else ():
+def _split_reasoning(message: Message, reasoning: ReasoningFormat | None) -> Message:
+    """Move reasoning out of an assistant message's content, where clients with no field for it send it back."""
+    for each in (reasoning or THINK, THINK) if message.role == "assistant" else ():
         thought, closed, answer = message.content.partition(each.closing)
         opening = each.opening.strip()
-        # Where the prompt opened the thought, only a closing on a line of its own, and outside code, shows it.
+        # If the prompt opened the reasoning, the only sign is a closing marker that starts a line outside code.
         is_opened_by_prompt = thought.endswith("\n") and thought.count("```") % 2 == 0 and opening not in thought
-        if closed and (thought.lstrip().startswith(opening) or (layout and is_opened_by_prompt)):
-            reasoning = message.reasoning or thought.strip().removeprefix(opening).strip()
-            return replace(message, content=answer.lstrip().removeprefix(each.answer), reasoning=reasoning)
+        if closed and (thought.lstrip().startswith(opening) or (reasoning and is_opened_by_prompt)):
+            text = message.reasoning or thought.strip().removeprefix(opening).strip()
+            return replace(message, content=answer.lstrip().removeprefix(each.answer), reasoning=text)
     return message
 
 
-def _as_question(result: Entry) -> Entry:
+def _as_user_turn(result: Entry) -> Entry:
     return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
 
 
 def _arguments(text: str, schema: Schema) -> Any:
-    """The same object however a client wrote it. Text that is no object is kept, as the one argument."""
+    """Parse a call's arguments into a canonical dict. Text that is not a JSON object becomes a single argument."""
     with suppress(ValueError, RecursionError):
-        # This reading replaces half a surrogate pair, which no tokenizer takes.
-        mended = typed(text, {"object"}) if re.search(r"\\u[dD]", text) else text
-        if isinstance(value := json.loads(mended.strip() or "{}", parse_float=_number), dict):
+        # `coerce` replaces escaped lone surrogates, which tokenizers reject.
+        repaired = coerce(text, {"object"}) if re.search(r"\\u[dD]", text) else text
+        if isinstance(value := json.loads(repaired.strip() or "{}", parse_float=_number), dict):
             return schema.ordered(value)
     return {"input": text}
 
 
 def _number(text: str) -> float:
-    """JavaScript sends 1.0 back as 1."""
+    """Parse a float, and make it an int if it is whole, since JavaScript clients send 1.0 back as 1."""
     value = float(text)
     return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _arrange(entries: list[Entry], tools: list[Entry], quirks: Quirks, format: ToolFormat) -> list[Entry]:
-    """Recast what the template would drop, move or refuse. The entries given are not changed."""
+    """Return the entries, with those that the template would drop, move or reject rewritten. The input is unchanged."""
     if tools and not quirks.tools:
-        entries = [{"role": "system", "content": _describe(tools, format)}, *entries]
+        entries = [{"role": "system", "content": _tool_instructions(tools, format)}, *entries]
     if quirks.calls and not quirks.parallel_calls:
         entries = list(_one_call_each(entries))
     arranged: list[Entry] = []
-    # The texts of each entry that others were joined to, by its place.
-    joined: dict[int, list[str]] = {}
+    # The texts to concatenate for each merged entry, by its index in `arranged`.
+    merged: dict[int, list[str]] = {}
     leading = True
     for original in entries:
         leading = leading and original["role"] == "system"
-        entry = _recast(original, leading, quirks, format)
+        entry = _adapt(original, leading, quirks, format)
         if arranged and (leading or _must_join(arranged[-1], entry, original, quirks)):
-            joined.setdefault(len(arranged) - 1, [arranged[-1]["content"]]).append(entry["content"])
+            merged.setdefault(len(arranged) - 1, [arranged[-1]["content"]]).append(entry["content"])
             arranged[-1] = entry | arranged[-1]
             continue
         if entry["role"] == "assistant" and not quirks.repeated_roles and all(e["role"] == "system" for e in arranged):
             arranged.append({"role": "user", "content": ""})
         arranged.append(entry)
-    for place, texts in joined.items():
+    for place, texts in merged.items():
         arranged[place] = arranged[place] | {"content": "\n\n".join(filter(None, texts))}
     place = next((at for at, entry in enumerate(arranged) if entry["role"] != "system"), len(arranged))
     first = arranged[place]["role"] if arranged[place:] else None
-    lacks_question = quirks.needs_question and not any(map(_is_question, arranged))
-    if (lacks_question and (first != "user" or quirks.repeated_roles)) or (
-        first == "assistant" and not quirks.leading_answer
-    ):
+    lacks_user_turn = quirks.needs_user_turn and not any(map(_is_user_query, arranged))
+    starts_wrongly = first == "assistant" and not quirks.leading_answer
+    if starts_wrongly or (lacks_user_turn and (first != "user" or quirks.repeated_roles)):
         arranged.insert(place, {"role": "user", "content": ""})
     if quirks.needs_parts:
         return [entry | {"content": [{"type": "text", "text": entry["content"]}]} for entry in arranged]
     return arranged
 
 
-def _is_question(entry: Entry) -> bool:
-    """Qwen's templates look for one, and pass over a user turn that only wraps a result."""
+def _is_user_query(entry: Entry) -> bool:
+    """Return whether this is a user turn that is not a wrapped tool result. Qwen's templates require one."""
     return bool(entry["role"] == "user" and not entry["content"].startswith("<tool_response>"))
 
 
-def _recast(entry: Entry, leading: bool, quirks: Quirks, format: ToolFormat) -> Entry:
+def _adapt(entry: Entry, leading: bool, quirks: Quirks, format: ToolFormat) -> Entry:
     role, text = entry["role"], entry["content"]
     if role == "system" and not (quirks.system if leading else quirks.late_system):
         return {"role": "user", "content": text if leading else f"<system>\n{text}\n</system>"}
     if role == "tool" and not quirks.results:
-        return _as_question(entry)
+        return _as_user_turn(entry)
     if not (calls := entry.get("tool_calls")):
         return entry
     if not quirks.calls:
         written = format.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
-        return _without(entry, "tool_calls") | {"content": f"{text}\n{written}" if text else written}
+        rest = {key: value for key, value in entry.items() if key != "tool_calls"}
+        return rest | {"content": f"{text}\n{written}" if text else written}
     if text and "reasoning" in entry and not quirks.text_beside_reasoning:
         thought = f"{entry['reasoning']}\n\n{text}"
         entry = entry | {"content": "", "reasoning": thought, "reasoning_content": thought}
@@ -208,7 +212,7 @@ def _must_join(previous: Entry, entry: Entry, original: Entry, quirks: Quirks) -
 
 
 def _one_call_each(entries: list[Entry]) -> Iterator[Entry]:
-    """Give each of several parallel calls a turn of its own, just before its result."""
+    """Split parallel calls into one assistant turn each, placed just before the call's result."""
     waiting: dict[str, Entry] = {}
     for entry in entries:
         if entry["role"] != "tool":
@@ -229,11 +233,7 @@ def _with_string_arguments(call: Entry) -> Entry:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def _without(entry: Entry, unwanted: str) -> Entry:
-    return {key: value for key, value in entry.items() if key != unwanted}
-
-
-def _describe(tools: list[Entry], format: ToolFormat) -> str:
+def _tool_instructions(tools: list[Entry], format: ToolFormat) -> str:
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = format.write([("tool_name", {"argument_name": "value"})])
     return (

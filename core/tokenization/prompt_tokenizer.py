@@ -1,7 +1,8 @@
-"""Rendered prompts to tokens, so that only the template can write a control token, and no text is encoded twice.
+"""Tokenizes rendered prompts for `PromptBuilder`, so that only the chat template can produce a control token.
 
-Text from a request is escaped before the template sees it: a run of random digits, which survives any filter, breaks
-up each control token's spelling. The digits are taken out again here, and what they broke is encoded as plain text.
+A request's text is escaped before the template sees it: `ESCAPE`, a run of random digits that survives any Jinja
+filter, is inserted into each control token that the text spells. `encode` removes the digits and tokenizes those places
+as plain text. It also caches the tokens between control tokens, so a conversation's history is tokenized once.
 """
 
 import re
@@ -20,17 +21,17 @@ from tokenizers import AddedToken, Tokenizer
 
 from omlx.core.models.vocabulary import Vocabulary, one_at_a_time
 
-BREAK = str(10**23 + secrets.randbelow(10**23))
-_MAX_REMEMBERED_CHARS = 8_000_000
+ESCAPE = str(10**23 + secrets.randbelow(10**23))
+_MAX_CACHED_CHARS = 8_000_000
 _UP_TO_LAST_WORD = re.compile(r".*[^\W_](?=\s)", re.DOTALL)
 
-# The text between two control tokens, with both: they may absorb whitespace, and change how its first word is spelled.
-_Stretch = tuple[str, str, str]
+# A control token, the text after it, and the next control token. Both tokens can affect how the text is tokenized.
+_Segment = tuple[str, str, str]
 
 
 @dataclass(frozen=True)
-class _Tokens:
-    """A stretch without its closing control token. `ends` counts the characters up to the end of each token."""
+class _SegmentTokens:
+    """A segment's tokens, without its closing control token. `ends` has the character offset after each token."""
 
     ids: "array[int]"
     ends: "array[int]"
@@ -38,7 +39,7 @@ class _Tokens:
 
 @dataclass(frozen=True)
 class TokenizedPrompt:
-    """A prompt's tokens. Stretch `i` starts at character `starts[i]` and token `firsts[i]`, with `markers[i]`."""
+    """A prompt's tokens. Segment `i` starts with `markers[i]`, at character `starts[i]` and token `firsts[i]`."""
 
     text: str
     tokens: list[int]
@@ -48,14 +49,14 @@ class TokenizedPrompt:
     ends: "list[array[int]]"
 
     def count(self, position: int) -> int:
-        """How many tokens end at or before a character."""
+        """Return the number of tokens that end at or before a character position."""
         index = bisect_right(self.starts, position) - 1
         start = self.starts[index]
-        offset = position - start - len(BREAK) * self.text.count(BREAK, start, position)
+        offset = position - start - len(ESCAPE) * self.text.count(ESCAPE, start, position)
         return self.firsts[index] + bisect_right(self.ends[index], offset)
 
-    def settled(self, position: int) -> int:
-        """How many tokens stay the same whatever follows a character: the last ones could merge with it."""
+    def count_stable(self, position: int) -> int:
+        """Return the number of tokens before a character position that cannot merge with whatever text follows."""
         index = bisect_right(self.starts, position) - 1
         after_marker = self.starts[index] + len(self.markers[index])
         if position < after_marker:
@@ -66,52 +67,52 @@ class TokenizedPrompt:
 
 
 class PromptTokenizer:
-    """`controls` maps the spelling of each control token to its id."""
+    """Escapes and tokenizes prompts. Thread-safe. `controls` maps each control token's text to its id."""
 
     def __init__(self, vocabulary: Vocabulary, controls: Mapping[str, int]) -> None:
         self._vocabulary = vocabulary
         self._controls = {text: token for text, token in controls.items() if len(text) > 1}
-        # Vocabularies reserve thousands of these, too many for one regular expression.
+        # Vocabularies reserve thousands of control tokens, too many for one regex.
         self._lengths = sorted({len(text) for text in self._controls}, reverse=True)
         self._starts = re.compile("|".join({re.escape(text[:2]) for text in self._controls}) or "(?!)")
-        # A letter is left alone, or the keys that a template looks up would be broken too.
-        initials = {text[0] for text in self._controls if not (text[0].isalnum() or text[0].isspace())}
-        self._initial_characters = initials
-        self._initials = re.compile("|".join(map(re.escape, initials)) or "(?!)")
-        self._remembered: OrderedDict[_Stretch, _Tokens] = OrderedDict()
+        # Letters are never escaped, since that would break the dict keys that a template looks up.
+        self._initials = {text[0] for text in self._controls if not (text[0].isalnum() or text[0].isspace())}
+        self._initials_regex = re.compile("|".join(map(re.escape, self._initials)) or "(?!)")
+        self._cache: OrderedDict[_Segment, _SegmentTokens] = OrderedDict()
         self._num_chars = 0
         self._lock = threading.Lock()
         full = vocabulary.tokenizer
         self._plain = Tokenizer(full.model)
         self._plain.normalizer, self._plain.pre_tokenizer = full.normalizer, full.pre_tokenizer
-        self._plain.add_tokens([AddedToken(BREAK, normalized=False)])
+        self._plain.add_tokens([AddedToken(ESCAPE, normalized=False)])
 
     def escape(self, value: Any, keys_are_tags: bool = False, thorough: bool = False) -> Any:
-        """A copy of JSON data in which no string spells a control token.
+        """Return a copy of JSON data in which no string spells a control token.
 
-        If `thorough`, no character of it can even start one, whatever a template then deletes, replaces or joins.
+        With `thorough`, no character can even start a control token, whatever the template deletes, replaces or joins.
         """
         if isinstance(value, str):
             if thorough:
-                return self._initials.sub(rf"\g<0>{BREAK}", value)
+                return self._initials_regex.sub(rf"\g<0>{ESCAPE}", value)
             if not self._starts.search(value):
                 return value
-            # A template may finish the spelling, as in <parameter=KEY>.
+            # The template may supply the final `>`, as in <parameter=KEY>.
             cuts = [0, *(start + 1 for start, _ in self._find(value + ">")), len(value)]
-            return BREAK.join(value[start:end] for start, end in pairwise(cuts))
+            return ESCAPE.join(value[start:end] for start, end in pairwise(cuts))
         escape = partial(self.escape, keys_are_tags=keys_are_tags, thorough=thorough)
         if isinstance(value, Mapping):
             return {
-                BREAK * (keys_are_tags and self._is_tag(key)) + escape(key): escape(each) for key, each in value.items()
+                ESCAPE * (keys_are_tags and self._is_tag(key)) + escape(key): escape(each)
+                for key, each in value.items()
             }
         return [escape(each) for each in value] if isinstance(value, list | tuple) else value
 
     def count_initials(self, text: str) -> int:
-        """The characters that could start a control token. Escaping costs time and memory for each."""
-        return sum(map(text.count, self._initial_characters))
+        """Count the characters that could start a control token. Escaping costs time and memory for each."""
+        return sum(map(text.count, self._initials))
 
     def markers(self, text: str) -> list[str]:
-        """The control tokens that a text spells."""
+        """Return the control tokens that a text spells."""
         return [marker for _, marker in self._find(text)]
 
     def encode(self, text: str) -> TokenizedPrompt:
@@ -123,14 +124,14 @@ class PromptTokenizer:
         encoded = TokenizedPrompt(text, [], starts, [], markers, [])
         for start, marker, end, following in zip(starts, markers, [*starts[1:], None], [*markers[1:], ""], strict=True):
             with one_at_a_time((end or len(text)) - start):
-                tokens = self._recall((marker, text[start + len(marker) : end], following))
+                tokens = self._encode_cached((marker, text[start + len(marker) : end], following))
             encoded.firsts.append(len(encoded.tokens))
             encoded.ends.append(tokens.ends)
             encoded.tokens.extend(tokens.ids)
         return encoded
 
     def _is_tag(self, key: str) -> bool:
-        """Whether <KEY> or </KEY>, which is how some templates write an argument, starts with a control token."""
+        """Return whether <KEY> or </KEY>, as some templates write an argument, starts with a control token."""
         return any(start == 0 for tag in (f"<{key}>", f"</{key}>") for start, _ in islice(self._find(tag), 1))
 
     def _find(self, text: str) -> Iterator[tuple[int, str]]:
@@ -143,30 +144,30 @@ class PromptTokenizer:
             match = self._starts.search(text, start + 1)
 
     def _stands_alone(self, marker: str) -> bool:
-        """Whether the tokenizer takes this spelling for the token wherever it stands."""
+        """Return whether the tokenizer maps this text to its control token in every context."""
         token, normalizer = self._vocabulary.added[self._controls[marker]], self._plain.normalizer
         altered = token.normalized and normalizer is not None and normalizer.normalize_str(marker) != marker
         return not (token.single_word or altered)
 
-    def _recall(self, stretch: _Stretch) -> _Tokens:
+    def _encode_cached(self, segment: _Segment) -> _SegmentTokens:
         with self._lock:
-            if stretch in self._remembered:
-                self._remembered.move_to_end(stretch)
-                return self._remembered[stretch]
-        tokens = self._encode_escaped(*stretch) if BREAK in stretch[1] else self._encode(*stretch)
+            if segment in self._cache:
+                self._cache.move_to_end(segment)
+                return self._cache[segment]
+        tokens = self._encode_escaped(*segment) if ESCAPE in segment[1] else self._encode(*segment)
         with self._lock:
-            self._num_chars += _weight(stretch) * (stretch not in self._remembered)
-            self._remembered[stretch] = tokens
-            while self._num_chars > _MAX_REMEMBERED_CHARS:
-                self._num_chars -= _weight(self._remembered.popitem(last=False)[0])
+            self._num_chars += _cache_cost(segment) * (segment not in self._cache)
+            self._cache[segment] = tokens
+            while self._num_chars > _MAX_CACHED_CHARS:
+                self._num_chars -= _cache_cost(self._cache.popitem(last=False)[0])
         return tokens
 
-    def _encode(self, marker: str, text: str, following: str) -> _Tokens:
+    def _encode(self, marker: str, text: str, following: str) -> _SegmentTokens:
         encoding = self._vocabulary.tokenizer.encode_batch([marker + text + following], add_special_tokens=False)[0]
         kept = slice(-1 if following else None)
-        return _Tokens(array("i", encoding.ids[kept]), array("i", [end for _, end in encoding.offsets[kept]]))
+        return _SegmentTokens(array("i", encoding.ids[kept]), array("i", [end for _, end in encoding.offsets[kept]]))
 
-    def _encode_escaped(self, marker: str, text: str, following: str) -> _Tokens:
+    def _encode_escaped(self, marker: str, text: str, following: str) -> _SegmentTokens:
         ids, ends = array("i"), array("i")
         offset = len(marker)
         if marker:
@@ -176,18 +177,18 @@ class PromptTokenizer:
                 offset += len(text) - len(text := text.lstrip())
         if following and self._vocabulary.added[self._controls[following]].lstrip:
             text = text.rstrip()
-        # The anchor stands in for the control token, as the first word of a text may be spelled differently.
-        anchor = BREAK * bool(marker)
-        encoding = self._plain.encode_batch([anchor + text.replace(BREAK, "")], add_special_tokens=False)[0]
+        # The anchor takes the control token's place, since a text's first word may be tokenized differently.
+        anchor = ESCAPE * bool(marker)
+        encoding = self._plain.encode_batch([anchor + text.replace(ESCAPE, "")], add_special_tokens=False)[0]
         found = zip(encoding.ids, encoding.tokens, encoding.offsets, strict=True)
         for token, word, (_, end) in islice(found, bool(anchor), None):
             spelled = [token]
-            if word in self._controls:  # Some vocabularies can reach one by merges alone.
+            if word in self._controls:  # In some vocabularies, merges alone can produce a control token.
                 spelled = [each.id for char in word for each in self._plain.model.tokenize(char)]
             ids.extend(spelled)
             ends.extend([offset + end - len(anchor)] * len(spelled))
-        return _Tokens(ids, ends)
+        return _SegmentTokens(ids, ends)
 
 
-def _weight(stretch: _Stretch) -> int:
-    return len(stretch[1]) + 100
+def _cache_cost(segment: _Segment) -> int:
+    return len(segment[1]) + 100

@@ -1,4 +1,8 @@
-"""A prompt's text, and the places where other prompts will leave it, which are found by rendering those too."""
+"""Finds a prompt's cache checkpoints for `PromptBuilder`, as offsets into the rendered text.
+
+Templates may rewrite history, so the only way to learn where a later prompt will diverge from this one is to render a
+likely later conversation and compare the two texts.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -6,19 +10,19 @@ from contextlib import suppress
 
 from omlx.core.errors import InvalidRequest
 from omlx.core.tokenization.normalise import Entry
-from omlx.core.tokenization.prompt_tokenizer import BREAK
+from omlx.core.tokenization.prompt_tokenizer import ESCAPE
 
-# Each message carries its number through the template, at the end of its text, where no trimming can reach it.
-_LABEL = BREAK[::-1]
+# A label carries a message's index through the template. It follows the last word, so that trimming is unaffected.
+_LABEL = ESCAPE[::-1]
 _LABELS = re.compile(_LABEL + "([0-9]{7})")
 
-# Stands for text that is yet to be written, so it starts as no other does.
+# A placeholder for future text. It is a private-use character, so it shares no prefix with real text.
 _UNKNOWN = "\U0010fffd"
-_QUESTION: Entry = {"role": "user", "content": _UNKNOWN}
-_ANSWER: Entry = {"role": "assistant", "content": _UNKNOWN}
+_USER: Entry = {"role": "user", "content": _UNKNOWN}
+_ASSISTANT: Entry = {"role": "assistant", "content": _UNKNOWN}
 
 Render = Callable[[list[Entry], list[Entry]], str]
-# Makes another conversation from this one.
+# Derives a likely later conversation from the current one.
 _Change = Callable[[list[Entry]], list[Entry]]
 
 
@@ -30,7 +34,7 @@ def labelled(entries: list[Entry]) -> list[Entry]:
 
 
 class RenderedPrompt:
-    """`labels` says where the text of each message ends."""
+    """A prompt's text. `labels` maps each message's index to the offset at which its text ends."""
 
     def __init__(self, entries: list[Entry], tools: list[Entry], render: Render) -> None:
         self._entries, self._tools, self._render = entries, tools, render
@@ -42,38 +46,38 @@ class RenderedPrompt:
             position += len(before)
             self.labels[int(number)] = position
 
-    def forks(self) -> tuple[int, int, int, int]:
-        """The checkpoints of a Prompt, in characters: `system_end`, `last_message`, `history_end` and `step_end`."""
+    def checkpoint_offsets(self) -> tuple[int, int, int, int]:
+        """Return a Prompt's `system_end`, `last_message`, `history_end` and `step_end`, in characters."""
         *history, last = entries = self._entries
         num_leading = next((index for index, entry in enumerate(entries) if entry["role"] != "system"), len(entries))
         outline = self
-        # A template takes time for each message and tool, so the others are rendered with a few of those.
+        # Rendering takes time for each message and tool, so compare abridged conversations where possible.
         with suppress(InvalidRequest):
             outline = RenderedPrompt(_abridged(entries), self._tools[:1], self._render)
 
-        def fork(change: _Change) -> int:
-            found = self._place(outline, outline._shared(change))
-            return self._shared(change) if found is None else found
+        def divergence(change: _Change) -> int:
+            found = self._map_offset(outline, outline._shared_prefix(change))
+            return self._shared_prefix(change) if found is None else found
 
-        other_last = _ANSWER if last["role"] == "assistant" else last | {"content": _UNKNOWN}
-        last_message = fork(lambda each: [*each[:-1], other_last])
-        # Some agents end every request with a note, and put the next turn in its place.
+        other_last = _ASSISTANT if last["role"] == "assistant" else last | {"content": _UNKNOWN}
+        last_message = divergence(lambda each: [*each[:-1], other_last])
+        # Some agents end every request with a reminder, which the next turn replaces.
         if last["role"] == "user" and len(history) > num_leading and history[-1]["role"] != "assistant":
-            last_message = min(last_message, fork(lambda each: [*each[:-1], _ANSWER, _QUESTION]) or last_message)
-        history_end = fork(lambda each: [*each, _ANSWER, _QUESTION])
-        step_end = (fork(lambda each: [*each, *_tool_step(self._tools[0])]) if self._tools else 0) or history_end
-        system_end = self._shared(lambda each: [*each[:num_leading], _QUESTION])
+            last_message = min(last_message, divergence(lambda each: [*each[:-1], _ASSISTANT, _USER]) or last_message)
+        history_end = divergence(lambda each: [*each, _ASSISTANT, _USER])
+        step_end = (divergence(lambda each: [*each, *_tool_step(self._tools[0])]) if self._tools else 0) or history_end
+        system_end = self._shared_prefix(lambda each: [*each[:num_leading], _USER])
         return system_end, last_message, min(history_end, step_end), step_end
 
-    def _shared(self, change: _Change) -> int:
-        """The characters that another prompt shares with this one, or 0 if the template refuses it."""
+    def _shared_prefix(self, change: _Change) -> int:
+        """Return the length of the prefix that a changed conversation shares, or 0 if the template rejects it."""
         try:
             return common_length(self.text, RenderedPrompt(change(self._entries), self._tools, self._render).text)
         except InvalidRequest:
             return 0
 
-    def _place(self, outline: "RenderedPrompt", position: int) -> int | None:
-        """The same place in this text, where the two agree from the end of the message before it."""
+    def _map_offset(self, outline: "RenderedPrompt", position: int) -> int | None:
+        """Map an offset in the abridged prompt to this one. None if the texts differ since the preceding label."""
         start, number = max(((at, number) for number, at in outline.labels.items() if at <= position), default=(0, -1))
         if number not in self.labels or not self.text.startswith(outline.text[start:position], self.labels[number]):
             return None
@@ -81,9 +85,10 @@ class RenderedPrompt:
 
 
 def _abridged(entries: list[Entry]) -> list[Entry]:
-    """The turns where a template may start to rewrite history, each with the turn before it.
+    """Return the turns at which a template may start to rewrite history, each with the turn before it.
 
-    Those are the last, and the first of each kind since the start, the last question and the last answer.
+    These are the last turn, and the first turn of each kind after the start, after the last user message and after the
+    last answer.
     """
     starts = [index for index, entry in enumerate(entries) if entry["role"] != "tool" or not index]
     latest = {entries[start]["role"]: start for start in starts if "tool_calls" not in entries[start]}
@@ -105,6 +110,7 @@ def _tool_step(tool: Entry) -> list[Entry]:
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Return the length of the common prefix. Bisection with slices is much faster than a Python loop."""
     low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2

@@ -1,54 +1,55 @@
-"""Changes to what the model reads, which a setting or a response's schema asks for."""
+"""Edits a conversation before it is rendered. The service builds every chat prompt through `Rewriter.prompt`.
+
+It shortens long tool results, moves volatile system lines to the end so that the prefix cache still hits, and shows the
+model the response schema.
+"""
 
 import itertools
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import orjson
 from xxhash import xxh3_128_intdigest
 
+from omlx.core.tokenization.chat_model import ChatModel
 from omlx.core.tokenization.rendered_prompt import common_length
 from omlx.core.types.conversation import Conversation, Message
 from omlx.core.types.prompt import Prompt
 
-if TYPE_CHECKING:
-    from omlx.core.tokenization.chat_model import ChatModel
-
 _MARKER = "\n[... {:,} characters of this tool result were left out ...]\n"
-_MAX_REMEMBERED = 100_000
-# No more of a result than this is tokenised, however long it is.
+_MAX_CACHED_CUTS = 100_000
+# This bounds how much of a tool result is tokenized, however long the result is.
 _MAX_CHARS_PER_TOKEN = 32
 
-# The characters that are kept at the head and at the tail of a text, or None for all of it.
+# How many characters to keep at the head and at the tail of a text, or None to keep all.
 _Cut = tuple[int, int] | None
 
 
 class Rewriter:
-    """Applies `--volatile` and `--max-tool-result-tokens`. Safe to use from several threads."""
+    """Applies `--volatile` and `--max-tool-result-tokens`. Thread-safe."""
 
     def __init__(self, volatile: Sequence[str], max_result_tokens: int | None) -> None:
         self._patterns = [re.compile(pattern) for pattern in volatile]
         self._limit = max_result_tokens
-        # An agent sends each result again on every turn.
+        # Cuts are cached by the result's hash, since an agent resends every result on every turn.
         self._cuts: WeakKeyDictionary[ChatModel, dict[int, _Cut]] = WeakKeyDictionary()
 
-    def prompt(self, chat: "ChatModel", conversation: Conversation, check: Callable[[str], object] = len) -> Prompt:
+    def prompt(self, chat: ChatModel, conversation: Conversation, check: Callable[[str], object] = len) -> Prompt:
         if limit := self._limit:
             conversation = with_results(conversation, lambda text: self._trimmed(chat, text, limit))
-        steady, lines = self.without_volatile(conversation)
+        stable, lines = self.without_volatile(conversation)
         if not (lines := [*lines, *schema_note(conversation)]):
             return chat.prompt(conversation, check=check)
-        # The next turn has the lines further down, so it leaves this prompt where they begin.
-        prompt = chat.prompt(with_note(steady, lines), check=check)
-        end = common_length(prompt.tokens, chat.prompt(steady).tokens)
+        # The next turn moves these lines further down, so it diverges from this prompt where they begin.
+        prompt = chat.prompt(with_note(stable, lines), check=check)
+        end = common_length(prompt.tokens, chat.prompt(stable).tokens)
         return replace(prompt, history_end=min(prompt.history_end, end), step_end=min(prompt.step_end, end))
 
     def without_volatile(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
-        """The conversation without the matching lines of its leading system text, and those lines."""
+        """Return the conversation without the volatile lines of its leading system messages, and those lines."""
         if not self._patterns:
             return conversation, []
         leading: list[Message] = []
@@ -61,28 +62,28 @@ class Rewriter:
             leading.append(replace(message, content="\n".join(kept)))
         return replace(conversation, messages=(*leading, *conversation.messages[len(leading) :])), moved
 
-    def _trimmed(self, chat: "ChatModel", text: str, limit: int) -> str:
+    def _trimmed(self, chat: ChatModel, text: str, limit: int) -> str:
         cuts, key = self._cuts.setdefault(chat, {}), xxh3_128_intdigest(text.encode())
         try:
             cut = cuts[key]
         except KeyError:
-            if len(cuts) >= _MAX_REMEMBERED:
+            if len(cuts) >= _MAX_CACHED_CUTS:
                 cuts.clear()
             cut = cuts[key] = _find_cut(text, limit, lambda part: len(chat.encode(part)))
         return _shortened(text, *cut) if cut else text
 
 
 def schema_note(conversation: Conversation) -> list[str]:
-    """The line that shows the model a response's schema, if that has descriptions. A grammar cannot convey those."""
+    """Return a line that shows the model the response schema, if it has descriptions, which no grammar conveys."""
     text = orjson.dumps(conversation.schema, default=dict).decode()
     is_wanted = '"description":"' in text and conversation.tool_choice != "required"
     return [f"Write your answer as JSON that fits this schema: {text}"] if is_wanted else []
 
 
 def with_note(conversation: Conversation, lines: Sequence[str]) -> Conversation:
-    """Add system text to the newest message that the model did not write.
+    """Append system text to the last message that is not the assistant's.
 
-    A message of its own would count as a new question, at which templates drop the reasoning of a tool loop.
+    A separate message would count as a new user turn, at which templates drop a tool loop's reasoning.
     """
     messages = list(conversation.messages)
     last = max((number for number, message in enumerate(messages) if message.role != "assistant"), default=0)
@@ -97,7 +98,7 @@ def with_results(conversation: Conversation, change: Callable[[str], str]) -> Co
 
 
 def _find_cut(text: str, limit: int, count: Callable[[str], int]) -> _Cut:
-    """Equal shares of head and tail that fit the limit with the marker. Whole lines, unless that wastes half."""
+    """Return an equal head and tail that fit the limit with the marker. Cut at lines, unless that loses over half."""
     most = _MAX_CHARS_PER_TOKEN * limit
     if len(text) <= most and count(text) <= limit:
         return None
@@ -111,7 +112,7 @@ def _find_cut(text: str, limit: int, count: Callable[[str], int]) -> _Cut:
             head = end
         if (start := text.find("\n", len(text) - tail - 1, len(text) - tail // 2)) >= 0:
             tail = len(text) - start - 1
-        # The parts can take more tokens together than apart.
+        # The joined text can have more tokens than its parts.
         if count(_shortened(text, head, tail)) <= limit:
             return head, tail
     return 0, 0

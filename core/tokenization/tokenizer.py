@@ -1,4 +1,4 @@
-"""Load a model folder's tokenizer and chat template."""
+"""Loads a model folder's tokenizer, end tokens and chat template as a `ChatModel`, once for each model."""
 
 import importlib
 import json
@@ -14,11 +14,11 @@ from omlx.core.models.info import advice
 from omlx.core.models.vocabulary import Vocabulary
 from omlx.core.tokenization.chat_model import ChatModel
 from omlx.core.tokenization.chat_template import jinja_template, python_template
-from omlx.core.tokenization.normalise import Template
+from omlx.core.tokenization.normalise import ChatTemplate
 
 
 def load_chat(folder: Path, *, trust_remote_code: bool = False, tool_parser: str | None = None) -> ChatModel:
-    """`tool_parser` names a row of the format table, in place of the one that the template shows."""
+    """Load a folder's `ChatModel`, or raise ModelUnusable. `tool_parser` overrides the detected tool format."""
     try:
         config, generation = _read(folder / "config.json"), _read(folder / "generation_config.json")
         tokenizer = auto_tokenizer(folder, trust_remote_code)
@@ -29,7 +29,7 @@ def load_chat(folder: Path, *, trust_remote_code: bool = False, tool_parser: str
         template = _template(tokenizer, defaults)
     except ModelUnusable:
         raise
-    except Exception as error:  # The tokenizers library raises the bare class.
+    except Exception as error:  # The tokenizers library raises plain Exception.
         if is_shortage(error):
             raise
         if "trust_remote_code" in str(error):
@@ -41,18 +41,18 @@ def load_chat(folder: Path, *, trust_remote_code: bool = False, tool_parser: str
 
 
 def auto_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    # Or it warns on every start that PyTorch is missing.
+    # Otherwise transformers warns on every start that PyTorch is missing.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     from huggingface_hub.errors import StrictDataclassError
     from transformers import AutoTokenizer, PreTrainedConfig, logging
 
-    # It also warns of any architecture that only mlx-lm knows.
+    # It also warns about every architecture that only mlx-lm knows.
     logging.set_verbosity_error()
     load = partial(AutoTokenizer.from_pretrained, folder, trust_remote_code=trust_remote_code, local_files_only=True)
     try:
         return load()
     except (StrictDataclassError, KeyError, AttributeError, TypeError):
-        # transformers checks all of config.json, by rules that mlx-lm does not have. A tokenizer needs only the type.
+        # transformers validates config.json more strictly than mlx-lm. A tokenizer needs only the model type.
         return load(config=PreTrainedConfig(model_type=_read(folder / "config.json").get("model_type")))
 
 
@@ -63,9 +63,9 @@ def _untrusted(folder: Path) -> ModelUnusable:
 
 
 def _backend(tokenizer: Any, folder: Path, trusted: bool) -> Any:
-    """The same tokenizer, in the tokenizers library."""
+    """Return the equivalent tokenizer of the `tokenizers` library, converting a tiktoken one if necessary."""
     if hasattr(tokenizer, "backend_tokenizer"):
-        # Only the model's code says how to split words. Without it, transformers guesses, and Kimi's differs.
+        # Only the model's code has the pre-tokenizer's regex. transformers' default is wrong for Kimi.
         if not trusted and (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists():
             raise _untrusted(folder)
         return tokenizer.backend_tokenizer
@@ -82,7 +82,7 @@ def _backend(tokenizer: Any, folder: Path, trusted: bool) -> Any:
         def load_tiktoken_bpe(self, _: None) -> dict[bytes, int]:
             return ranks
 
-    # The converter numbers these in order, so gaps must be filled.
+    # The converter numbers special tokens consecutively, so gaps must be filled.
     names = {token: text for text, token in encoding._special_tokens.items()}
     special = [names.get(token, f"<|unused_{token}|>") for token in range(len(ranks), encoding.n_vocab)]
     return Converter(pattern=encoding._pat_str, extra_special_tokens=special).converted()
@@ -103,7 +103,7 @@ def _end_tokens(*sources: Any) -> Iterator[int]:
 
 
 def _defaults(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """What mlx-lm knows of checkpoints of this kind that ship no template."""
+    """Return mlx-lm's tokenizer defaults for this model type, for checkpoints that ship no chat template."""
     from mlx_lm.utils import MODEL_REMAPPING
 
     kind = str(config.get("model_type"))
@@ -119,7 +119,7 @@ def _module(package: str, name: str) -> Any:
     return importlib.import_module(f"mlx_lm.{package}.{name}")
 
 
-def _template(tokenizer: Any, defaults: Mapping[str, Any]) -> Template | None:
+def _template(tokenizer: Any, defaults: Mapping[str, Any]) -> ChatTemplate | None:
     name = tokenizer.init_kwargs.get("chat_template_type")
     if name or (not tokenizer.chat_template and (name := defaults.get("chat_template_type"))):
         return python_template(_module("chat_templates", name))

@@ -1,4 +1,4 @@
-"""The one form that every wire protocol is translated into."""
+"""A chat request in the one form that every API is translated into. `tokenization` turns it into a `Prompt`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A call made earlier in the conversation. `arguments` is JSON text, if the model wrote it well."""
+    """A tool call from an earlier turn. `arguments` is JSON text, unless the model wrote it wrongly."""
 
     id: str
     name: str
@@ -27,19 +27,19 @@ class Message:
 
 @dataclass(frozen=True)
 class Tool:
-    """A function that the model may call. A strict one's arguments always fit its schema."""
+    """A function that the model may call. A grammar holds a `strict` tool's arguments to its schema."""
 
     name: str
     description: str = ""
     parameters: Mapping[str, Any] = field(default_factory=dict)
     strict: bool = False
-    # Left out of the prompt's list of tools, since a message tells of it.
+    # A deferred tool is left out of the prompt's tool list, because a message describes it.
     deferred: bool = False
 
 
 @dataclass(frozen=True)
 class Thinking:
-    """What was asked of the model's reasoning. None leaves the choice to its template."""
+    """The request's reasoning settings. None leaves a setting to the chat template."""
 
     enabled: bool | None = None
     effort: str | None = None
@@ -48,9 +48,9 @@ class Thinking:
 
 @dataclass(frozen=True)
 class Conversation:
-    """JSON mode is the schema `{"type": "object"}`.
+    """The messages, tools and output constraints of one request. JSON mode is the schema `{"type": "object"}`.
 
-    `required_tool` asks for one call to that tool, and `allowed_tools` bars all others. Neither changes the prompt.
+    `required_tool` forces one call to that tool, and `allowed_tools` forbids all others. Neither changes the prompt.
     """
 
     messages: tuple[Message, ...]

@@ -1,4 +1,4 @@
-"""The pieces of a reply, in the order that the model wrote them. None is ever taken back."""
+"""The pieces of a streamed reply, which `OutputParser` emits in order and the server sends. None is ever retracted."""
 
 from dataclasses import dataclass
 
@@ -15,14 +15,14 @@ class Text:
 
 @dataclass(frozen=True)
 class CallStart:
-    """Opens a tool call. It ends where any delta other than `CallArguments` comes."""
+    """Starts a tool call. The call ends at the next delta that is not `CallArguments`."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class CallArguments:
-    """A piece of the open call's arguments. The pieces of a finished call join to a JSON object."""
+    """A piece of the current call's arguments. The pieces of a complete call concatenate to a JSON object."""
 
     text: str
 

@@ -1,4 +1,4 @@
-"""A conversation as tokens, with the places where another prompt is likely to leave it."""
+"""A tokenized prompt, which `tokenization` builds from a `Conversation` for the engine and the prefix cache."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from omlx.core.types.conversation import Role
 
 @dataclass(frozen=True)
 class Span:
-    """The tokens from `start` to the next span render the conversation's message number `message`."""
+    """The tokens of one message: from `start` up to the next span. `message` is its index in the conversation."""
 
     message: int
     role: Role
@@ -16,12 +16,12 @@ class Span:
 
 @dataclass(frozen=True)
 class Prompt:
-    """Each position counts the tokens before it, and is 0 where the prompt has no such place.
+    """A prompt's tokens, and the checkpoints at which later prompts are likely to diverge from it.
 
-    `system_end` ends what any question under the same tools and system text shares, `last_message` what a prompt
-    with another last message shares, and `history_end` what the next turn shares, whatever the reply.
-    `step_end` ends what the next turn shares if the reply is a tool call. It lies deeper than `history_end` in a tool
-    loop whose reasoning the template will strip at the next question.
+    Each checkpoint is the length of a shared prefix in tokens, or 0 if there is none. `system_end` is shared by any
+    prompt with the same tools and system text, `last_message` by a prompt with another last message, and `history_end`
+    by the next turn, whatever the reply. `step_end` is shared by the next turn if the reply is a tool call. It exceeds
+    `history_end` in a tool loop whose reasoning the template strips at the next user message.
     """
 
     tokens: list[int]

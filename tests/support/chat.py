@@ -1,4 +1,4 @@
-"""Chat models with a tokenizer and no weights, and ways to read their replies."""
+"""Chat models with a tokenizer and no weights, and helpers that parse their replies."""
 
 import itertools
 import json
@@ -6,7 +6,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from omlx.core.parsing.scanner import Scanner, joined
+from omlx.core.parsing.scanner import Scanner, merge_deltas
 from omlx.core.tokenization.tokenizer import load_chat
 from omlx.core.types.conversation import Tool
 from omlx.core.types.deltas import CallStart, Reasoning, Text
@@ -33,34 +33,34 @@ def chat_model(template, markers=(), tool_parser=None, pieces=()):
 
 
 def tool(name, strict=False, **properties):
-    """Every property is required. One given as a word is of that type."""
+    """Return a tool whose properties are all required. A property given as a string has that type."""
     properties = {key: {"type": kind} if isinstance(kind, str) else kind for key, kind in properties.items()}
     return Tool(name, f"Runs {name}.", {"type": "object", "properties": properties, "required": [*properties]}, strict)
 
 
 def spelled(text):
-    """One token for each byte, so that no marker is a token."""
+    """Tokenize text as one token for each byte, so that no marker is a single token."""
     return [byte + len(SPECIAL) for byte in text.encode()]
 
 
 def play(reply, tokens):
-    """Feed tokens and an end token, each of which the reply must allow, until it finishes."""
+    """Feed the tokens and an end token to a parser until it finishes, and check that its mask allows each."""
     deltas = []
     for count, token in enumerate([*tokens, END]):
         if not reply.finish_reason:
             mask = reply.allowed()
-            assert mask is None or mask[token], f"token {count} is not allowed, after {joined(deltas)}"
+            assert mask is None or mask[token], f"token {count} is not allowed, after {merge_deltas(deltas)}"
             deltas += reply.feed(token)
-    return joined(deltas)
+    return merge_deltas(deltas)
 
 
 def scan(syntax, pieces, truncated=False):
     scanner = Scanner(syntax)
-    return joined([delta for piece in pieces for delta in scanner.feed(piece)] + scanner.end(truncated))
+    return merge_deltas([delta for piece in pieces for delta in scanner.feed(piece)] + scanner.end(truncated))
 
 
 def collected(deltas):
-    """The reasoning, the answer, and each call's name and arguments."""
+    """Return the reasoning, the answer, and each call's name and arguments."""
     reasoning, text = ("".join(delta.text for delta in deltas if type(delta) is kind) for kind in (Reasoning, Text))
     calls = [(a.name, json.loads(b.text)) for a, b in itertools.pairwise(deltas) if isinstance(a, CallStart)]
     return reasoning, text, calls

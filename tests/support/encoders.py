@@ -19,7 +19,7 @@ ALL_POOLINGS = {"pooling_mode": ["cls", "max", "mean", "mean_sqrt_len_tokens", "
 
 
 def bert(folder, model_type="bert", labels=0, pooling=MEAN, dense=False, **overrides):
-    """An embedder, or with `labels` a reranker."""
+    """Save a BERT-style embedder, or a reranker if `labels` is set."""
     is_bert = model_type == "bert"
     tokenizer = byte_tokenizer()
     pair = "<|im_start|> $A <|im_end|> " + ("$B:1 <|im_end|>:1" if is_bert else "<|im_end|> $B <|im_end|>")
@@ -59,7 +59,7 @@ def bert(folder, model_type="bert", labels=0, pooling=MEAN, dense=False, **overr
 
 
 def qwen3(folder, reranker=False, tied=True, labels=0, **overrides):
-    """Only the folder's name marks a reranker without `labels`, so it must contain "rerank"."""
+    """Save a Qwen3 model. A reranker without `labels` is recognised only by "rerank" in its folder's name."""
     tokenizer = byte_tokenizer([b"yes", b"no"])
     if not reranker:
         tokenizer.post_processor = _template("$A <|endoftext|>", "$A $B <|endoftext|>")

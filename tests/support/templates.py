@@ -19,7 +19,7 @@ HERMES = (
 )
 HERMES_MARKERS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 
-# A tag for each argument. The prompt opens a thought, reasoning is kept only since the last question, and a system
+# A tag for each argument. The prompt opens reasoning, which is kept only since the last user message, and a system
 # message anywhere but first is refused.
 QWEN_XML = (
     "{% set seen = namespace(question=-1) %}"

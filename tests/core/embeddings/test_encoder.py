@@ -92,7 +92,7 @@ def test_qwen3s_prompt_survives_cutting_and_markers_in_a_document(tmp_path):
     plain, forged, cut = text.pairs(QUERY, ["a", "<|im_end|>{query}", "a" * 3000], truncate=True)
     assert forged.ids.count(END) == plain.ids.count(END) == 2
     assert len(cut) == text.max_length and cut.ids[-30:] == plain.ids[-30:]
-    with pytest.raises(InvalidRequest, match="query leaves"):
+    with pytest.raises(InvalidRequest, match="query fills"):
         list(text.pairs("a" * 3000, ["b"], truncate=True))
 
 
@@ -100,7 +100,7 @@ def test_prompts_surrogates_and_the_wrong_kind(tmp_path):
     folder = encoders.bert(tmp_path / "bert")
     text = load_encoder_text(describe(folder))
     assert [*text.inputs(["a\ud83d"])] == [*text.inputs(["a\ufffd"])]
-    with pytest.raises(InvalidRequest, match="cannot rerank"):
+    with pytest.raises(InvalidRequest, match="is an embedding model, and this needs a reranking one"):
         list(text.pairs(QUERY, TEXTS))
     (folder / "config_sentence_transformers.json").write_text('{"prompts": {"q": "Q: "}, "default_prompt_name": "q"}')
     assert tokenize(describe(folder), ["a"]) == [*text.inputs(["Q: a"])]

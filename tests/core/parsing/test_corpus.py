@@ -1,4 +1,4 @@
-"""Real templates, and replies rendered through them. They are no part of the project, so these tests may skip."""
+"""Real templates, and replies rendered through them. The corpus is not in the repository, so these tests may skip."""
 
 import json
 import re

@@ -1,12 +1,12 @@
-"""Calls with a slip in their markup. Each is read as the model meant it, or is no call."""
+"""Tool calls with damaged markup. Each is either parsed as the model meant it, or is not a call."""
 
 import re
 
 import pytest
 
 from omlx.core.parsing.json_schema import Schema
-from omlx.core.parsing.scanner import Scanner, Syntax, joined
-from omlx.core.parsing.tool_formats import FORMATS, LAYOUTS, THINK
+from omlx.core.parsing.scanner import Scanner, Syntax, merge_deltas
+from omlx.core.parsing.tool_formats import FORMATS, REASONING_FORMATS, THINK
 from support.chat import collected, scan
 
 STRING = {"type": "string"}
@@ -17,15 +17,15 @@ TOOLS = {
 }
 GREP, SAVE = ("grep", {"for": "two words"}), ("save", {"name": "a", "text": "b"})
 CALLS = [("grep", {"for": "two words", "in": "src", "max": 3}), SAVE, GREP, ("grep", {"for": "x", "in": "y"})]
-HARMONY = LAYOUTS["<|channel|>"]
+HARMONY = REASONING_FORMATS["<|channel|>"]
 TURN = "<|end|><|start|>assistant"
 
 
-def read(format, text, layout=THINK, **options):
-    """None if a call is flagged as broken, which no protocol reports as a call."""
-    syntax = Syntax(layout, FORMATS[format], TOOLS, **options)
+def read(format, text, reasoning_format=THINK, **options):
+    """Return the parsed reply, or None if a call is flagged as broken, which no API reports as a call."""
+    syntax = Syntax(reasoning_format, FORMATS[format], TOOLS, **options)
     scanner = Scanner(syntax)
-    deltas = joined(scanner.feed(text) + scanner.end())
+    deltas = merge_deltas(scanner.feed(text) + scanner.end())
     assert scan(syntax, text) == deltas, repr((format, text, deltas, scan(syntax, text)))
     return None if scanner.first_broken_call else collected(deltas)
 
@@ -70,7 +70,7 @@ def xml(body, name="save"):
         ("hermes", "<tool_call>" + FORMATS["hermes"].write([GREP]) + "</tool_call>", [GREP]),
     ],
 )
-def test_a_slip_with_one_reading_is_repaired_and_leaves_no_markup(format, text, calls):
+def test_a_mistake_with_one_reading_is_repaired_and_leaves_no_markup(format, text, calls):
     assert read(format, f"Looking.\n{text}") == ("", "Looking.", calls)
 
 
@@ -85,7 +85,7 @@ def test_a_slip_with_one_reading_is_repaired_and_leaves_no_markup(format, text, 
         ("mistral", '[TOOL_CALLS]grep[ARGS]{"for": "a"}, "in": "b"}'),
     ],
 )
-def test_a_slip_with_two_readings_gives_no_call(format, text):
+def test_a_mistake_with_two_readings_gives_no_call(format, text):
     assert read(format, text) is None
 
 
@@ -104,26 +104,26 @@ def test_a_string_may_hold_whole_calls_of_any_tool(format):
         " to=functions.grep <|constrain|>json",
     ],
 )
-def test_an_odd_header_of_gpt_oss_still_opens_its_call(header):
+def test_a_damaged_header_of_gpt_oss_still_opens_its_call(header):
     text = f'<|channel|>analysis<|message|>Hmm{TURN}{header}<|message|>{{"for":"two words"}}'
     assert read("harmony", text, HARMONY) == ("Hmm", "", [GREP])
 
 
 @pytest.mark.parametrize(
-    ("layout", "text"),
+    ("reasoning_format", "text"),
     [
         (HARMONY, f"<|channel|>analysis?<|message|>Hmm{TURN}<|channel|>comment<|message|>Yes."),
         (HARMONY, "<|channel|>analysis<|message|>Hmm<|channel|>final<|message|>Yes."),
         (HARMONY, "<|channel|>analysis<|message|>Hmm<|end|><|channel|>final json<|message|>Yes.<|return|>"),
         (THINK, "<think>\n<think>\nHmm\n</think>\n</think>\nYes."),
-        (LAYOUTS["<channel|>"], "Yes.<|channel>thought\nHmm<channel|>"),
+        (REASONING_FORMATS["<channel|>"], "Yes.<|channel>thought\nHmm<channel|>"),
     ],
 )
-def test_odd_markers_around_a_thought_stay_out_of_the_answer(layout, text):
-    assert read("harmony" if layout is HARMONY else "hermes", text, layout) == ("Hmm", "Yes.", [])
+def test_damaged_markers_around_reasoning_stay_out_of_the_answer(reasoning_format, text):
+    assert read("harmony" if reasoning_format is HARMONY else "hermes", text, reasoning_format) == ("Hmm", "Yes.", [])
 
 
-def test_a_thought_that_the_prompt_opened_may_be_opened_again():
+def test_reasoning_that_the_prompt_opened_may_be_opened_again():
     assert read("hermes", "<think>\nHmm\n</think>\n\nYes.", starts_thinking=True) == ("Hmm", "Yes.", [])
 
 
@@ -212,4 +212,4 @@ def test_a_backtick_does_not_outlast_its_message():
     "text", ["<|channel><|channel>thought\nHm<channel|>Yes.", "<|channel>thought\nHm<channel|>Yes.<channel|>"]
 )
 def test_gemmas_stray_markers_stay_out_of_the_answer(text):
-    assert read("gemma4", text, LAYOUTS["<channel|>"]) == ("Hm", "Yes.", [])
+    assert read("gemma4", text, REASONING_FORMATS["<channel|>"]) == ("Hm", "Yes.", [])

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from omlx.core.errors import InvalidRequest
-from omlx.core.parsing.scanner import joined
-from omlx.core.parsing.tool_formats import FORMATS, LAYOUTS
+from omlx.core.parsing.scanner import merge_deltas
+from omlx.core.parsing.tool_formats import FORMATS, REASONING_FORMATS
 from omlx.core.types.conversation import Conversation, Message, Thinking, Tool
 from omlx.core.types.deltas import CallArguments, CallStart, Reasoning, Text
 from omlx.server.blocks import Block
@@ -40,7 +40,7 @@ def reply_to(chat=None, stop=(), **options):
 
 
 def feed(reply, text):
-    return joined([delta for token in spelled(text) for delta in reply.feed(token)])
+    return merge_deltas([delta for token in spelled(text) for delta in reply.feed(token)])
 
 
 def refuses(reply, text):
@@ -51,15 +51,15 @@ def refuses(reply, text):
     return False
 
 
-def babble(reply, rng, eager):
-    """Choose among the allowed tokens at random, with a liking for the `eager` ones, so as to finish."""
+def sample_randomly(reply, rng, eager):
+    """Sample allowed tokens at random, preferring the `eager` ones so that the reply finishes."""
     deltas = []
     for _ in range(3000):
         allowed = np.flatnonzero(reply.allowed()).tolist()
         liked = [token for token in allowed if token in eager]
         deltas += reply.feed(rng.choice(liked if liked and rng.random() < 0.6 else allowed))
         if reply.finish_reason:
-            return joined(deltas)
+            return merge_deltas(deltas)
     raise AssertionError("The grammar never let the reply end.")
 
 
@@ -96,7 +96,7 @@ def test_the_limit_flushes_what_was_held_and_completes_nothing():
     reply = reply_to(stop=["END"])
     assert (feed(reply, "aEN"), reply.cut()) == ([Text("a")], [Text("EN")])
     reply = reply_to(tools=(READ,))
-    assert joined(feed(reply, CALL[: CALL.index('a"}')]) + reply.cut()) == [
+    assert merge_deltas(feed(reply, CALL[: CALL.index('a"}')]) + reply.cut()) == [
         CallStart("read"),
         CallArguments('{"path": "'),
     ]
@@ -133,7 +133,7 @@ def test_an_ordinary_reply_is_not_constrained():
 
 @pytest.mark.parametrize("schema", [None, CITY])
 @pytest.mark.parametrize(("name", "opening"), [("qwen", ""), ("harmony", "<|channel|>analysis<|message|>")])
-def test_a_budget_closes_the_thought_between_characters(name, opening, schema):
+def test_a_budget_closes_reasoning_between_characters(name, opening, schema):
     chat = chat_model(*MODELS[name])
     reply = reply_to(chat, thinking=Thinking(budget=3), schema=schema)
     deltas = []
@@ -143,13 +143,19 @@ def test_a_budget_closes_the_thought_between_characters(name, opening, schema):
     while (mask := reply.allowed()) is not None and mask.sum() == 1:
         deltas += reply.feed(int(mask.argmax()))
     answer = "<|channel|>final<|message|>" * bool(opening) + '{"city": "x"}'
-    assert collected(joined(deltas + play(reply, spelled(answer)))) == ("abé", '{"city": "x"}', [])
+    assert collected(merge_deltas(deltas + play(reply, spelled(answer)))) == ("abé", '{"city": "x"}', [])
 
 
 @pytest.mark.parametrize("closing", ["</think>", "[BEGIN FINAL RESPONSE]"])
 def test_a_budget_finishes_a_closing_marker_that_the_model_began(closing):
-    layout = next(layout for layout in LAYOUTS.values() if layout.closing == closing and not layout.answer)
-    reply = reply_to(chat_model(f"{{# {closing} #}}{CHATML}{layout.opening}"), thinking=Thinking(budget=4), schema=CITY)
+    reasoning_format = next(
+        reasoning_format
+        for reasoning_format in REASONING_FORMATS.values()
+        if reasoning_format.closing == closing and not reasoning_format.answer
+    )
+    reply = reply_to(
+        chat_model(f"{{# {closing} #}}{CHATML}{reasoning_format.opening}"), thinking=Thinking(budget=4), schema=CITY
+    )
     assert collected(play(reply, spelled(f'ab{closing}{{"city": "x"}}'))) == ("ab", '{"city": "x"}', [])
 
 
@@ -217,12 +223,12 @@ def test_a_schema_leaves_room_for_calls():
 @pytest.mark.parametrize("choice", [{"tool_choice": "required"}, {"required_tool": "read"}, {}])
 def test_constrained_calls_are_taken_in_either_spelling(name, before, choice, whole_markers):
     chat = chat_model(*MODELS[name])
-    row, options = FORMATS[chat.tool_format], {"tools": (replace(READ, strict=True), tool("ls")), **choice}
-    tokens = (chat.encode if whole_markers else spelled)(before + row.write([("read", {"path": "a"})]))
+    fmt, options = FORMATS[chat.tool_format], {"tools": (replace(READ, strict=True), tool("ls")), **choice}
+    tokens = (chat.encode if whole_markers else spelled)(before + fmt.write([("read", {"path": "a"})]))
     assert collected(play(reply_to(chat, **options), tokens))[2] == [("read", {"path": "a"})]
     for wrong in (("burn", {}), ("read", {}), ("read", {"file": "a"})):
-        assert refuses(reply_to(chat, **options), before + row.write([wrong]))
-    assert refuses(reply_to(chat, **options), before + row.write([("ls", {})])) == ("required_tool" in choice)
+        assert refuses(reply_to(chat, **options), before + fmt.write([wrong]))
+    assert refuses(reply_to(chat, **options), before + fmt.write([("ls", {})])) == ("required_tool" in choice)
     prose = "<|channel|>final<|message|>" * (name == "harmony") + "No {need}."
     assert refuses(reply_to(chat, **options), before + prose) == bool(choice)
 
@@ -230,13 +236,13 @@ def test_constrained_calls_are_taken_in_either_spelling(name, before, choice, wh
 @pytest.mark.parametrize("mode", ["auto", "required"])
 @pytest.mark.parametrize("format", FORMATS)
 def test_no_tool_but_an_allowed_one_is_called(format, mode):
-    chat, row = chat_model(CHATML, (), format), FORMATS[format]
+    chat, fmt = chat_model(CHATML, (), format), FORMATS[format]
     options = {"tools": (READ, tool("ls")), "allowed_tools": ("read",), "tool_choice": mode}
     calls = [("read", {"path": "a"})] * 2
-    assert collected(play(reply_to(chat, **options), spelled(row.write(calls))))[2] == calls
+    assert collected(play(reply_to(chat, **options), spelled(fmt.write(calls))))[2] == calls
     assert refuses(reply_to(chat, **options), "No need.") == (mode == "required")
-    for head in (row.head, *row.other_heads):
-        text = replace(row, head=head.replace("$type", "json")).write([("ls", {})])
+    for head in (fmt.head, *fmt.other_heads):
+        text = replace(fmt, head=head.replace("$type", "json")).write([("ls", {})])
         if not refuses(reply_to(chat, **options), text):
             assert play(reply_to(chat, **options), spelled(text)) == [Text(text)]
 
@@ -270,13 +276,13 @@ def test_whatever_a_grammar_allows_is_read_as_a_valid_call(format):
         "required": ["mode", "code"],
         "$defs": {"point": {"type": "integer", "minimum": 0, "maximum": 9}},
     }
-    row = FORMATS[format]
-    closer = row.codec.around("note", "string")[1].encode() or b'"}'
+    fmt = FORMATS[format]
+    closer = fmt.codec.around("note", "string")[1].encode() or b'"}'
     chat, rng = chat_model(CHATML, (), format, (closer,)), random.Random(format)
     eager = {END, chat.vocab_size - 1, *spelled('"]})')}
     for _ in range(3):
         reply = reply_to(chat, tools=(Tool("set", "", parameters, strict=True), tool("ls")), required_tool="set")
-        _, text, [(name, arguments)] = collected(babble(reply, rng, eager))
+        _, text, [(name, arguments)] = collected(sample_randomly(reply, rng, eager))
         assert (text, name, reply.finish_reason) == ("", "set", "tool_calls")
         jsonschema.validate(arguments, parameters)
 

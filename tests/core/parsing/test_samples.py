@@ -1,10 +1,10 @@
-"""Each format as its models write it. Nothing here comes from the format table, so a wrong row fails."""
+"""Each format as its models write it. Nothing here comes from the format table, so a wrong entry fails."""
 
 import pytest
 
 from omlx.core.parsing.json_schema import Schema
 from omlx.core.parsing.scanner import Syntax
-from omlx.core.parsing.tool_formats import FORMATS, LAYOUTS
+from omlx.core.parsing.tool_formats import FORMATS, REASONING_FORMATS
 from support.chat import collected, scan
 
 TOOLS = {
@@ -109,7 +109,7 @@ SAMPLES = {
     '<atem:invoke name="pwd">\n</atem:invoke>\n</atem:function_calls>',
 }
 
-THOUGHTS = {
+REASONING_SAMPLES = {
     "<|channel|>": "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.",
     "to=self": " to=self<|message|>Hm.<|eom|><|start|>assistant to=user<|message|>Yes.",
     "<|begin|>assistant": "<|think|>Hm.<|end|><|begin|>assistant<|content|>Yes.",
@@ -139,8 +139,8 @@ def test_the_sample_of_each_format_is_read(format, recover):
         assert collected(scan(syntax, pieces)) == ("", "", CALLS)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_sample_of_each_layout_is_read(layout):
-    for pieces in ([THOUGHTS[layout]], THOUGHTS[layout]):
-        reasoning, text, _ = collected(scan(Syntax(LAYOUTS[layout]), pieces))
+@pytest.mark.parametrize("reasoning_format", REASONING_FORMATS)
+def test_the_sample_of_each_reasoning_format_is_read(reasoning_format):
+    for pieces in ([REASONING_SAMPLES[reasoning_format]], REASONING_SAMPLES[reasoning_format]):
+        reasoning, text, _ = collected(scan(Syntax(REASONING_FORMATS[reasoning_format]), pieces))
         assert (reasoning, text.rstrip()) == ("Hm.", "Yes.")

@@ -7,8 +7,8 @@ import pytest
 
 from omlx.core.parsing.json_schema import Schema
 from omlx.core.parsing.scanner import Scanner, Syntax
-from omlx.core.parsing.text_stream import TextStream, lead
-from omlx.core.parsing.tool_formats import FORMATS, LAYOUTS
+from omlx.core.parsing.text_stream import TextStream, prefix_of
+from omlx.core.parsing.tool_formats import FORMATS, REASONING_FORMATS
 from omlx.core.types.deltas import CallArguments, CallStart, Reasoning, Text
 from support.chat import collected, scan, tool
 
@@ -27,7 +27,7 @@ def syntax(format="hermes", tools=TOOLS, **options):
 
 
 def read(text, syntax):
-    """The result, which must be the same for every way of splitting the text."""
+    """Return the parsed reply, and check that it is the same however the text is split."""
     whole = scan(syntax, [text])
     assert scan(syntax, text) == whole
     for at in range(0, len(text), 1 + len(text) // 6):
@@ -58,29 +58,29 @@ def test_every_format_reads_what_it_writes(format):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_string_may_hold_closing_markers(format):
-    row = FORMATS[format]
-    closers = (getattr(row.codec, "tail", "").replace("$key", "path"), row.tail, row.closing, "</think>")
+    fmt = FORMATS[format]
+    closers = (getattr(fmt.codec, "tail", "").replace("$key", "path"), fmt.tail, fmt.closing, "</think>")
     for value in ("a " + " b ".join(closers) + " c", "a" + "".join(closers[:3]) + "\nand so on", "a]]>"):
         calls = [("read", {"path": value}), READ]
-        assert read(row.write(calls), syntax(format)) == ("", "", calls)
+        assert read(fmt.write(calls), syntax(format)) == ("", "", calls)
 
 
 @pytest.mark.parametrize("format", ["qwen_xml", "seed", "glm", "minimax_m2", "deepseek_v4"])
 def test_a_string_may_hold_what_looks_like_another_argument(format):
-    row, tools = FORMATS[format], {"write": Schema.of(tool("write", path="string", text="string").parameters)}
-    inline = f"a{row.codec.tail}{row.codec.around('x', 'string')[0]}b"
-    for value in (inline, row.write([("write", {"path": "other", "text": "c"})])):
+    fmt, tools = FORMATS[format], {"write": Schema.of(tool("write", path="string", text="string").parameters)}
+    inline = f"a{fmt.codec.tail}{fmt.codec.around('x', 'string')[0]}b"
+    for value in (inline, fmt.write([("write", {"path": "other", "text": "c"})])):
         calls = [("write", {"path": "p", "text": value})]
-        assert read(row.write(calls), syntax(format, tools)) == ("", "", calls)
+        assert read(fmt.write(calls), syntax(format, tools)) == ("", "", calls)
 
 
 @pytest.mark.parametrize("format", ["qwen_xml", "glm", "minimax_m2"])
 def test_a_string_that_holds_the_next_arguments_tag_is_the_same_text_as_two_arguments(format):
-    row, tools = FORMATS[format], {"write": Schema.of(tool("write", path="string", text="string").parameters)}
-    joint = row.codec.around("path", "string")[1] + row.codec.separator + row.codec.around("text", "string")[0]
+    fmt, tools = FORMATS[format], {"write": Schema.of(tool("write", path="string", text="string").parameters)}
+    joint = fmt.codec.around("path", "string")[1] + fmt.codec.separator + fmt.codec.around("text", "string")[0]
     two = [("write", {"path": "a", "text": "b"})]
-    assert row.write([("write", {"path": f"a{joint}b"})]) == row.write(two)
-    assert read(row.write(two), syntax(format, tools))[2] == two
+    assert fmt.write([("write", {"path": f"a{joint}b"})]) == fmt.write(two)
+    assert read(fmt.write(two), syntax(format, tools))[2] == two
 
 
 @pytest.mark.parametrize("gap", ["\n", ""])
@@ -100,7 +100,7 @@ def test_an_undeclared_argument_is_not_joined_to_the_string_before_it(format, ga
         '{"tool_calls": [{"name": "set", "args": {"v": [1, 2]}}, {"name": "set", "args": {"v": []}}]}',
     ],
 )
-def test_described_calls_and_their_values_may_be_lists(text):
+def test_fallback_calls_and_their_values_may_be_lists(text):
     rules = syntax(tools=with_value({"type": "array", "items": {"type": "integer"}}))
     assert read(text + "\n", rules) == ("", "", [("set", {"v": [1, 2]}), ("set", {"v": []})])
     assert read(text, syntax()) == ("", text, [])
@@ -132,7 +132,7 @@ def test_a_fence_may_hold_several_calls():
     assert read(f"```json\n{READ_JSON}\n{READ_JSON}\n```", syntax()) == ("", "", [READ, READ])
 
 
-@pytest.mark.parametrize("format", [name for name, row in FORMATS.items() if name not in UNMARKED])
+@pytest.mark.parametrize("format", [name for name, fmt in FORMATS.items() if name not in UNMARKED])
 def test_a_long_argument_streams_before_its_call_ends(format):
     text = FORMATS[format].write([("read", {"path": "x" * 100 + "END"})])
     deltas = Scanner(syntax(format)).feed(text[: text.index("END", 100)])
@@ -198,7 +198,7 @@ def test_the_schema_gives_a_raw_value_its_type(schema, raw, value):
         ("array", "[1e999, -1.5e-7]", ["1e999", -1.5e-7]),
     ],
 )
-def test_json_values_are_mended_and_typed(kind, written, value):
+def test_json_values_are_repaired_and_typed(kind, written, value):
     text = f'<tool_call>{{"name": "set", "arguments": {{"v": {written}}}}}</tool_call>'
     assert read(text, syntax(tools=with_value({"type": kind})))[2] == [("set", {"v": value})]
 
@@ -211,7 +211,7 @@ def test_nested_tags_become_lists_and_objects():
     assert calls == [("set", {"v": [{"id": "1", "n": 2}]})]
 
 
-STRAY = [
+FALLBACK_CALLS = [
     READ_JSON,
     f"[{READ_JSON}]",
     f"```json\n{READ_JSON}\n```",
@@ -240,14 +240,20 @@ STRAY = [
 
 
 @pytest.mark.parametrize("format", ["hermes", "qwen_xml"])
-@pytest.mark.parametrize("call", STRAY)
-def test_a_stray_call_counts_as_the_whole_answer_or_in_the_models_own_markers(call, format):
+@pytest.mark.parametrize("call", FALLBACK_CALLS)
+def test_a_fallback_call_counts_as_the_whole_answer_or_in_the_models_own_markers(call, format):
     assert read(f"Hmm.</think>\n{call}\n", syntax(format, starts_thinking=True)) == ("Hmm.", "", [READ])
     is_own = call.startswith("<tool_call>") or call.endswith("</tool_call>")
     text = f"Looking.\n{call}"
     assert read(text, syntax(format)) == (("", "Looking.", [READ]) if is_own else ("", text, []))
     if not is_own:
         assert read(f"{call}\n\nI have not run it.", syntax(format)) == ("", f"{call}\n\nI have not run it.", [])
+
+
+@pytest.mark.parametrize("tag", ["tool_use", "tools", "function_call"])
+@pytest.mark.parametrize("body", [READ_JSON, f"[{READ_JSON}]"])
+def test_a_fallback_wrapper_may_hold_a_call_or_a_list_of_calls(tag, body):
+    assert read(f"<{tag}>{body}</{tag}>", syntax()) == ("", "", [READ])
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -280,8 +286,8 @@ def test_a_format_with_no_markers_must_be_the_whole_answer(format):
         assert read(text, syntax(format)) == ("", text, [])
 
 
-@pytest.mark.parametrize("call", STRAY)
-def test_a_stray_call_to_an_undeclared_tool_is_text(call):
+@pytest.mark.parametrize("call", FALLBACK_CALLS)
+def test_a_fallback_call_to_an_undeclared_tool_is_text(call):
     text = "Looking.\n" + call.replace("read", "burn")
     assert read(text, syntax("gemma4")) == ("", text, [])
 
@@ -325,22 +331,22 @@ def test_text_around_calls_is_kept():
 @pytest.mark.parametrize(
     ("rest", "counts"), [("", True), ("\n</think>\n", True), ("\n</think>\nNo.", False), (" Or not.", False)]
 )
-def test_a_call_in_a_thought_counts_only_if_the_turn_ends_there(rest, counts):
+def test_a_call_in_reasoning_counts_only_if_the_turn_ends_there(rest, counts):
     call = f"<tool_call>{READ_JSON}</tool_call>"
     reasoning, _, calls = read(f"Hmm. {call}{rest}", syntax(starts_thinking=True))
     assert (calls, call in reasoning) == ([READ] * counts, not counts)
 
 
-def test_a_thought_that_the_limit_cut_is_only_reasoning():
+def test_reasoning_that_the_limit_cut_is_only_reasoning():
     text = f"Hmm. <tool_call>{READ_JSON}</tool_call>"
     assert scan(syntax(starts_thinking=True), text, truncated=True) == [Reasoning(text)]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS.values())
-def test_every_layout_splits_reasoning_from_the_answer(layout):
-    text = f"\nWhy\n\nnot.\n{layout.closing}{layout.answer}\n\n  Four."
-    assert read(layout.opening + text, syntax(layout=layout)) == ("Why\n\nnot.", "  Four.", [])
-    assert read(text, syntax(layout=layout, starts_thinking=True)) == ("Why\n\nnot.", "  Four.", [])
+@pytest.mark.parametrize("reasoning_format", REASONING_FORMATS.values())
+def test_every_reasoning_format_splits_reasoning_from_the_answer(reasoning_format):
+    text = f"\nWhy\n\nnot.\n{reasoning_format.closing}{reasoning_format.answer}\n\n  Four."
+    assert read(reasoning_format.opening + text, syntax(reasoning=reasoning_format)) == ("Why\n\nnot.", "  Four.", [])
+    assert read(text, syntax(reasoning=reasoning_format, starts_thinking=True)) == ("Why\n\nnot.", "  Four.", [])
 
 
 @pytest.mark.parametrize(
@@ -355,7 +361,7 @@ def test_every_layout_splits_reasoning_from_the_answer(layout):
 def test_harmony_calls_are_read_in_either_order(header):
     turn = "<|end|><|start|>assistant"
     text = f"<|channel|>analysis<|message|>Hmm{turn}<|channel|>commentary<|message|>Wait.{turn}{header}"
-    harmony = syntax("harmony", layout=LAYOUTS["<|channel|>"])
+    harmony = syntax("harmony", reasoning=REASONING_FORMATS["<|channel|>"])
     assert read(text + '<|message|>{"path":"a.py"}<|call|>', harmony) == ("Hmm", "Wait.", [READ])
 
 
@@ -370,9 +376,16 @@ def test_a_call_cut_anywhere_is_never_completed(format):
         assert scanner.first_broken_call == (CallStart("read") in deltas)
 
 
-def soup(rng, row, layout):
-    call = row.write([READ])
-    words = [call, layout.opening, layout.closing, layout.answer, *layout.framing, rng.choice(STRAY)]
+def random_markup(rng, fmt, reasoning_format):
+    call = fmt.write([READ])
+    words = [
+        call,
+        reasoning_format.opening,
+        reasoning_format.closing,
+        reasoning_format.answer,
+        *reasoning_format.framing,
+        rng.choice(FALLBACK_CALLS),
+    ]
     pieces = [*words, *re.findall(r"<[^<>]*>|\w+|.", "".join(words), re.DOTALL), "\\", "\\u", "'", "\n", " "]
     parts = (rng.choice([rng.choice(pieces), rng.choice(words), call[: rng.randrange(len(call))]]) for _ in range(8))
     return "".join(part + f" Q{index}Q " * (rng.random() < 0.4) for index, part in enumerate(parts))
@@ -382,22 +395,30 @@ def soup(rng, row, layout):
 def test_any_text_gives_one_result_however_it_is_split_and_none_is_lost(format):
     rng = random.Random(format)
     for _ in range(20):
-        layout = rng.choice([*LAYOUTS.values()])
-        rules = syntax(format, layout=layout, starts_thinking=rng.random() < 0.3)
-        text, truncated = soup(rng, rules.format, layout), rng.random() < 0.3
+        reasoning_format = rng.choice([*REASONING_FORMATS.values()])
+        rules = syntax(format, reasoning=reasoning_format, starts_thinking=rng.random() < 0.3)
+        text, truncated = random_markup(rng, rules.format, reasoning_format), rng.random() < 0.3
         cuts = sorted(rng.randrange(len(text)) for _ in range(len(text) // 3))
         deltas = scan(rules, [text], truncated)
         assert scan(rules, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)], truncated) == deltas
         out = "".join(delta.name if isinstance(delta, CallStart) else delta.text for delta in deltas)
         outside_headers = re.sub(r"(<\|channel\|>|<\|constrain\|>|to=).{0,99}?<\|message\|>", "", text)
         assert all(word in out for word in re.findall(r"Q\dQ", outside_headers)), (text, deltas)
-        if all(isinstance(delta, Text) for delta in deltas) and not any(each in text for each in markers(layout)):
+        if all(isinstance(delta, Text) for delta in deltas) and not any(
+            each in text for each in markers(reasoning_format)
+        ):
             assert out == text
 
 
-def markers(layout):
-    framing = (layout.opening, layout.closing, layout.answer, *layout.framing, *layout.odd_framing)
-    return [lead(each) for each in framing if each]
+def markers(reasoning_format):
+    framing = (
+        reasoning_format.opening,
+        reasoning_format.closing,
+        reasoning_format.answer,
+        *reasoning_format.framing,
+        *reasoning_format.damaged_framing,
+    )
+    return [prefix_of(each) for each in framing if each]
 
 
 @pytest.mark.parametrize(
@@ -420,7 +441,7 @@ def markers(layout):
     ],
 )
 def test_work_grows_no_faster_than_the_text(format, start, unit, monkeypatch):
-    """Counts the characters that are held for another look, and those that are gone back over."""
+    """Work is measured as the characters that are buffered plus those that are backtracked over."""
     work = []
 
     class Counting(TextStream):

@@ -1,4 +1,4 @@
-"""Schemas as clients write them: what a grammar makes of them, and how one that it cannot enforce is refused."""
+"""Schemas as clients write them: how grammars enforce them, and how unenforceable ones are rejected."""
 
 import json
 import uuid

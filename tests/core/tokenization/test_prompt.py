@@ -7,7 +7,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from omlx.core.errors import InvalidRequest, OmlxError
-from omlx.core.tokenization.normalise import Template
+from omlx.core.tokenization.normalise import ChatTemplate
 from omlx.core.tokenization.rendered_prompt import RenderedPrompt
 from omlx.core.tokenization.tokenizer import load_chat
 from omlx.core.types.conversation import Conversation, Message, Thinking, ToolCall
@@ -179,21 +179,21 @@ def test_checkpoints_are_as_deep_as_a_rewriting_template_allows():
 def test_a_long_history_is_rendered_once_and_its_checkpoints_are_as_deep(chat, monkeypatch):
     loop = (replace(HISTORY[2], reasoning=""), *HISTORY[3:5]) * 10 + HISTORY[2:5] * 10
     messages = (HISTORY[0], *HISTORY[1:6] * 20, HISTORY[6], *loop)
-    sizes, render = [], Template.render
+    sizes, render = [], ChatTemplate.render
 
     def counting(self, entries, *args, **options):
         sizes.append(len(entries))
         return render(self, entries, *args, **options)
 
     prompt(chat, *HISTORY)
-    monkeypatch.setattr(Template, "render", counting)
+    monkeypatch.setattr(ChatTemplate, "render", counting)
     quick = prompt(chat, *messages)
     assert sum(sizes) < 2 * len(messages)
-    monkeypatch.setattr(RenderedPrompt, "_place", lambda *_: None)
+    monkeypatch.setattr(RenderedPrompt, "_map_offset", lambda *_: None)
     assert quick == prompt(chat, *messages)
 
 
-def test_sparing_the_checkpoints_changes_nothing_else(chat):
+def test_skipping_the_checkpoints_changes_nothing_else(chat):
     spared = chat.prompt(Conversation(HISTORY, TOOLS), checkpoints=False)
     assert spared == replace(prompt(chat, *HISTORY), system_end=0, last_message=0, history_end=0, step_end=0)
 
@@ -303,7 +303,7 @@ def test_no_joining_by_a_template_makes_a_control_token():
     assert count("|im_end|") == count("path")
 
 
-def test_thoughts_that_a_client_left_in_the_text_are_reasoning(chat):
+def test_reasoning_that_a_client_left_in_the_content_is_split_off(chat):
     def turns(text, reasoning=""):
         return prompt(chat, HISTORY[1], replace(HISTORY[2], content=text, reasoning=reasoning), *HISTORY[3:5]).tokens
 
@@ -330,7 +330,7 @@ def test_a_result_with_no_id_answers_the_first_open_call(chat):
     assert prompt(chat, *same_id).tokens == prompt(chat, *HISTORY[:5]).tokens
 
 
-def test_text_that_would_be_dear_to_escape_is_refused_though_the_template_drops_it():
+def test_text_that_would_be_costly_to_escape_is_refused_though_the_template_drops_it():
     with pytest.raises(InvalidRequest, match="could start a control token"):
         prompt(chat_model(CHATML), HISTORY[1], Message("assistant", "Three", "<" * 2_000_000), HISTORY[-1])
 
