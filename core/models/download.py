@@ -54,12 +54,14 @@ class Download:
         return self.total_bytes - sum(map(self._bytes_done, self.remote_files))
 
     def check_space(self) -> None:
-        cache = discovery.hub_cache()
-        free = free_bytes(next(filter(os.path.exists, [cache, *cache.parents])))
-        if self.remaining_bytes and self.remaining_bytes + _SPARE_BYTES > free:
+        """Raise OmlxError if the disk has no room for the files that are still to be fetched."""
+        if not (remaining := self.remaining_bytes):
+            return
+        cache, needed = discovery.hub_cache(), remaining + _SPARE_BYTES
+        if needed > (free := free_bytes(next(filter(os.path.exists, [cache, *cache.parents])), needed)):
             raise OmlxError(
-                f"{self.revision.hub_id} needs {format_size(self.remaining_bytes + _SPARE_BYTES)} of disk, and {cache} "
-                f"has {format_size(free)} free. Make room, or set HF_HUB_CACHE to a folder on another disk."
+                f"{self.revision.hub_id} needs {format_size(needed)} of disk, and {cache} has {format_size(free)} "
+                "free. Make room, or set HF_HUB_CACHE to a folder on another disk."
             )
 
     def run(self, progress: Progress) -> Path:
@@ -115,7 +117,8 @@ class Download:
 
     def _install(self, file: RemoteFile) -> None:
         """huggingface_hub checks only a file's size, and trusts whatever is in its cache."""
-        path = self._snapshot / file.name
+        path, blob = self._snapshot / file.name, self._repo / "blobs" / file.etag
+        was_cached = path.is_file() or blob.is_file()
         for force in (False, True):
             self.hub.download(self.revision, file.name, force)
             if _is_intact(path, file):
@@ -123,6 +126,9 @@ class Download:
                 for partial in self._partials(file):
                     partial.unlink(missing_ok=True)
                 return
+            # Only a cached copy is worth fetching again. A linked blob may have been cached for another repository.
+            if not (was_cached or blob.is_symlink()):
+                break
         path.resolve().unlink(missing_ok=True)
         path.unlink(missing_ok=True)
         raise OmlxError(f"{file.name} from {self.hub.host} fails its checksum. Try again, or use another mirror.")

@@ -3,6 +3,7 @@ import io
 import json
 import shutil
 import socket
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -12,10 +13,13 @@ import pytest
 
 from omlx.cli import downloading
 from omlx.cli.resolve import ensure_model
+from omlx.core import disk_space
 from omlx.core.config.settings import Settings
 from omlx.core.errors import ModelNotFound, ModelUnusable, OmlxError
 from omlx.core.models import catalogue, discovery
+from omlx.core.models.download import plan
 from omlx.core.models.find import discover
+from omlx.core.models.hub import Hub
 from support import encoders
 from support.models import random_model
 
@@ -97,11 +101,12 @@ def test_a_stale_token_is_named_and_need_not_be_sent(hub, monkeypatch):
     assert get().problem is None
 
 
-def test_wrong_bytes_never_become_a_model(hub):
+def test_a_corrupt_mirror_copy_is_fetched_once_and_never_becomes_a_model(hub, original):
     hub.corrupts = True
     with pytest.raises(OmlxError, match="checksum"):
         get()
     assert discover([])[0].is_incomplete
+    assert hub.weight_bytes_sent == (original / "model.safetensors").stat().st_size
 
 
 def test_pulling_again_repairs_and_updates(hub, original, tmp_path):
@@ -133,6 +138,16 @@ def test_too_little_disk_is_refused_before_anything_is_written(hub, monkeypatch)
     with pytest.raises(OmlxError, match=r"needs 200\.\d MB of disk.* 1\.0 KB free"):
         get()
     assert not discovery.hub_cache().exists()
+
+
+@pytest.mark.parametrize("free", [1024, 2**40])
+def test_purgeable_space_is_queried_only_when_free_space_is_short(hub, monkeypatch, free):
+    queries = []
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    monkeypatch.setattr(disk_space, "platform", SimpleNamespace(system=lambda: "Darwin"))
+    monkeypatch.setattr(subprocess, "check_output", lambda command, **_: queries.append(command[0]) or 2**40)
+    plan(Hub("acme/tiny")).check_space()
+    assert queries == (["osascript"] if free == 1024 else [])
 
 
 def test_a_cache_that_cannot_be_written(hub, tmp_path, monkeypatch):
