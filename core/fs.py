@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from stat import S_ISREG
 
 
 def make_private(folder: Path) -> Path:
@@ -53,5 +54,9 @@ def write_atomically(file: Path, content: bytes) -> None:
 
 def stamp(files: Iterable[Path]) -> list[tuple[object, ...]]:
     """Return a value that changes when any of the files is changed, replaced or removed."""
-    stats = ((file.name, file.stat()) for file in files if file.is_file())
-    return [(name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+    stamps: list[tuple[object, ...]] = []
+    for file in files:
+        with contextlib.suppress(OSError):
+            if S_ISREG((stat := file.stat()).st_mode):
+                stamps.append((file.name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    return stamps

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import orjson
@@ -114,7 +115,7 @@ def erase_text(folder: Path) -> None:
 def _save(folder: Path, explanations: Sequence[Explanation], computed: PrefixHistory) -> None:
     """As best it can: a file that is lost or torn reads as empty."""
     saved = {"version": FORMAT_VERSION, "requests": list(explanations), "prefixes": computed.prefixes}
-    with contextlib.suppress(OSError), open(folder / FILE_NAME, "wb", opener=_open_0600) as file:
+    with contextlib.suppress(OSError), open(folder / FILE_NAME, "wb", opener=partial(os.open, mode=0o600)) as file:
         file.write(orjson.dumps(saved))
 
 
@@ -124,7 +125,3 @@ def _digests(root: str, tokens: Tokens, lengths: Iterable[int]) -> Iterator[tupl
         digest.update(tokens[start:end].tobytes())
         yield digest.hexdigest(), end
         start = end
-
-
-def _open_0600(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)

@@ -14,7 +14,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import psutil
-from filelock import FileLock
 
 from omlx.core import fs
 from omlx.core.cache import files
@@ -82,7 +81,7 @@ class Store:
     def rebuild(self, only_if_missing: bool = False) -> None:
         """Replace the index with one read from the files, and remove the files that it cannot hold."""
         fs.make_private(self.folder.parent)
-        with FileLock(fs.make_private(self.folder) / "index.lock", mode=0o600):
+        with fs.locked(self.folder, "index.lock"):
             if only_if_missing and self._index_path.exists():
                 return
             self.disconnect()

@@ -10,12 +10,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from omlx.core import paths
+from omlx.core import fs, paths
 from omlx.core.config import settings
-from omlx.core.config.parsers import integer, switch, timeout
+from omlx.core.config.parsers import number, switch, timeout
 from omlx.core.config.settings import RawSetting
 from omlx.core.errors import OmlxError
 from omlx.core.models.find import looks_like_path
+from omlx.core.types.sampling import SAMPLING_RANGES
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +34,6 @@ def _aliases(value: Any) -> tuple[str, ...]:
     return tuple(map(alias_name, names))
 
 
-def _number(low: float, high: float) -> Callable[[Any], float]:
-    def parse(value: Any) -> float:
-        if type(value) not in (int, float) or not low <= value <= high:
-            raise OmlxError(f"{value!r} is not a number from {low:g} to {high:g}.")
-        return float(value)
-
-    return parse
-
-
 def _options(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise OmlxError(f"{value!r} is not a table, like {{ enable_thinking = false }}.")
@@ -54,8 +46,8 @@ def _as_text(parse: Callable[[str], Any]) -> Callable[[Any], Any]:
     return lambda value: parse(str(value).strip())
 
 
-def _key(parse: Callable[[Any], Any], default: Any = None, is_sampling: bool = False) -> Any:
-    return field(default_factory=lambda: default, metadata={"parse": parse, "is_sampling": is_sampling})
+def _key(parse: Callable[[Any], Any], default: Any = None) -> Any:
+    return field(default=default, metadata={"parse": parse})
 
 
 @dataclass(frozen=True)
@@ -63,15 +55,15 @@ class ModelSettings:
     """None leaves a choice to the model, or to the global setting."""
 
     alias: tuple[str, ...] = _key(_aliases, ())
-    temperature: float | None = _key(_number(0, 2), is_sampling=True)
-    top_p: float | None = _key(_number(0, 1), is_sampling=True)
-    top_k: int | None = _key(_as_text(integer(0, 10**9)), is_sampling=True)
-    min_p: float | None = _key(_number(0, 1), is_sampling=True)
-    repetition_penalty: float | None = _key(_number(0.01, 100), is_sampling=True)
-    presence_penalty: float | None = _key(_number(-2, 2), is_sampling=True)
-    frequency_penalty: float | None = _key(_number(-2, 2), is_sampling=True)
+    temperature: float | None = _key(number(*SAMPLING_RANGES["temperature"]))
+    top_p: float | None = _key(number(*SAMPLING_RANGES["top_p"]))
+    top_k: int | None = _key(number(*SAMPLING_RANGES["top_k"]))
+    min_p: float | None = _key(number(*SAMPLING_RANGES["min_p"]))
+    repetition_penalty: float | None = _key(number(*SAMPLING_RANGES["repetition_penalty"]))
+    presence_penalty: float | None = _key(number(*SAMPLING_RANGES["presence_penalty"]))
+    frequency_penalty: float | None = _key(number(*SAMPLING_RANGES["frequency_penalty"]))
     template_options: Mapping[str, Any] | None = _key(_options)
-    context_limit: int | None = _key(_as_text(integer(16, 10**9)))
+    context_limit: int | None = _key(number(16, 10**9, int))
     pin: bool | None = _key(_as_text(switch))
     idle_timeout: float | None = _key(_as_text(timeout))
 
@@ -81,14 +73,14 @@ class ModelSettings:
 
     @property
     def sampling(self) -> dict[str, Any]:
-        return {name: value for name, value in self.given.items() if _KEYS[name]["is_sampling"]}
+        return {name: value for name, value in self.given.items() if name in SAMPLING_RANGES}
 
     def then(self, later: "ModelSettings") -> "ModelSettings":
         """Two tables for one model, as one."""
         return dataclasses.replace(dataclasses.replace(self, **later.given), alias=self.alias + later.alias)
 
 
-_KEYS = {key.name: key.metadata for key in dataclasses.fields(ModelSettings)}
+_PARSERS = {key.name: key.metadata["parse"] for key in dataclasses.fields(ModelSettings)}
 
 
 @dataclass(frozen=True)
@@ -142,12 +134,12 @@ def _table(where: str, table: Any) -> ModelSettings:
     values = {}
     for key, value in table.items():
         name = key.replace("-", "_")
-        if name not in _KEYS:
-            nearest = difflib.get_close_matches(name, _KEYS, n=1, cutoff=0)[0]
+        if name not in _PARSERS:
+            nearest = difflib.get_close_matches(name, _PARSERS, n=1, cutoff=0)[0]
             quote = " A model's name needs quotes if it has a dot." if isinstance(value, dict) else ""
             raise OmlxError(f"{where} has an unknown setting {key!r}. Did you mean {nearest!r}?{quote}")
         try:
-            values[name] = _KEYS[name]["parse"](value)
+            values[name] = _PARSERS[name](value)
         except OmlxError as error:
             raise OmlxError(f"{key} under {where}: {error}") from None
     return ModelSettings(**values)
@@ -157,12 +149,12 @@ class ConfigWatcher:
     """The tables of a file that may be edited at any time. Only the first reading can fail."""
 
     def __init__(self) -> None:
-        self._stamp = _stamp()
+        self._stamp = fs.stamp([paths.config_file()])
         self.tables = read()
 
     def reread(self) -> bool:
         """Whether there are new tables."""
-        if (stamp := _stamp()) == self._stamp:
+        if (stamp := fs.stamp([paths.config_file()])) == self._stamp:
             return False
         self._stamp = stamp
         try:
@@ -171,11 +163,3 @@ class ConfigWatcher:
             log.warning("%s Until then, the models keep their settings.", error)
             return False
         return True
-
-
-def _stamp() -> object:
-    try:
-        stat = paths.config_file().stat()
-    except OSError:
-        return None
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

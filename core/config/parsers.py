@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from omlx.core.errors import OmlxError
 from omlx.core.units import Size, parse_duration, parse_size
@@ -23,11 +24,15 @@ class OneOf:
         return text.lower()
 
 
-def integer(low: int, high: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isascii() and text.isdigit() and low <= int(text) <= high):
-            raise OmlxError(f"{text!r} is not a whole number from {low} to {high}.")
-        return int(text)
+def number(low: float, high: float, kind: type[float] = float) -> Callable[[Any], Any]:
+    """Return a parser for a number within inclusive bounds. If `kind` is int, the parser also accepts digits."""
+
+    def parse(value: Any) -> float:
+        is_digits = kind is int and isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,100}\s*", value)
+        parsed = int(value) if is_digits else value
+        if type(parsed) not in (int, kind) or not low <= parsed <= high:
+            raise OmlxError(f"{value!r} is not a {'whole number' if kind is int else 'number'} from {low} to {high}.")
+        return kind(parsed)
 
     return parse
 

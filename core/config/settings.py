@@ -17,8 +17,8 @@ from omlx.core.config.parsers import (
     OneOf,
     duration_or_forever,
     host_name,
-    integer,
     model_name,
+    number,
     origin,
     path,
     pattern,
@@ -54,13 +54,15 @@ def setting(default: T, parse: Callable[[str], Any], metavar: str, help: str) ->
 @dataclass(frozen=True)
 class Settings:
     host: str = setting("127.0.0.1", str, "HOST", "Address to listen on.")
-    port: int = setting(8000, integer(0, 65535), "PORT", "Port to listen on; 0 picks a free one.")
+    port: int = setting(8000, number(0, 65535, int), "PORT", "Port to listen on; 0 picks a free one.")
     api_key: str | None = setting(None, secret, "KEY", "The key that clients must send. Needed beyond loopback.")
     allow_host: tuple[str, ...] = setting((), host_name, "NAME", "Another name that clients may reach the server by.")
     allow_origin: tuple[str, ...] = setting((), origin, "URL", "The origin of web pages that may call the server.")
     hostfile: Path | None = setting(None, path, "FILE", "Split the model over the machines in this MLX hostfile.")
     hosts: str | None = setting(None, str, "A,B", "Split the model over these machines; this one comes first.")
-    cluster_port: int = setting(32323, integer(1, 65000), "PORT", "The first of the ports that link those machines.")
+    cluster_port: int = setting(
+        32323, number(1, 65000, int), "PORT", "The first of the ports that link those machines."
+    )
     pipeline: bool = setting(False, switch, "", "Give each machine whole layers, even if they could be sliced.")
     model_dir: tuple[Path, ...] = setting((), path, "DIR", "A folder of models, searched two levels deep.")
     hf_endpoint: str | None = setting(None, str, "URL", "Hugging Face mirror to download from.")
@@ -70,9 +72,9 @@ class Settings:
         (), pattern, "REGEX", "Move system lines that match, such as a clock, to the end of the prompt."
     )
     max_tool_result_tokens: int | None = setting(
-        None, integer(100, 10**9), "N", "Cut the middle out of longer tool results."
+        None, number(100, 10**9, int), "N", "Cut the middle out of longer tool results."
     )
-    max_concurrent_requests: int = setting(8, integer(1, 1024), "N", "Requests that run at once.")
+    max_concurrent_requests: int = setting(8, number(1, 1024, int), "N", "Requests that run at once.")
     memory_guard: str = setting(
         "balanced",
         OneOf("safe", "balanced", "aggressive", "off"),

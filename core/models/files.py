@@ -8,7 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from omlx.core.errors import ModelUnusable, is_shortage
+from safetensors import SafetensorError, safe_open
+
+from omlx.core.errors import ModelUnusable, is_shortage, short_message
 from omlx.core.units import format_size
 
 INDEX = "model.safetensors.index.json"
@@ -65,8 +67,12 @@ def missing_shards(folder: Path) -> list[str]:
     return sorted(name for name in expected - present if is_shard(name) and not _SIDECAR.search(name))
 
 
-def read_header(shard: Path) -> dict[str, Any]:
-    """A shard's tensors by name. Raises ModelUnusable unless the file holds all that its header promises."""
+def check_shard(shard: Path) -> None:
+    """Raise ModelUnusable unless the shard is as long as its header says.
+
+    This runs whenever a model is looked up, so it avoids `safe_open`, which imports numpy. `safe_open` would also not
+    say how much is missing, and reports a lack of file descriptors as a missing file.
+    """
     try:
         with shard.open("rb") as file:
             size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
@@ -81,24 +87,33 @@ def read_header(shard: Path) -> dict[str, Any]:
         raise ModelUnusable(f"{shard.name} has no valid safetensors header") from None
     if size < needed:
         raise ModelUnusable(f"{shard.name} is {format_size(needed - size)} short of its {format_size(needed)}")
-    return tensors
 
 
 def count_parameters(folder: Path, quantization: dict[str, Any]) -> int:
     """As there were before quantisation packed them."""
-    tensors = {name: tensor for shard in shards(folder) for name, tensor in read_header(shard).items()}
+    tensors = {name: spec for shard in shards(folder) for name, spec in _tensor_specs(shard).items()}
     total = 0
-    for name, tensor in tensors.items():
+    for name, (dtype, shape) in tensors.items():
         if name.endswith((".scales", ".biases", "_scales")):
             continue
-        module, count = name.rpartition(".")[0], math.prod(tensor["shape"])
-        if tensor["dtype"] == "U32" and f"{module}.scales" in tensors:
+        module, count = name.rpartition(".")[0], math.prod(shape)
+        if dtype == "U32" and f"{module}.scales" in tensors:
             own = quantization.get(module)
             count = count * 32 // (own if isinstance(own, dict) else quantization).get("bits", 4)
-        elif tensor["dtype"] == "U8" and name.endswith("_blocks"):  # MXFP4, as gpt-oss ships it.
+        elif dtype == "U8" and name.endswith("_blocks"):  # gpt-oss packs two MXFP4 values into each byte.
             count *= 2
         total += count
     return total
+
+
+def _tensor_specs(shard: Path) -> dict[str, tuple[str, list[int]]]:
+    """Return the dtype and shape of each tensor in a shard, without reading the weights."""
+    try:
+        with safe_open(shard, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            return {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
+    except (OSError, SafetensorError) as error:
+        raise ModelUnusable(f"{shard.name} cannot be read ({short_message(error)})") from None
 
 
 def _size(file: Path) -> int:

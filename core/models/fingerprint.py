@@ -86,8 +86,7 @@ def _recall(memo: Path, stamp: str) -> str | None:
 
 
 def _remember(memo: Path, stamp: str, digest: str) -> None:
-    # No rename is needed: a torn record fails its check.
     with contextlib.suppress(OSError):
         fs.make_private(paths.state_dir())
         fs.make_private(memo.parent)
-        memo.write_text(_record(stamp, digest), encoding="ascii")
+        fs.write_atomically(memo, _record(stamp, digest).encode())

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any
 from omlx.core.errors import ModelUnusable
 from omlx.core.models import catalogue, discovery, files
 from omlx.core.models.architectures import Kind, kind_of, why_unsupported
+from omlx.core.types.sampling import SAMPLING_RANGES, Range
 
 DEFAULT_CONTEXT_LENGTH = 32768  # For a model that states none, as recurrent ones do.
 
@@ -23,14 +23,11 @@ _CONTEXT_KEYS = (
 # transformers writes 1e30 for a tokenizer with no limit.
 _LONGEST_CONTEXT = 10**8
 _TOKENIZER_FILE = re.compile(r"(tokenizer|vocab|tekken)\.json|vocab\.txt|.*\.(model|tiktoken)")
-_GENERATION_RANGES = {
-    "temperature": (0, 100),
-    "top_p": (1e-9, 1),
-    "top_k": (0, math.inf),
-    "min_p": (0, 1),
-    "repetition_penalty": (1e-9, 100),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
+# A model's own defaults may be more extreme than a request's. A top_p of 0 there means that none is set.
+_GENERATION_RANGES = SAMPLING_RANGES | {
+    "temperature": Range(0, 100),
+    "top_p": Range(1e-9, 1),
+    "repetition_penalty": Range(1e-9, 100),
 }
 
 
@@ -150,7 +147,7 @@ def _lack(path: Path, listing: list[str], config: Mapping[str, Any]) -> str | No
         return "the weights are missing"
     try:
         for shard in shards:
-            files.read_header(shard)
+            files.check_shard(shard)
     except ModelUnusable as error:
         return str(error)
     return None if any(map(_TOKENIZER_FILE.fullmatch, listing)) else "the tokenizer is missing"
@@ -198,11 +195,11 @@ def _input_length(path: Path, config: Mapping[str, Any]) -> int:
 
 
 def _generation_defaults(stated: Mapping[str, Any]) -> dict[str, float | int]:
-    defaults: dict[str, float | int] = {}
-    for key, (low, high) in _GENERATION_RANGES.items():
-        value = stated.get(key)
-        if type(value) in ((int,) if key == "top_k" else (int, float)) and low <= stated[key] <= high:
-            defaults[key] = stated[key]
+    defaults: dict[str, float | int] = {
+        key: stated[key]
+        for key, (low, high, kind) in _GENERATION_RANGES.items()
+        if type(stated.get(key)) in (int, kind) and low <= stated[key] <= high
+    }
     if stated.get("do_sample") is False:
         defaults["temperature"] = 0.0
     elif stated.get("do_sample") is True:

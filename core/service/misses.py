@@ -8,11 +8,13 @@ from omlx.core.cache.keys import TOKEN_BYTES, Tokens, as_tokens, common_prefix
 from omlx.core.cache.reasons import Explanation
 from omlx.core.engine.request import Request
 from omlx.core.service.divergence import Asked, Decode, is_in_earlier_text, locate
+from omlx.core.tokenization.rewrite import with_note
+from omlx.core.types.conversation import Conversation, Message
 
 # So long a run of tokens does not come again by chance.
 _PASSAGE_TOKENS = 32
-# How the note begins that holds a schema, or the lines that --volatile moves.
-_NOTE = "\n\n<system>\n"
+# The rewriter's markers around a schema, or around the lines that --volatile moves. They are read off a sample note.
+_NOTE_START, _NOTE_END = with_note(Conversation((Message("user", ""),)), ["\0"]).messages[0].content.split("\0")
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,8 @@ def _is_in_note(request: Request, decode: Decode) -> bool:
     start = max((span.start for span in request.prompt.spans if span.start <= position), default=0)
     shared = request.prompt.tokens[start:position]
     theirs, offset = decode([*shared, *request.restored.following]), len(decode(shared))
-    note = theirs.rfind(_NOTE, 0, offset + len(_NOTE) + HEADER_TOKENS)
-    return note >= 0 and "</system>" not in theirs[note:offset]
+    note = theirs.rfind(_NOTE_START, 0, offset + len(_NOTE_START) + HEADER_TOKENS)
+    return note >= 0 and _NOTE_END.strip() not in theirs[note:offset]
 
 
 def _was_moved(request: Request) -> bool:

@@ -57,6 +57,16 @@ def test_quantising_keeps_the_number_of_parameters(folder):
     assert (info.num_parameters, info.quantization, info.problem) == (expected, "4-bit", None)
 
 
+def test_parameters_are_counted_in_many_bfloat16_shards(folder):
+    expected, file = describe(folder).num_parameters, str(folder / "model.safetensors")
+    weights = {name: weight.astype(mx.bfloat16) for name, weight in mx.load(file).items()}
+    mx.eval(weights)
+    mx.save_safetensors(file, weights)
+    shard(folder, [f"model-{number:05}-of-00012.safetensors" for number in range(1, 13)])
+    info = describe(folder)
+    assert expected and (info.num_parameters, info.problem) == (expected, None)
+
+
 def test_the_text_models_window_wins(folder):
     configure(folder, text_config={"max_position_embeddings": 262144})
     assert describe(folder).context_length == 262144
@@ -69,6 +79,7 @@ def test_the_text_models_window_wins(folder):
         ('{"do_sample": false, "temperature": 0.7}', {"temperature": 0}),
         ('{"temperature": "hot", "top_k": 1.5, "top_p": 0, "min_p": NaN, "repetition_penalty": true}', {}),
         ('{"temperature": null, "presence_penalty": 1.5, "top_k": -1}', {"presence_penalty": 1.5}),
+        ('{"temperature": 5, "repetition_penalty": 0.001}', {"temperature": 5, "repetition_penalty": 0.001}),
         ("[1]", {}),
         ("{", {}),
     ],
