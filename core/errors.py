@@ -1,16 +1,17 @@
-"""Failures that a user can act on. Each message gives the cause and the fix."""
+"""The errors that a user can act on. Each message gives the cause and the fix."""
 
 import errno
 
 
 class OmlxError(Exception):
-    """Shown to the user as it is, without a traceback."""
+    """An error whose message is shown to the user without a traceback."""
 
 
 class InvalidRequest(OmlxError):
-    """The request is at fault. `field` names the part, as Chat Completions spells it.
+    """The request is invalid.
 
-    `quoted` is a part of the message that may repeat the request's text, and so stays out of the log.
+    `field` names the faulty field, as Chat Completions spells it. `quoted` is a part of the message that may repeat the
+    request's text, and is therefore kept out of the log.
     """
 
     def __init__(self, message: str, field: str | None = None, quoted: str = "") -> None:
@@ -20,10 +21,10 @@ class InvalidRequest(OmlxError):
 
 
 class ContextOverflow(InvalidRequest):
-    """The prompt leaves no room for a reply. `advice` gives the ways out."""
+    """The prompt leaves no room for a reply in the context window. `advice` says how to make room."""
 
     def __init__(
-        self, num_tokens: int, limit: int, advice: str = "Shorten it, or use a model with a longer one."
+        self, num_tokens: int, limit: int, advice: str = "Shorten it, or use a model with a longer window."
     ) -> None:
         super().__init__(f"The prompt has {num_tokens} tokens and the context window is {limit}. {advice}", "messages")
         self.num_tokens = num_tokens
@@ -40,7 +41,7 @@ class UnknownToken(InvalidRequest):
 
 
 class WrongKind(InvalidRequest):
-    """The model is of another kind than the command or the route needs."""
+    """The model is not of the kind that the command or the route needs."""
 
     def __init__(self, name: str, kind: str, needed: str) -> None:
         labels = {"chat": "a chat", "embedding": "an embedding", "reranker": "a reranking"}
@@ -49,11 +50,11 @@ class WrongKind(InvalidRequest):
 
 
 class NotFound(OmlxError):
-    """Nothing has that name or id."""
+    """Nothing has the given name or id."""
 
 
 class ModelNotFound(NotFound):
-    """No model on disk has that name."""
+    """No model on disk has the given name."""
 
 
 class ModelUnusable(OmlxError):
@@ -61,6 +62,8 @@ class ModelUnusable(OmlxError):
 
 
 class NotFinite(ModelUnusable):
+    """The model's output contains NaN or infinity."""
+
     def __init__(self, name: str) -> None:
         cause = "Its weights are damaged or overflow float16: use another build."
         super().__init__(f"Model {name!r} computes NaN or infinity. {cause}")
@@ -75,19 +78,19 @@ class ModelTooLarge(OmlxError):
 
 
 class Unavailable(OmlxError):
-    """The engine cannot take the request now. It may later."""
+    """The engine cannot take the request now, but a retry may succeed."""
 
 
 class Fatal(BaseException):
-    """The engine cannot go on. This passes the handlers that keep one request's failure from the others."""
+    """The engine cannot continue. As a BaseException, this escapes the handlers that isolate each request's errors."""
 
 
 def is_shortage(error: BaseException) -> bool:
-    """Whether the system ran out of descriptors or memory. That passes, and says nothing about the file in hand."""
+    """Return whether the system ran out of file descriptors or memory, which is temporary and no fault of the file."""
     codes = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
     return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in codes)
 
 
 def short_message(error: BaseException) -> str:
-    """The start of a library's message, on one line."""
+    """Return the start of an exception's message, on one line."""
     return " ".join(str(error).split())[:200]

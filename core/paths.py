@@ -1,4 +1,4 @@
-"""Where omlx keeps its files: under `OMLX_HOME` if that is set, else where the platform says."""
+"""The locations of omlx's files: under `OMLX_HOME` if that is set, and otherwise in the platform's usual folders."""
 
 import os
 from pathlib import Path
@@ -19,7 +19,7 @@ def cache_dir() -> Path:
 
 
 def state_dir() -> Path:
-    """Holds the engine's socket and locks, and notes of what the user was already told."""
+    """Return the folder for the engine's socket and locks, and for records such as the notices already shown."""
     return (_home() or _PLATFORM.user_state_path) / "state"
 
 

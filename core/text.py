@@ -1,4 +1,4 @@
-"""The text of a file that a user supplies, in whatever encoding it was saved."""
+"""Decodes a user's files in any encoding, and cleans up text."""
 
 import codecs
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _REMEDY = "name its encoding with --encoding"
 
 
 def encoding_name(text: str) -> str:
-    """Python's name for an encoding that a user typed."""
+    """Return Python's name for an encoding that the user typed."""
     try:
         "".encode(text)
     except (LookupError, ValueError):
@@ -21,12 +21,15 @@ def encoding_name(text: str) -> str:
 
 
 def read(file: Path, encoding: str | None = None, tell: Tell | None = None) -> str:
-    """Raises OSError, and OmlxError if the file is not text."""
+    """Read a text file, as `decode` does. Raises OSError, or OmlxError if the file is not text."""
     return decode(file.read_bytes(), str(file), encoding, tell)
 
 
 def decode(raw: bytes, name: str, encoding: str | None = None, tell: Tell | None = None, remedy: str = _REMEDY) -> str:
-    """Every line end becomes LF. Legacy encodings look alike, so `tell` is told which of them was guessed."""
+    """Decode bytes in the given encoding or a detected one, and convert every line ending to LF.
+
+    Legacy encodings are easily confused, so `tell` is called with a notice whenever one of them is detected.
+    """
     if not (found := encoding or _detect(raw)):
         raise OmlxError(f"{name} is not text, and omlx reads only text. Convert it first, as pdftotext does a PDF.")
     if tell and not (encoding or raw.isascii() or found.startswith("utf")):
@@ -40,10 +43,10 @@ def _detect(raw: bytes) -> str | None:
     from chardet import EncodingEra, detect  # Slow to import.
 
     return detect(
-        # chardet would take a coloured log for a binary file.
+        # chardet would mistake a log with colour codes for a binary file.
         raw.replace(b"\x1b", b" "),
         encoding_era=EncodingEra.MODERN_WEB | EncodingEra.LEGACY_MAC,
-        # Source code can spell the escapes of these two by chance.
+        # Source code can contain the escape sequences of these two encodings by chance.
         exclude_encodings=["hz", "utf-7"],
         max_bytes=len(raw) + 1,
         prefer_superset=True,

@@ -1,4 +1,4 @@
-"""Sizes and durations, as people type and read them."""
+"""Parses and formats sizes and durations."""
 
 import re
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _NUMBER = r"([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+)\s*"
 
 @dataclass(frozen=True)
 class Size:
-    """A number of bytes, or a percentage of a whole that only its user knows."""
+    """A number of bytes, or a percentage of a total that is passed to `of`."""
 
     amount: float
     is_percent: bool = False
@@ -33,11 +33,11 @@ class Size:
 
 
 def parse_size(text: str) -> Size:
-    """Read `10GB`, `10g`, `1.5 GiB` or `20%`. Units are binary, as on a Mac's spec sheet."""
+    """Parse `10GB`, `10g`, `1.5 GiB` or `20%`. All units are binary."""
     typed = text.strip().lower()
     if (match := re.fullmatch(_NUMBER + "%", typed)) and float(match[1]) <= 100:
         return Size(float(match[1]), is_percent=True)
-    # A bare "10" is refused: read as bytes, it would empty a cache that was meant to keep 10 GB.
+    # A bare "10" is refused: as a number of bytes, it would empty a cache that was meant to keep 10 GB.
     if match := re.fullmatch(_NUMBER + "(?:([kmgt])i?b?|b)", typed):
         return Size(float(match[1]) * _BYTES[match[2] or ""])
     if typed == "0":
@@ -46,7 +46,7 @@ def parse_size(text: str) -> Size:
 
 
 def parse_duration(text: str) -> float:
-    """Read `90s`, `5m`, `12h`, `7d` or `1h30m` as seconds."""
+    """Parse `90s`, `5m`, `12h`, `7d` or `1h30m` into seconds."""
     typed = text.strip().lower()
     if typed == "0":
         return 0.0

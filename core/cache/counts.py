@@ -1,16 +1,21 @@
-"""The cache's work for one request, and in ever-rising totals from which rates and savings are derived."""
+"""Cache statistics: the hit of one request, and the running totals behind hit rates and time saved."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-# However short a prefill is, it takes as long as about this many tokens of a long one.
+# The fixed cost of a prefill, as the number of tokens that take as long within a long prefill.
 _OVERHEAD_TOKENS = 32
 
 
 @dataclass(frozen=True)
 class Restored:
-    """How many of a prompt's tokens each tier gave, how many the cache knew, and what it had after those."""
+    """The result of looking up one prompt in the cache.
+
+    `num_from_ram` and `num_from_ssd` count the tokens restored from each tier. `num_matched` is the length of the
+    longest cached prefix, which may reach past the last checkpoint. `following` are the cached tokens after that
+    prefix.
+    """
 
     num_from_ram: int = 0
     num_from_ssd: int = 0
@@ -25,7 +30,7 @@ class Restored:
 
 @dataclass(frozen=True)
 class Counts:
-    """Prompt tokens by where they came from, and what they cost, for one model."""
+    """One model's totals: its prompt tokens by source, the time spent on them, and the bytes written to disk."""
 
     requests: int = 0
     ram_tokens: int = 0
@@ -38,14 +43,19 @@ class Counts:
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*(a + b for a, b in zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)))
 
-    def seconds_saved(self, pace: "Counts") -> float:
-        """An estimate: the restored tokens at the mean prefill speed of `pace`, less the time to restore them."""
-        seconds_per_token = pace.prefill_seconds / max(1, pace.computed_tokens + _OVERHEAD_TOKENS * pace.requests)
+    def seconds_saved(self, baseline: "Counts") -> float:
+        """Estimate the time to prefill the restored tokens at `baseline`'s speed, less the time to restore them."""
+        seconds_per_token = baseline.prefill_seconds / max(
+            1, baseline.computed_tokens + _OVERHEAD_TOKENS * baseline.requests
+        )
         return max(0.0, (self.ram_tokens + self.ssd_tokens) * seconds_per_token - self.restore_seconds)
 
 
 def summarise(per_model: Mapping[str, Counts], lifetime: Mapping[str, Counts]) -> dict[str, float]:
-    """`lifetime` tells the prefill speed, which an engine that has only restored does not know."""
+    """Return the totals over all models, with the hit rates and the time saved.
+
+    The prefill speed comes from `lifetime`, since an engine that has only had hits has not measured its own.
+    """
     total = sum(per_model.values(), Counts())
     num_tokens = max(1, total.ram_tokens + total.ssd_tokens + total.computed_tokens)
     return {

@@ -1,4 +1,4 @@
-"""The SSD tier as the engine uses it: reads ahead, writes behind, and turns every fault into a miss."""
+"""The cache's SSD tier. It reads ahead, writes in the background, and treats every fault as a miss."""
 
 import logging
 import math
@@ -14,31 +14,31 @@ import numpy as np
 
 from omlx.core.cache import files
 from omlx.core.cache.counts import Counts
-from omlx.core.cache.files import Damaged, Entry, Tensor
+from omlx.core.cache.files import CorruptFile, Entry, Tensor
 from omlx.core.cache.index import Match
 from omlx.core.cache.keys import READ_AHEAD, CacheNamespace, Chain, Tokens, as_tokens, common_prefix
 from omlx.core.cache.labels import ConversationLabel
-from omlx.core.cache.store import INDEX_ERRORS, Store, is_damage
+from omlx.core.cache.store import INDEX_ERRORS, Store, is_corruption
 from omlx.core.errors import is_shortage
 from omlx.core.units import MB
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-# From the kinds of a conversation's checkpoints, by position, to the positions to drop.
-Thinning = Callable[[Mapping[int, str]], list[int]]
+# Takes the kinds of a conversation's checkpoints, by position, and returns the positions to drop.
+CheckpointThinner = Callable[[Mapping[int, str]], list[int]]
 
 QUEUE_BYTES = 128 * MB
 _SHORTAGE_SECONDS = 1.0
 
 
 class Unreadable(Exception):
-    """A file could not be read. It is no longer matched."""
+    """A cache file could not be read. Later matches skip the file."""
 
 
 @dataclass(frozen=True, eq=False)
-class Queued:
-    """A file that the writer has yet to finish: the KV up to the end of `tokens`, or the state there."""
+class PendingWrite:
+    """A file in the write queue: a segment that ends with `tokens`, or a checkpoint after them."""
 
     root: str
     tokens: Tokens
@@ -46,13 +46,13 @@ class Queued:
     num_bytes: int
 
     def reach(self, tokens: Tokens) -> int:
-        """How many of these tokens it will stand for."""
+        """Return how many of these tokens the file will cover once it is written."""
         shared = common_prefix(self.tokens, tokens)
         return 0 if self.is_checkpoint and shared < len(self.tokens) else shared
 
 
 class DiskTier:
-    """Called from the engine thread. `wake` is called from the writer whenever the queue has more room."""
+    """The engine thread's interface to the store. The writer thread calls `wake` whenever the queue gains room."""
 
     def __init__(self, store: Store, wake: Callable[[], None]) -> None:
         self.store = store
@@ -63,111 +63,117 @@ class DiskTier:
         self._wake = wake
         self._lock = threading.Lock()
         self._warned = False
-        # Files that could not be read, with the time until which they are passed over. Their removal ends that.
-        self._bad: dict[str, float] = {}
-        self._queued: set[Queued] = set()
+        # Maps each unreadable file to the time until which matches skip it. The entry goes when the file is removed.
+        self._skip_until: dict[str, float] = {}
+        self._queued: set[PendingWrite] = set()
         self._writer = ThreadPoolExecutor(1, "omlx-writer")
         self._readers = ThreadPoolExecutor(READ_AHEAD, "omlx-reader")
-        self._behind(self._tidy)
+        self._submit(self._clean_up)
 
     def takes(self, num_bytes: int, room: int) -> bool:
+        """Return whether a write fits in the queue and in `room` bytes. An empty queue accepts any write."""
         return not self.queued_bytes or num_bytes <= min(room, QUEUE_BYTES - self.queued_bytes)
 
-    def queued(self, origin: CacheNamespace) -> list[Queued]:
-        """The files that a later `match` may not find yet."""
+    def queued(self, namespace: CacheNamespace) -> list[PendingWrite]:
+        """Return the pending writes, which `match` may not find yet."""
         with self._lock:
-            return [file for file in self._queued if file.root == origin.root]
+            return [file for file in self._queued if file.root == namespace.root]
 
-    def match(self, origin: CacheNamespace, tokens: Tokens) -> Match:
-        bad = {name for name, until in dict(self._bad).items() if time.monotonic() < until}
-        found = self._guard(lambda: self.store.index.match(Chain(origin.root, tokens))) or Match()
-        if not bad:
+    def match(self, namespace: CacheNamespace, tokens: Tokens) -> Match:
+        """Return the longest prefix of `tokens` that is stored in readable files."""
+        skipped = {name for name, until in dict(self._skip_until).items() if time.monotonic() < until}
+        found = self._catch_errors(lambda: self.store.index.match(Chain(namespace.root, tokens))) or Match()
+        if not skipped:
             return found
-        length = next((entry.start for entry in found.segments if entry.name in bad), found.length)
+        length = next((entry.start for entry in found.segments if entry.name in skipped), found.length)
         segments = [entry for entry in found.segments if entry.start < length]
-        usable = {end: entry for end, entry in found.checkpoints.items() if end <= length and entry.name not in bad}
+        usable = {end: entry for end, entry in found.checkpoints.items() if end <= length and entry.name not in skipped}
         return Match(length, segments, usable, found.following if length == found.length else as_tokens())
 
     def read(self, entries: Sequence[Entry], into: Sequence[Any] = (None,)) -> Generator[dict[str, Tensor], None, None]:
-        """Each entry's tensors, in order. Raises Unreadable.
+        """Yield each entry's tensors in order, reading ahead. Raises Unreadable.
 
-        The entries take turns at the buffers of `into`, each keeping its own until the next entry is asked for.
+        The buffers in `into` are used in rotation, so an entry's tensors are valid only until the next is requested.
         """
         ahead: deque[Future[dict[str, Tensor]]] = deque()
         try:
-            for number, entry in enumerate(entries):  # noqa: B007 (it names the file that failed)
+            for number, entry in enumerate(entries):  # noqa: B007 (the except clause uses it)
                 for upcoming in range(number + len(ahead), min(len(entries), number + len(into))):
                     buffer = into[upcoming % len(into)]
                     view = None if buffer is None else np.frombuffer(buffer, np.uint8)
                     ahead.append(self._readers.submit(files.read, self.store.path(entries[upcoming].name), view))
                 yield ahead.popleft().result()
-        except (Damaged, OSError) as error:
+        except (CorruptFile, OSError) as error:
             self._discard(entry.name, error)
             raise Unreadable from error
         finally:
-            # No reader may outlive the restore, whose buffers are then no longer counted as memory in use.
+            # Readers must finish before the restore ends, since its buffers then stop counting as memory in use.
             wait(ahead)
 
     def write_segment(
-        self, origin: CacheNamespace, topic: ConversationLabel, tokens: Tokens, rows: Tensor
+        self, namespace: CacheNamespace, label: ConversationLabel, tokens: Tokens, rows: Tensor
     ) -> Future[bool | None]:
-        """Queue the KV of the last tokens, all in one block. The result is true if the disk then holds them."""
+        """Queue the KV of the last tokens, which must lie in one block. The result is true if they are then on disk."""
 
         def write() -> bool:
-            chain, (num_rows, width) = Chain(origin.root, tokens), rows.shape
+            chain, (num_rows, width) = Chain(namespace.root, tokens), rows.shape
             start, parent = self.store.index.tip(chain)
             missing = len(tokens) - start
             if not 0 < missing <= num_rows:
                 return missing == 0
             entry = Entry(*chain.locate(len(tokens)), start, len(tokens), "kv", parent.name if parent else "")
             kv = Tensor("U8", (missing, width), rows.flat()[(num_rows - missing) * width :])
-            return self.store.add(entry, origin, topic, {"kv": kv})
+            return self.store.add(entry, namespace, label, {"kv": kv})
 
-        return self._behind(write, Queued(origin.root, tokens, False, rows.data.nbytes))
+        return self._submit(write, PendingWrite(namespace.root, tokens, False, rows.data.nbytes))
 
     def write_checkpoint(
         self,
-        origin: CacheNamespace,
-        topic: ConversationLabel,
+        namespace: CacheNamespace,
+        label: ConversationLabel,
         tokens: Tokens,
         kind: str,
         state: Mapping[str, Tensor],
-        thin: Thinning,
+        thin: CheckpointThinner,
     ) -> None:
-        """Queue the state after `tokens`, and thin the earlier checkpoints of the same conversation."""
+        """Queue a checkpoint of the state after `tokens`, and thin the conversation's earlier checkpoints."""
 
         def write() -> None:
-            chain, end = Chain(origin.root, tokens), len(tokens)
+            chain, end = Chain(namespace.root, tokens), len(tokens)
             found = self.store.index.match(chain)
             if found.length < end or end in found.checkpoints:
                 return
-            if self.store.add(Entry(*chain.locate(end), end, end, kind, found.segments[-1].name), origin, topic, state):
+            if self.store.add(
+                Entry(*chain.locate(end), end, end, kind, found.segments[-1].name), namespace, label, state
+            ):
                 kinds = {position: entry.kind for position, entry in found.checkpoints.items()} | {end: kind}
                 self.store.remove(found.checkpoints[position].name for position in thin(kinds))
 
-        self._behind(write, Queued(origin.root, tokens, True, sum(tensor.data.nbytes for tensor in state.values())))
+        self._submit(
+            write, PendingWrite(namespace.root, tokens, True, sum(tensor.data.nbytes for tensor in state.values()))
+        )
 
-    def record(self, origin: CacheNamespace, tokens: Tokens, resumed: int, counts: Counts) -> None:
-        """Note a request's use of the cache, so that eviction spares the files that it would need again."""
+    def record(self, namespace: CacheNamespace, tokens: Tokens, resumed: int, counts: Counts) -> None:
+        """Add a request's counts to the index, and mark the files that its prompt would need again as recently used."""
 
         def write() -> None:
             index = self.store.index
-            found = index.match(Chain(origin.root, tokens))
+            found = index.match(Chain(namespace.root, tokens))
             wanted = (entry for end, entry in found.checkpoints.items() if end >= resumed or entry.kind == "system")
             with index.transaction():
                 index.touch(entry.name for entry in (*found.segments, *wanted))
-                index.count(origin.model, counts)
-                index.note_origin(origin)
+                index.add_counts(namespace.model, counts)
+                index.add_namespace(namespace)
             self.counts = index.counts()
 
-        self._behind(write)
+        self._submit(write)
 
     def refresh(self) -> None:
-        """Have `used_bytes` and `cap_bytes` read again, as they are after each write."""
-        self._behind(lambda: None)
+        """Queue an update of `used_bytes` and `cap_bytes`, as happens after each write."""
+        self._submit(lambda: None)
 
     def drain(self) -> None:
-        """Wait for everything queued so far."""
+        """Wait for all the jobs queued so far."""
         self._writer.submit(lambda: None).result()
 
     def close(self) -> None:
@@ -176,62 +182,65 @@ class DiskTier:
         self._readers.shutdown()
         self.store.disconnect()
 
-    def _tidy(self) -> None:
+    def _clean_up(self) -> None:
         self.store.evict()
-        for path in self.store.leftovers():
+        for path in self.store.abandoned_files():
             path.unlink(missing_ok=True)
 
     def _discard(self, name: str, error: Exception) -> None:
         def remove() -> None:
             self.store.remove([name])
-            self._bad.pop(name, None)
+            self._skip_until.pop(name, None)
 
         if is_shortage(error):
-            self._bad[name] = time.monotonic() + _SHORTAGE_SECONDS
+            self._skip_until[name] = time.monotonic() + _SHORTAGE_SECONDS
             return
-        # A missing file is most often one that was pruned a moment ago.
+        # A missing file needs no warning: it was most likely pruned a moment ago.
         if not isinstance(error, FileNotFoundError):
-            self._warn(f"The cache file {self.store.path(name)} is unusable ({error}), so it is computed again.")
-        self._bad[name] = math.inf
-        self._behind(remove)
+            self._warn(f"The cache file {self.store.path(name)} is unusable ({error}), so its KV is recomputed.")
+        self._skip_until[name] = math.inf
+        self._submit(remove)
 
-    def _behind(self, job: Callable[[], T], *writing: Queued) -> Future[T | None]:
-        num_bytes = sum(file.num_bytes for file in writing)
+    def _submit(self, job: Callable[[], T], *pending: PendingWrite) -> Future[T | None]:
+        """Queue a job on the writer thread. `pending` is the file that the job writes, if any."""
+        num_bytes = sum(file.num_bytes for file in pending)
 
         def run() -> T | None:
             try:
-                result = self._guard(job)
-                self._guard(self._measure)
+                result = self._catch_errors(job)
+                self._catch_errors(self._update_usage)
                 return result
             finally:
                 with self._lock:
                     self.queued_bytes -= num_bytes
-                    self._queued.difference_update(writing)
+                    self._queued.difference_update(pending)
                 self._wake()
 
         with self._lock:
             self.queued_bytes += num_bytes
-            self._queued.update(writing)
+            self._queued.update(pending)
         return self._writer.submit(run)
 
-    def _measure(self) -> None:
+    def _update_usage(self) -> None:
         self.used_bytes, self.cap_bytes = self.store.used(), self.store.cap()
 
-    def _guard(self, job: Callable[[], T], may_rebuild: bool = True) -> T | None:
+    def _catch_errors(self, job: Callable[[], T], may_rebuild: bool = True) -> T | None:
+        """Run a job, or warn and return None if the disk fails. A corrupt index is rebuilt, and the job retried."""
         try:
             return job()
         except (OSError, *INDEX_ERRORS) as error:
-            if may_rebuild and is_damage(error):
+            if may_rebuild and is_corruption(error):
                 self._warn(f"The cache's index is damaged ({error}), so it is rebuilt from the files.")
-                self._guard(self.store.rebuild, may_rebuild=False)
-                return self._guard(job, may_rebuild=False)
+                self._catch_errors(self.store.rebuild, may_rebuild=False)
+                return self._catch_errors(job, may_rebuild=False)
             self._warn(
-                f"Cannot use the cache in {self.store.folder} ({error}), so prompts may not outlive this engine. "
+                f"Cannot use the cache in {self.store.folder} ({error}), so new KV may be lost at exit. "
                 "Free some space there, or choose another folder with --paged-ssd-cache-dir."
             )
             return None
 
     def _warn(self, message: str) -> None:
+        """Log the first fault as a warning, and later ones at debug level."""
         with self._lock:
             level, self._warned = logging.DEBUG if self._warned else logging.WARNING, True
         log.log(level, message)

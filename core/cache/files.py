@@ -1,7 +1,7 @@
-"""One cache file: checksummed safetensors, as docs/cache.md specifies.
+"""Reads and writes one cache file: safetensors with a checksum, as docs/cache.md specifies.
 
-The safetensors package would hold the GIL while it copies and would read the bytes twice, so the few lines of
-framing are here. The tests check them against that package.
+The safetensors package would hold the GIL while copying, and would read the bytes twice, so the framing is written
+here. The tests check the framing against that package.
 """
 
 import dataclasses
@@ -24,18 +24,18 @@ from omlx.core.cache.labels import ConversationLabel
 FORMAT_VERSION = 1
 FILE_NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
 
-_UNSUMMED = b"0" * 32
-_SUM_PREFIX = b'{"__metadata__":{"checksum":"'
+_BLANK_CHECKSUM = b"0" * 32
+_CHECKSUM_PREFIX = b'{"__metadata__":{"checksum":"'
 _MAX_HEADER = 2**20
 
 
-class Damaged(Exception):
-    """The file is not what was written under its name."""
+class CorruptFile(Exception):
+    """A cache file's content does not match its checksum or its name."""
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """`data` is any contiguous buffer of the elements' bytes."""
+    """A tensor as raw bytes. `data` is any contiguous buffer."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -51,9 +51,11 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Entry:
-    """A segment holds plain KV for the tokens from `start` to `end`; a checkpoint, the other layers at `end`.
+    """Describes one cache file, which is either a segment or a checkpoint.
 
-    `tokens` run from the start of the block to `end`. `parent` is the segment that holds the token before `start`.
+    A segment holds the full-attention KV of the tokens from `start` to `end`. A checkpoint holds the state of the other
+    layers at `end`. `anchor` is the hash of all earlier blocks, and `tokens` run from the start of this block to `end`.
+    `parent` names the segment that holds the token before `start`.
     """
 
     anchor: str
@@ -68,7 +70,7 @@ class Entry:
         return entry_name(self.anchor, self.tokens, self.start)
 
     def cut(self, end: int) -> "Entry":
-        """The same segment, up to an earlier token."""
+        """Return this segment truncated to an earlier end."""
         return dataclasses.replace(
             self, end=end, tokens=self.tokens[: len(self.tokens) - (self.end - end) * TOKEN_BYTES]
         )
@@ -83,7 +85,7 @@ def list_folders(folder: Path) -> list[Path]:
 
 
 def list_files(folder: Path) -> Iterator[Path]:
-    """The files that omlx named, and no others."""
+    """Yield the cache files in a folder, skipping any file that omlx did not name."""
     for part in list_folders(folder):
         # Another process may remove an empty folder at any time.
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
@@ -93,11 +95,16 @@ def list_files(folder: Path) -> Iterator[Path]:
 
 
 def write(
-    file: BinaryIO, entry: Entry, origin: CacheNamespace, topic: ConversationLabel, tensors: Mapping[str, Tensor]
+    file: BinaryIO, entry: Entry, namespace: CacheNamespace, label: ConversationLabel, tensors: Mapping[str, Tensor]
 ) -> None:
-    about = {**dataclasses.asdict(entry), "origin": origin, "topic": topic}
-    del about["tokens"]
-    metadata = {"checksum": _UNSUMMED.decode(), "omlx_kv": str(FORMAT_VERSION), "entry": orjson.dumps(about).decode()}
+    # The JSON keys, including the names of Entry's fields, are part of the stored format.
+    fields = {**dataclasses.asdict(entry), "origin": namespace, "topic": label}
+    del fields["tokens"]
+    metadata = {
+        "checksum": _BLANK_CHECKSUM.decode(),
+        "omlx_kv": str(FORMAT_VERSION),
+        "entry": orjson.dumps(fields).decode(),
+    }
     header: dict[str, Any] = {"__metadata__": metadata}
     parts, offset = [], 0
     for name, tensor in {"tokens": Tensor("U32", (len(entry.tokens) // TOKEN_BYTES,), entry.tokens), **tensors}.items():
@@ -106,54 +113,62 @@ def write(
         offset += len(parts[-1])
     text = orjson.dumps(header)
     text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text.replace(_UNSUMMED, _checksum(text, *parts), 1))
+    file.write(len(text).to_bytes(8, "little") + text.replace(_BLANK_CHECKSUM, _checksum(text, *parts), 1))
     for part in parts:
         file.write(part.data)
 
 
 def read(path: Path, into: NDArray[np.uint8] | None = None) -> dict[str, Tensor]:
-    """The file's tensors, less `tokens`, read to the start of `into` if that is given. Raises Damaged, or OSError."""
+    """Verify a file and return its tensors, apart from `tokens`. Raises CorruptFile or OSError.
+
+    If `into` is given, the data is read into the start of that buffer.
+    """
     with path.open("rb") as file, _wrap_header_errors():
         text = _read_header(file)
         header = orjson.loads(text)
         metadata, tokens = header.pop("__metadata__"), _read_tokens(file, header.pop("tokens"))
         size = os.fstat(file.fileno()).st_size - file.tell()
         data = np.empty(size, np.uint8) if into is None else into[:size]
-        stated = text.removeprefix(_SUM_PREFIX)[: len(_UNSUMMED)]
-        if file.readinto(data.data) != size or _checksum(text.replace(stated, _UNSUMMED, 1), tokens, data) != stated:
-            raise Damaged("its checksum is wrong")
-        _parse(path, metadata, tokens)
-        spans = {name: slice(*(at - len(tokens) for at in about["data_offsets"])) for name, about in header.items()}
+        checksum = text.removeprefix(_CHECKSUM_PREFIX)[: len(_BLANK_CHECKSUM)]
+        if (
+            file.readinto(data.data) != size
+            or _checksum(text.replace(checksum, _BLANK_CHECKSUM, 1), tokens, data) != checksum
+        ):
+            raise CorruptFile("its checksum is wrong")
+        _parse_metadata(path, metadata, tokens)
+        spans = {name: slice(*(at - len(tokens) for at in fields["data_offsets"])) for name, fields in header.items()}
         return {
-            name: Tensor(about["dtype"], tuple(about["shape"]), data[spans[name]]) for name, about in header.items()
+            name: Tensor(fields["dtype"], tuple(fields["shape"]), data[spans[name]]) for name, fields in header.items()
         }
 
 
 def describe(path: Path) -> tuple[Entry, CacheNamespace, ConversationLabel]:
-    """What the index holds of a file, without reading its KV. Raises Damaged, or OSError."""
+    """Return a file's metadata without reading its KV. Raises CorruptFile or OSError."""
     with path.open("rb") as file, _wrap_header_errors():
         header = orjson.loads(_read_header(file))
-        return _parse(path, header["__metadata__"], _read_tokens(file, header["tokens"]))
+        return _parse_metadata(path, header["__metadata__"], _read_tokens(file, header["tokens"]))
 
 
 def _read_header(file: BinaryIO) -> bytes:
     length = int.from_bytes(file.read(8), "little")
     if not 0 < length <= _MAX_HEADER:
-        raise Damaged("it has no header")
+        raise CorruptFile("it has no header")
     return file.read(length)
 
 
-def _read_tokens(file: BinaryIO, about: Mapping[str, Any]) -> bytes:
-    return file.read(max(0, min(about["data_offsets"][1], _MAX_HEADER)))
+def _read_tokens(file: BinaryIO, fields: Mapping[str, Any]) -> bytes:
+    return file.read(max(0, min(fields["data_offsets"][1], _MAX_HEADER)))
 
 
-def _parse(path: Path, metadata: Mapping[str, str], tokens: bytes) -> tuple[Entry, CacheNamespace, ConversationLabel]:
-    about = orjson.loads(metadata["entry"])
-    origin, topic = CacheNamespace(**about.pop("origin")), ConversationLabel(**about.pop("topic"))
-    entry = Entry(tokens=tokens, **about)
+def _parse_metadata(
+    path: Path, metadata: Mapping[str, str], tokens: bytes
+) -> tuple[Entry, CacheNamespace, ConversationLabel]:
+    fields = orjson.loads(metadata["entry"])
+    namespace, label = CacheNamespace(**fields.pop("origin")), ConversationLabel(**fields.pop("topic"))
+    entry = Entry(tokens=tokens, **fields)
     if entry.name != path.stem or block_start(entry.end - 1) + len(tokens) // TOKEN_BYTES != entry.end:
-        raise Damaged("it holds another prompt")
-    return entry, origin, topic
+        raise CorruptFile("it holds another prompt")
+    return entry, namespace, label
 
 
 def _checksum(header: bytes, *parts: bytes | NDArray[np.uint8]) -> bytes:
@@ -168,4 +183,4 @@ def _wrap_header_errors() -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise Damaged("its header is unreadable") from error
+        raise CorruptFile("its header is unreadable") from error

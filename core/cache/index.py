@@ -1,4 +1,4 @@
-"""The tree of cache files, in SQLite. It is only an index: the files can rebuild it."""
+"""A SQLite index of the tree of cache files. The index can always be rebuilt from the files."""
 
 import bisect
 import sqlite3
@@ -43,9 +43,10 @@ _SELECT = "SELECT anchor, tokens, start, end, kind, parent FROM entries"
 
 @dataclass(frozen=True)
 class Match:
-    """The segments that hold a prompt's first `length` tokens, in order, and the checkpoints among them.
+    """The longest stored prefix of a prompt.
 
-    `following` are some stored tokens that come after those, where another prompt went on differently.
+    `segments` hold the prompt's first `length` tokens, in order, and `checkpoints` are those within the prefix, by
+    position. `following` are the first few stored tokens after the prefix, where a cached prompt went on differently.
     """
 
     length: int = 0
@@ -55,15 +56,15 @@ class Match:
 
 
 @dataclass(frozen=True)
-class Record:
-    """An entry as housekeeping sees it."""
+class IndexRecord:
+    """An entry's row in the index, as the maintenance commands need it. `used` is the time of its last use."""
 
     name: str
     parent: str
     kind: str
     end: int
     root: str
-    topic: str
+    conversation: str
     title: str
     size: int
     used: float
@@ -71,25 +72,25 @@ class Record:
 
 
 class Index:
-    """Queries over one connection. Those that serve a request cost the same whatever the size of the cache."""
+    """Queries over one connection. The queries that serve a request take the same time at any size of cache."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db = db
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Excludes every other writer, in any process."""
+        """Run the block as a write transaction, which excludes all other writers in every process."""
         self.db.execute("BEGIN IMMEDIATE")
         with self.db:
             yield
 
     def tip(self, chain: Chain) -> tuple[int, Entry | None]:
-        """How many of the chain's tokens are stored, and the segment that holds the last of them."""
+        """Return how many of the chain's tokens are stored, and the segment that holds the last of those."""
         with self._snapshot():
             return self._tip(chain)
 
     def match(self, chain: Chain) -> Match:
-        """The longest stored prefix. Every row is checked against the chain, so a wrong index is only a miss."""
+        """Return the longest stored prefix. Each row is checked against the chain, which rules out a false hit."""
         with self._snapshot():
             return self._match(chain)
 
@@ -97,16 +98,16 @@ class Index:
         row = self.db.execute(f"{_SELECT} WHERE name = ?", (name,)).fetchone()
         return Entry(*row) if row else None
 
-    def add(self, entry: Entry, origin: CacheNamespace, topic: ConversationLabel, size: int, used: float) -> None:
-        place = (entry.name, entry.anchor, entry.tokens, entry.start, entry.end, entry.kind, entry.parent)
+    def add(self, entry: Entry, namespace: CacheNamespace, label: ConversationLabel, size: int, used: float) -> None:
+        row = (entry.name, entry.anchor, entry.tokens, entry.start, entry.end, entry.kind, entry.parent)
         self.db.execute(
             "INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (*place, origin.root, topic.id, topic.title, size, used),
+            (*row, namespace.root, label.id, label.title, size, used),
         )
-        self.note_origin(origin)
+        self.add_namespace(namespace)
 
-    def note_origin(self, origin: CacheNamespace) -> None:
-        self.db.execute("INSERT OR REPLACE INTO origins VALUES (?, ?)", (origin.root, orjson.dumps(origin)))
+    def add_namespace(self, namespace: CacheNamespace) -> None:
+        self.db.execute("INSERT OR REPLACE INTO origins VALUES (?, ?)", (namespace.root, orjson.dumps(namespace)))
 
     def remove(self, names: Iterable[str]) -> None:
         self.db.executemany("DELETE FROM entries WHERE name = ?", ((name,) for name in names))
@@ -114,56 +115,56 @@ class Index:
     def children(self, name: str) -> list[Entry]:
         return [Entry(*row) for row in self.db.execute(f"{_SELECT} WHERE parent = ?", (name,))]
 
-    def replace(self, name: str, entry: Entry, origin: CacheNamespace, topic: ConversationLabel, size: int) -> None:
+    def replace(self, name: str, entry: Entry, namespace: CacheNamespace, label: ConversationLabel, size: int) -> None:
         (used,) = self.db.execute("SELECT used FROM entries WHERE name = ?", (name,)).fetchone()
         self.remove({name, entry.name})
-        self.add(entry, origin, topic, size, used)
+        self.add(entry, namespace, label, size, used)
 
     def touch(self, names: Iterable[str]) -> None:
         now = time.time()
         self.db.executemany("UPDATE entries SET used = ? WHERE name = ?", ((now, name) for name in names))
 
     def subtrees(self, names: Iterable[str]) -> list[str]:
-        """The entries and all that depends on them."""
+        """Return the names of these entries and of all their descendants."""
         query = """WITH RECURSIVE tree(name) AS (SELECT value FROM json_each(?)
             UNION SELECT entries.name FROM entries JOIN tree ON parent = tree.name) SELECT name FROM tree"""
         return [name for (name,) in self.db.execute(query, (orjson.dumps(list(names)).decode(),))]
 
-    def stalest_leaf(self, spare: str) -> str | None:
+    def lru_leaf(self, keep: str) -> str | None:
+        """Return the least recently used entry that has no children, other than `keep`."""
         query = """SELECT name FROM entries AS e WHERE name != ?
             AND NOT EXISTS (SELECT 1 FROM entries WHERE parent = e.name) ORDER BY used, end DESC LIMIT 1"""
-        row = self.db.execute(query, (spare,)).fetchone()
+        row = self.db.execute(query, (keep,)).fetchone()
         return str(row[0]) if row else None
 
     def total(self) -> tuple[int, int]:
-        """The bytes and the number of all files."""
+        """Return the total size of the cache files, and their number."""
         size, files = self.db.execute("SELECT size, files FROM total").fetchone()
         return int(size), int(files)
 
-    def records(self) -> list[Record]:
-        """Every entry, parents first. They are read a few at a time, since no engine can write during a read."""
+    def records(self) -> list[IndexRecord]:
+        """Return every entry, parents first. Rows are read in batches, since a read blocks every engine's writes."""
         query = """SELECT rowid, name, parent, kind, end, root, topic, title, size, used, length(tokens), start
             FROM entries WHERE rowid > ? ORDER BY rowid LIMIT 500"""
         rows: list[tuple[Any, ...]] = []
         while more := self.db.execute(query, (rows[-1][0] if rows else 0,)).fetchall():
             rows += more
-        return [Record(*row[1:-1]) for row in sorted(rows, key=lambda row: row[-1])]
+        return [IndexRecord(*row[1:-1]) for row in sorted(rows, key=lambda row: row[-1])]
 
     def origins(self) -> dict[str, CacheNamespace]:
-        return {
-            root: CacheNamespace(**orjson.loads(origin)) for root, origin in self.db.execute("SELECT * FROM origins")
-        }
+        """Return the namespace of each root."""
+        return {root: CacheNamespace(**orjson.loads(text)) for root, text in self.db.execute("SELECT * FROM origins")}
 
     def counts(self) -> dict[str, Counts]:
         return {model: Counts(**orjson.loads(counts)) for model, counts in self.db.execute("SELECT * FROM counts")}
 
-    def count(self, model: str, more: Counts) -> None:
+    def add_counts(self, model: str, more: Counts) -> None:
         total = self.counts().get(model, Counts()) + more
         self.db.execute("INSERT OR REPLACE INTO counts VALUES (?, ?)", (model, orjson.dumps(total)))
 
     @contextmanager
     def _snapshot(self) -> Iterator[None]:
-        """Without one, a tail that is removed in the middle of a walk would hide the sound files above it."""
+        """Run the block as a read transaction. Otherwise a tail removed during a walk would hide its ancestors."""
         self.db.execute("BEGIN")
         with self.db:
             yield
@@ -174,7 +175,7 @@ class Index:
             return 0, None
         start = (num_blocks - 1) * BLOCK
         wanted = chain.tokens[start : start + BLOCK]
-        # In sorted order, the longest common prefix is always with a neighbour.
+        # In sorted order, the entry with the longest common prefix is always one of the two neighbours.
         neighbours = self._neighbours(chain.anchors[num_blocks - 1], wanted.tobytes())
         scored = [(start + common_prefix(wanted, as_tokens(entry.tokens)), entry) for entry in neighbours]
         length, entry = max(scored, key=lambda pair: pair[0], default=(0, None))
@@ -208,6 +209,7 @@ class Index:
         return parent
 
     def _following(self, entry: Entry, position: int) -> Tokens:
+        """Return up to EXCERPT_TOKENS stored tokens from `position`, starting in `entry`."""
         query, tokens = f"{_SELECT} WHERE parent = ? AND (kind != 'kv') = 0 AND start = ? LIMIT 1", as_tokens()
         for _ in range(EXCERPT_TOKENS):
             tokens += as_tokens(entry.tokens)[position - block_start(entry.start) :]
@@ -218,6 +220,7 @@ class Index:
         return tokens[:EXCERPT_TOKENS]
 
     def _neighbours(self, anchor: str, tokens: bytes) -> list[Entry]:
+        """Return the block's segments that sort directly after and directly before `tokens`."""
         query = _SELECT + " WHERE kind = 'kv' AND anchor = ? AND tokens {} ? ORDER BY tokens {} LIMIT 1"
         sides = (query.format(">=", "ASC"), query.format("<", "DESC"))
         return [Entry(*row) for side in sides for row in self.db.execute(side, (anchor, tokens))]

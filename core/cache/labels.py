@@ -1,4 +1,4 @@
-"""What the cache knows of a conversation beside its tokens: an id, and its opening as a title."""
+"""Labels that identify the conversation behind cached KV: an id, and the start of its question as a title."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ class ConversationLabel:
     title: str = ""
 
 
-# The topic of a request that must leave nothing on disk. Its KV stays in RAM.
+# The label of a request that must leave nothing on disk. Its KV stays in RAM.
 PRIVATE = ConversationLabel("private")
 
 

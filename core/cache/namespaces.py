@@ -1,4 +1,4 @@
-"""Which of the models on this machine some cached KV belongs to."""
+"""Matches the cache's namespaces to the models on this machine."""
 
 import contextlib
 import functools
@@ -14,46 +14,50 @@ from omlx.core.models.info import ModelInfo, describe
 
 
 class Obsolescence:
-    """Tells whether KV can never be used again: older code computed it, or its weights are gone."""
+    """Tests whether a namespace is stale, because older code computed its KV or its weights are gone."""
 
     def __init__(self, model_dirs: Sequence[Path]) -> None:
         self._model_dirs = model_dirs
 
-    def __call__(self, origin: CacheNamespace) -> bool:
-        if origin.is_superseded or _release(origin.runtime) < _release(runtime()):
+    def __call__(self, namespace: CacheNamespace) -> bool:
+        if namespace.is_superseded or _parse_version(namespace.runtime) < _parse_version(runtime()):
             return True
-        if _has_weights(describe(Path(origin.folder)), origin):
+        if _has_weights(describe(Path(namespace.folder)), namespace):
             return False
-        # Only namesakes are looked at, since fingerprinting every model could take minutes.
-        base = origin.model.rpartition("/")[2]
-        return not any(_has_weights(info, origin) for info in self._on_disk if info.name.rpartition("/")[2] == base)
+        # Only models with the same name are checked, since fingerprinting every model could take minutes.
+        base = namespace.model.rpartition("/")[2]
+        return not any(_has_weights(info, namespace) for info in self._on_disk if info.name.rpartition("/")[2] == base)
 
     @functools.cached_property
     def _on_disk(self) -> list[ModelInfo]:
         return discover(self._model_dirs)
 
 
-def named(name: str, origins: Iterable[CacheNamespace], model_dirs: Sequence[Path]) -> Callable[[CacheNamespace], bool]:
-    """A test for the model that `name` means, which may no longer be on disk."""
-    origins = list(origins)
-    exact = {o.model for o in origins if name.lower() == o.model.lower()}
-    if models := exact or {o.model for o in origins if name.lower() == o.model.lower().rpartition("/")[2]}:
-        return lambda origin: origin.model in models
+def named(
+    name: str, namespaces: Iterable[CacheNamespace], model_dirs: Sequence[Path]
+) -> Callable[[CacheNamespace], bool]:
+    """Return a test for the namespaces of the model called `name`, which need not be on disk any more."""
+    cached = {namespace.model for namespace in namespaces}
+    exact = {model for model in cached if name.lower() == model.lower()}
+    if models := exact or {model for model in cached if name.lower() == model.lower().rpartition("/")[2]}:
+        return lambda namespace: namespace.model in models
     with contextlib.suppress(ModelNotFound):
         info = find(name, model_dirs, allow_path=True)
-        # Each revision of a hub's model has a folder of its own. Other folders of one name are other models.
-        is_hubs = hub_repo(info.path) is not None
-        return lambda origin: origin.folder == str(info.path.resolve()) or (origin.model == info.name and is_hubs)
-    cached = ", ".join(sorted({origin.model for origin in origins})) or "none"
-    raise OmlxError(f"No model named {name!r} is in the cache or on disk. In the cache: {cached}.")
+        # Each revision of a hub model has its own folder. Outside the hub's cache, another folder is another model.
+        is_from_hub = hub_repo(info.path) is not None
+        return lambda namespace: (
+            namespace.folder == str(info.path.resolve()) or (namespace.model == info.name and is_from_hub)
+        )
+    listed = ", ".join(sorted(cached)) or "none"
+    raise OmlxError(f"No model named {name!r} is in the cache or on disk. In the cache: {listed}.")
 
 
-def _has_weights(info: ModelInfo, origin: CacheNamespace) -> bool:
+def _has_weights(info: ModelInfo, namespace: CacheNamespace) -> bool:
     try:
-        return not info.problem and fingerprint(info) == origin.weights
+        return not info.problem and fingerprint(info) == namespace.weights
     except OmlxError:
         return False
 
 
-def _release(text: str) -> list[int]:
+def _parse_version(text: str) -> list[int]:
     return [int(part) for part in text.split(".")]

@@ -1,4 +1,4 @@
-"""One model's settings, which config.toml holds under `[models."NAME"]`."""
+"""Per-model settings, which config.toml holds under `[models."NAME"]`."""
 
 import dataclasses
 import difflib
@@ -27,14 +27,14 @@ def alias_name(text: str) -> str:
     return text
 
 
-def _aliases(value: Any) -> tuple[str, ...]:
+def _parse_aliases(value: Any) -> tuple[str, ...]:
     names = value if isinstance(value, list) else [value]
     if not all(isinstance(name, str) for name in names):
         raise OmlxError(f'{value!r} is not a name, like "coder", or a list of names.')
     return tuple(map(alias_name, names))
 
 
-def _options(value: Any) -> dict[str, Any]:
+def _parse_template_options(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise OmlxError(f"{value!r} is not a table, like {{ enable_thinking = false }}.")
     if not isinstance(value.get("enable_thinking", False), bool):
@@ -46,26 +46,26 @@ def _as_text(parse: Callable[[str], Any]) -> Callable[[Any], Any]:
     return lambda value: parse(str(value).strip())
 
 
-def _key(parse: Callable[[Any], Any], default: Any = None) -> Any:
+def _setting(parse: Callable[[Any], Any], default: Any = None) -> Any:
     return field(default=default, metadata={"parse": parse})
 
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """None leaves a choice to the model, or to the global setting."""
+    """The settings of one model. None leaves the value to the model's default or to the global setting."""
 
-    alias: tuple[str, ...] = _key(_aliases, ())
-    temperature: float | None = _key(number(*SAMPLING_RANGES["temperature"]))
-    top_p: float | None = _key(number(*SAMPLING_RANGES["top_p"]))
-    top_k: int | None = _key(number(*SAMPLING_RANGES["top_k"]))
-    min_p: float | None = _key(number(*SAMPLING_RANGES["min_p"]))
-    repetition_penalty: float | None = _key(number(*SAMPLING_RANGES["repetition_penalty"]))
-    presence_penalty: float | None = _key(number(*SAMPLING_RANGES["presence_penalty"]))
-    frequency_penalty: float | None = _key(number(*SAMPLING_RANGES["frequency_penalty"]))
-    template_options: Mapping[str, Any] | None = _key(_options)
-    context_limit: int | None = _key(number(16, 10**9, int))
-    pin: bool | None = _key(_as_text(switch))
-    idle_timeout: float | None = _key(_as_text(timeout))
+    alias: tuple[str, ...] = _setting(_parse_aliases, ())
+    temperature: float | None = _setting(number(*SAMPLING_RANGES["temperature"]))
+    top_p: float | None = _setting(number(*SAMPLING_RANGES["top_p"]))
+    top_k: int | None = _setting(number(*SAMPLING_RANGES["top_k"]))
+    min_p: float | None = _setting(number(*SAMPLING_RANGES["min_p"]))
+    repetition_penalty: float | None = _setting(number(*SAMPLING_RANGES["repetition_penalty"]))
+    presence_penalty: float | None = _setting(number(*SAMPLING_RANGES["presence_penalty"]))
+    frequency_penalty: float | None = _setting(number(*SAMPLING_RANGES["frequency_penalty"]))
+    template_options: Mapping[str, Any] | None = _setting(_parse_template_options)
+    context_limit: int | None = _setting(number(16, 10**9, int))
+    pin: bool | None = _setting(_as_text(switch))
+    idle_timeout: float | None = _setting(_as_text(timeout))
 
     @property
     def given(self) -> dict[str, Any]:
@@ -76,7 +76,7 @@ class ModelSettings:
         return {name: value for name, value in self.given.items() if name in SAMPLING_RANGES}
 
     def then(self, later: "ModelSettings") -> "ModelSettings":
-        """Two tables for one model, as one."""
+        """Merge two tables for the same model. The values in `later` win, and the aliases are combined."""
         return dataclasses.replace(dataclasses.replace(self, **later.given), alias=self.alias + later.alias)
 
 
@@ -85,7 +85,7 @@ _PARSERS = {key.name: key.metadata["parse"] for key in dataclasses.fields(ModelS
 
 @dataclass(frozen=True)
 class ModelConfigs:
-    """What config.toml says of models: a table for each name as it is written there, and the global timeout."""
+    """The model tables of config.toml, keyed by the name in each heading, and the global idle timeout."""
 
     by_name: Mapping[str, ModelSettings]
     idle_timeout: float
@@ -95,6 +95,7 @@ class ModelConfigs:
         return {alias: name for name, table in self.by_name.items() for alias in table.alias}
 
     def target(self, alias: str) -> str | None:
+        """Return the model name that an alias stands for, ignoring case, or None if there is no such alias."""
         return next((name for each, name in self.aliases.items() if each.lower() == alias.lower()), None)
 
 
@@ -103,17 +104,17 @@ def read() -> ModelConfigs:
 
 
 def parse(config: Mapping[str, Any]) -> ModelConfigs:
-    """Raises, naming the table and the key, if anything is amiss."""
+    """Parse the model tables of a config. A mistake raises an OmlxError that names the table and the key."""
     file, written = paths.config_file(), config.get("models", {})
     if not isinstance(written, dict):
         raise OmlxError(f'models in {file} must hold a table for each model, headed [models."NAME"].')
-    by_name = {name: _table(f"{heading(name)} in {file}", table) for name, table in written.items()}
+    by_name = {name: _parse_table(f"{heading(name)} in {file}", table) for name, table in written.items()}
     owners: dict[str, str] = {}
     for name, table in by_name.items():
         if table.given and "/" in name and looks_like_path(name) and not name.startswith(("/", "~")):
             unset = shlex.join(["omlx", "config", "unset", "--model", name, next(iter(table.given))])
             raise OmlxError(
-                f"{heading(name)} in {file} is a relative path, and the file is read from any folder. "
+                f"{heading(name)} in {file} is a relative path, which depends on the working folder. "
                 f"Write the model's name, or its folder starting with / or ~. Or empty the table: `{unset}`."
             )
         for alias in table.alias:
@@ -128,7 +129,7 @@ def heading(name: str) -> str:
     return f"[models.{json.dumps(name, ensure_ascii=False)}]"
 
 
-def _table(where: str, table: Any) -> ModelSettings:
+def _parse_table(where: str, table: Any) -> ModelSettings:
     if not isinstance(table, dict):
         raise OmlxError(f'{where} must be a table. A model\'s settings go under a heading like [models."NAME"].')
     values = {}
@@ -146,14 +147,14 @@ def _table(where: str, table: Any) -> ModelSettings:
 
 
 class ConfigWatcher:
-    """The tables of a file that may be edited at any time. Only the first reading can fail."""
+    """Tracks the model tables while config.toml is edited. Only the first read raises; later mistakes are logged."""
 
     def __init__(self) -> None:
         self._stamp = fs.stamp([paths.config_file()])
         self.tables = read()
 
     def reread(self) -> bool:
-        """Whether there are new tables."""
+        """Read the file again if it has changed, and return whether `tables` was replaced."""
         if (stamp := fs.stamp([paths.config_file()])) == self._stamp:
             return False
         self._stamp = stamp

@@ -1,4 +1,4 @@
-"""From the text of a setting to its value. Each raises OmlxError with an example of the right form."""
+"""Parsers for the values of settings. Each raises an OmlxError that shows the expected form."""
 
 import math
 import re
@@ -15,6 +15,8 @@ def switch(text: str) -> bool:
 
 
 class OneOf:
+    """Parses one of a fixed set of words, ignoring case."""
+
     def __init__(self, *choices: str) -> None:
         self.choices = choices
 
@@ -63,11 +65,12 @@ def pattern(text: str) -> str:
 
 
 def model_name(text: str) -> Path | str:
+    """Return an absolute path if the text refers to a folder, and otherwise the name unchanged."""
     return path(text) if text.startswith(("/", ".", "~")) or Path(text, "config.json").exists() else text
 
 
 def secret(text: str) -> str:
-    """A setting that is read by this is never shown, not even in an error."""
+    """Parse a key. A setting with this parser is never shown, even in an error."""
     if not re.fullmatch(r"[!-~]+", text):
         raise OmlxError("A key is one word of printable ASCII. `openssl rand -hex 24` makes a good one.")
     return text

@@ -1,6 +1,6 @@
-"""Find, download, describe and load models."""
+"""Finds, downloads, describes and loads models."""
 
 import os
 
-# huggingface_hub reads this when it is first imported. It would otherwise report what else is installed and running.
+# Without this, huggingface_hub reports which other packages are installed. It reads the variable on first import.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

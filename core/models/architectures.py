@@ -1,4 +1,4 @@
-"""What a model is for, and whether omlx can run it."""
+"""Classifies a model by its config, and checks that omlx supports its architecture."""
 
 import ast
 import functools
@@ -16,12 +16,13 @@ BERT_TYPES = ("bert", "xlm-roberta", "roberta")
 def kind_of(
     config: Mapping[str, Any], name: str, has_modules: bool, adds_tokens: Callable[[], bool] = lambda: False
 ) -> Kind:
-    """`has_modules` says whether the folder has the modules.json of sentence-transformers.
+    """Return whether a model is for chat, embedding or reranking.
 
-    `adds_tokens` tells whether its tokenizer adds a token to every text, as that of a Qwen3 embedder does.
+    `has_modules` is true if the folder has the modules.json of sentence-transformers. `adds_tokens` returns whether the
+    tokenizer adds a special token to every text, as a Qwen3 embedder's does.
     """
     model_type = config.get("model_type")
-    # Qwen3's embedders and rerankers have a chat model's config, so their names must help to tell.
+    # Qwen3's embedders and rerankers have the same config as its chat models, so the name serves as a hint.
     hint = name.rpartition("/")[2].lower() if model_type == "qwen3" else ""
     if "rerank" in hint or is_classifier(config):
         return "reranker"
@@ -30,7 +31,7 @@ def kind_of(
 
 
 def is_classifier(config: Mapping[str, Any]) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in _classes(config))
+    return any(name.endswith("ForSequenceClassification") for name in _class_names(config))
 
 
 def num_labels(config: Mapping[str, Any]) -> int:
@@ -39,13 +40,14 @@ def num_labels(config: Mapping[str, Any]) -> int:
 
 
 def why_unsupported(config: Mapping[str, Any], kind: Kind) -> str | None:
+    """Return the reason that omlx cannot run this architecture, or None if it can."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         return "Unsupported architecture: config.json names no model_type. Choose another model."
     if kind == "chat":
-        if "model_file" in config or _mlx_lm_has(model_type, _classes(config)):
+        if "model_file" in config or _mlx_lm_supports(model_type, _class_names(config)):
             return None
-        return f"Unsupported architecture {model_type!r}: mlx-lm does not have it. Upgrade omlx, or choose another."
+        return f"Unsupported architecture {model_type!r}: mlx-lm lacks it. Upgrade omlx, or choose another model."
     advice = "Embedders and rerankers must be plain BERT, XLM-RoBERTa or Qwen3 models."
     if model_type not in (*BERT_TYPES, "qwen3"):
         return f"Unsupported architecture {model_type!r}. {advice}"
@@ -54,20 +56,20 @@ def why_unsupported(config: Mapping[str, Any], kind: Kind) -> str | None:
     if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
         return f"Unsupported architecture: {model_type} made bidirectional. {advice}"
     if is_classifier(config) and num_labels(config) > 2:
-        return f"Unsupported architecture: a classifier of {num_labels(config)} labels is no reranker. Choose another."
+        return f"Unsupported architecture: a classifier with {num_labels(config)} labels. Choose one with 1 or 2."
     return None
 
 
-def _classes(config: Mapping[str, Any]) -> list[str]:
+def _class_names(config: Mapping[str, Any]) -> list[str]:
     names = config.get("architectures")
     return [name for name in (names if isinstance(names, list) else [names]) if isinstance(name, str)]
 
 
-def _mlx_lm_has(model_type: str, classes: list[str]) -> bool:
-    """Importing mlx-lm takes seconds, so this looks at its files."""
+def _mlx_lm_supports(model_type: str, classes: list[str]) -> bool:
+    """Look for the model type in mlx-lm's source files, since importing mlx-lm takes seconds."""
     if re.fullmatch(r"[\w-]+", model_type) and (_mlx_lm_folder() / "models" / f"{model_type}.py").exists():
         return True
-    return model_type in _remapped() or any((model_type, name) in _remapped() for name in classes)
+    return model_type in _remapped_types() or any((model_type, name) in _remapped_types() for name in classes)
 
 
 @functools.cache
@@ -78,8 +80,8 @@ def _mlx_lm_folder() -> Path:
 
 
 @functools.cache
-def _remapped() -> set[str | tuple[str, str]]:
-    """The model types that mlx-lm serves with another type's code."""
+def _remapped_types() -> set[str | tuple[str, str]]:
+    """Return the model types that mlx-lm runs with another type's code."""
     source = (_mlx_lm_folder() / "utils.py").read_text(encoding="utf-8")
     tables = re.findall(r"^MODEL_\w*REMAPPING = (\{.*?^\})", source, re.DOTALL | re.MULTILINE)
     return {key for table in tables for key in ast.literal_eval(table)}

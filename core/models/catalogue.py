@@ -1,4 +1,4 @@
-"""Short names for a few good chat models, each chosen by the machine's memory."""
+"""The catalogue: short names for recommended chat models, with a size to suit the machine's memory."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,13 +8,14 @@ from omlx.core.units import GB
 
 @dataclass(frozen=True)
 class CatalogueEntry:
-    """`min_memory` leaves room for an agent's context and for the user's other programs."""
+    """One size of a model. `min_memory` leaves room for an agent's context and for the user's other programs."""
 
     hub_id: str
     min_memory: int = 0
 
 
-# Largest first. Linux reports a little less than the RAM installed, so each threshold lies under a round size.
+# Each family lists its largest model first. The thresholds lie just under the usual RAM sizes, because Linux reports a
+# little less than is installed.
 CATALOGUE = {
     "qwen": (
         CatalogueEntry("mlx-community/Qwen3.6-35B-A3B-4bit", min_memory=44 * GB),
@@ -28,7 +29,7 @@ CATALOGUE = {
 }
 
 
-# What each maker advises for general use. Qwen's reasoning loops without the penalty.
+# The sampling that each model's maker recommends for general use. Qwen's reasoning loops without the penalty.
 _SAMPLING: dict[str, Mapping[str, float | int]] = {
     "qwen": {"temperature": 1.0, "top_p": 0.95, "top_k": 20, "presence_penalty": 1.5},
     "llama": {"temperature": 0.6, "top_p": 0.9},
@@ -38,8 +39,11 @@ _SAMPLING: dict[str, Mapping[str, float | int]] = {
 }
 
 
-def sampling_of(hub_id: str) -> Mapping[str, float | int]:
-    """Empty for a model that is not in the catalogue. A folder may bear the repository's name without its owner."""
+def recommended_sampling(hub_id: str) -> Mapping[str, float | int]:
+    """Return the maker's recommended sampling for a catalogue model, or nothing for any other model.
+
+    The publisher may be left out of `hub_id`, since a local folder often has only the repository's name.
+    """
     for family, entries in CATALOGUE.items():
         if any(hub_id in (entry.hub_id, entry.hub_id.partition("/")[2]) for entry in entries):
             return _SAMPLING[family]
@@ -47,5 +51,5 @@ def sampling_of(hub_id: str) -> Mapping[str, float | int]:
 
 
 def choose(entries: Iterable[CatalogueEntry], memory: int) -> CatalogueEntry:
-    """The largest that suits this much memory, or else the smallest."""
+    """Return the largest entry that suits this much memory, or the smallest entry if none does."""
     return min(entries, key=lambda entry: max(0, entry.min_memory - memory))

@@ -1,4 +1,4 @@
-"""Chooses the files of a model, downloads them into the Hugging Face cache, and checks them."""
+"""Selects a model's files on the hub, downloads them into the Hugging Face cache, and verifies them."""
 
 import contextlib
 import functools
@@ -19,13 +19,13 @@ from omlx.core.errors import ModelUnusable, OmlxError, short_message
 from omlx.core.models import discovery, files
 from omlx.core.models.architectures import kind_of, why_unsupported
 from omlx.core.models.hub import Hub, RemoteFile, Revision
-from omlx.core.models.info import wrong_format
+from omlx.core.models.info import why_wrong_format
 from omlx.core.units import MB, format_size
 
 _NUM_WORKERS = 8
 _PROGRESS_SECONDS = 0.2
 _SPARE_BYTES = 200 * MB
-_NEEDED = re.compile(
+_NEEDED_FILE = re.compile(
     r"\w[\w.-]*\.(json|jinja|txt|model|tiktoken|py)"
     r"|model[\w.-]*\.safetensors"
     r"|\d+_\w+/(config\.json|model\.safetensors)"  # The modules of sentence-transformers.
@@ -38,7 +38,7 @@ Progress = Callable[[int], None]
 
 @dataclass(frozen=True)
 class Download:
-    """One revision of a model, and the files of it that omlx needs."""
+    """A planned download: one revision of a model, and the files in it that omlx needs."""
 
     hub: Hub
     revision: Revision
@@ -46,7 +46,7 @@ class Download:
 
     @property
     def total_bytes(self) -> int:
-        """Too low if the hub does not tell a file's size."""
+        """The size of all the files. A file counts as empty if the hub does not give its size."""
         return sum(file.size or 0 for file in self.remote_files)
 
     @property
@@ -65,25 +65,28 @@ class Download:
             )
 
     def run(self, progress: Progress) -> Path:
-        """Fetch what is missing or damaged, and return the model's folder. `progress` hears of the bytes in place."""
-        # The weights go last, so that a folder whose weights are whole has everything else too.
+        """Fetch the missing or damaged files, and return the model's folder.
+
+        `progress` is called regularly with the number of bytes on disk so far.
+        """
+        # The weights are fetched last, so a folder with complete weights has all the other files too.
         stages = [[file for file in self.remote_files if files.is_shard(file.name) == last] for last in (False, True)]
         try:
-            # These workers are daemons, so Ctrl-C does not wait for them.
+            # ThreadPool's workers are daemon threads, so Ctrl-C does not wait for them.
             with disable_progress_bars(), ThreadPool(_NUM_WORKERS) as pool:
                 for stage in stages:
-                    work = pool.map_async(self._install, stage, chunksize=1)
+                    work = pool.map_async(self._fetch_and_verify, stage, chunksize=1)
                     while not work.ready():
                         work.wait(_PROGRESS_SECONDS)
                         progress(
-                            sum(self._bytes_done(file) or self._bytes_under_way(file) for file in self.remote_files)
+                            sum(self._bytes_done(file) or self._bytes_in_progress(file) for file in self.remote_files)
                         )
                     work.get()
-            # Until now, the revision that was there before is the one in use.
+            # The previous revision stays in use until this ref is written.
             (self._repo / "refs").mkdir(exist_ok=True)
             (self._repo / "refs" / "main").write_text(self.revision.commit)
         except KeyboardInterrupt:
-            # The workers would report their connections closing, and promise to resume.
+            # The workers would otherwise log their closed connections, and say that they will resume.
             logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
             raise
         except OSError as error:
@@ -103,27 +106,27 @@ class Download:
         return self._repo / "snapshots" / self.revision.commit
 
     def _bytes_done(self, file: RemoteFile) -> int:
-        sizes = (files.size_of([path]) for path in (self._snapshot / file.name, self._repo / "blobs" / file.etag))
+        sizes = (files.total_size([path]) for path in (self._snapshot / file.name, self._repo / "blobs" / file.etag))
         return file.size if file.size and file.size in sizes else 0
 
-    def _bytes_under_way(self, file: RemoteFile) -> int:
-        """Of the newest partial file, which may be another process's."""
+    def _bytes_in_progress(self, file: RemoteFile) -> int:
+        """Return the size of the file's newest partial download, which may belong to another process."""
         with contextlib.suppress(OSError, ValueError):
-            return max((path.stat().st_mtime, path.stat().st_size) for path in self._partials(file))[1]
+            return max((path.stat().st_mtime, path.stat().st_size) for path in self._partial_files(file))[1]
         return 0
 
-    def _partials(self, file: RemoteFile) -> Iterator[Path]:
+    def _partial_files(self, file: RemoteFile) -> Iterator[Path]:
         return (self._repo / "blobs").glob(f"{glob.escape(file.etag)}*.incomplete")
 
-    def _install(self, file: RemoteFile) -> None:
-        """huggingface_hub checks only a file's size, and trusts whatever is in its cache."""
+    def _fetch_and_verify(self, file: RemoteFile) -> None:
+        """Fetch a file and verify its checksum, since huggingface_hub checks only sizes and trusts its cache."""
         path, blob = self._snapshot / file.name, self._repo / "blobs" / file.etag
         was_cached = path.is_file() or blob.is_file()
         for force in (False, True):
             self.hub.download(self.revision, file.name, force)
             if _is_intact(path, file):
-                # A download that was killed leaves one, and nothing ever resumes it.
-                for partial in self._partials(file):
+                # A killed download leaves a partial file that is never resumed.
+                for partial in self._partial_files(file):
                     partial.unlink(missing_ok=True)
                 return
             # Only a cached copy is worth fetching again. A linked blob may have been cached for another repository.
@@ -135,10 +138,13 @@ class Download:
 
 
 def plan(hub: Hub) -> Download:
-    """Writes nothing, and refuses a model that omlx could not run before any of its weights are fetched."""
+    """Plan the download of a repository's main branch, without writing anything.
+
+    Raises ModelUnusable for a model that omlx cannot run, before any weights are fetched.
+    """
     revision = hub.revision()
-    names = [name for name in revision.file_names if _NEEDED.fullmatch(name)]
-    problem = wrong_format(revision.file_names)
+    names = [name for name in revision.file_names if _NEEDED_FILE.fullmatch(name)]
+    problem = why_wrong_format(revision.file_names)
     if not problem and not ("config.json" in names and any(map(files.is_shard, names))):
         problem = "It has no config.json with safetensors weights beside it. Choose another model."
     if not problem:

@@ -1,4 +1,4 @@
-"""Reading a model's folder without loading it: JSON files, and the headers of its safetensors shards."""
+"""Reads a model's JSON files and safetensors headers, without loading the model."""
 
 import json
 import math
@@ -21,7 +21,7 @@ _SIDECAR = re.compile(r"vision|visual|audio|mmproj|mtp")
 
 
 def read_json(file: Path) -> Any:
-    """The file's value, or None if it is absent or damaged."""
+    """Return a JSON file's value, or None if the file is missing or damaged."""
     try:
         return json.loads(file.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -31,12 +31,13 @@ def read_json(file: Path) -> Any:
 
 
 def read_object(file: Path) -> dict[str, Any]:
+    """Return a JSON file's top-level object, or an empty dict if it has none."""
     value = read_json(file)
     return value if isinstance(value, dict) else {}
 
 
 def list_folder(folder: Path) -> list[str]:
-    """The visible names in a folder, and none if it cannot be read."""
+    """Return the sorted names in a folder, without hidden ones. An unreadable folder counts as empty."""
     try:
         return sorted(entry.name for entry in folder.iterdir() if not entry.name.startswith("."))
     except (OSError, ValueError) as error:
@@ -45,12 +46,12 @@ def list_folder(folder: Path) -> list[str]:
         return []
 
 
-def size_of(files: Iterable[Path]) -> int:
+def total_size(files: Iterable[Path]) -> int:
     return sum(_size(file) for file in files)
 
 
 def is_shard(name: str) -> bool:
-    """Whether mlx-lm would load this file."""
+    """Return whether mlx-lm would load this file as weights."""
     return name.startswith("model") and name.endswith(".safetensors") and "/" not in name
 
 
@@ -59,11 +60,11 @@ def shards(folder: Path) -> list[Path]:
 
 
 def missing_shards(folder: Path) -> list[str]:
-    """Shards that the text model needs and the folder lacks."""
+    """Return the names of the shards that the text model needs and the folder lacks."""
     present = {shard.name for shard in shards(folder)}
-    indexed = _indexed(folder)
-    # Converters often copy the index of the original, whose shards are cut differently.
-    expected = indexed if present <= indexed else _numbered(present)
+    indexed = _indexed_shards(folder)
+    # Converters often copy the original model's index, although they split the shards differently.
+    expected = indexed if present <= indexed else _numbered_shards(present)
     return sorted(name for name in expected - present if is_shard(name) and not _SIDECAR.search(name))
 
 
@@ -90,7 +91,7 @@ def check_shard(shard: Path) -> None:
 
 
 def count_parameters(folder: Path, quantization: dict[str, Any]) -> int:
-    """As there were before quantisation packed them."""
+    """Return the number of parameters, counting packed quantised weights as they were before quantisation."""
     tensors = {name: spec for shard in shards(folder) for name, spec in _tensor_specs(shard).items()}
     total = 0
     for name, (dtype, shape) in tensors.items():
@@ -123,7 +124,7 @@ def _size(file: Path) -> int:
         return 0
 
 
-def _indexed(folder: Path) -> set[str]:
+def _indexed_shards(folder: Path) -> set[str]:
     try:
         text = (folder / INDEX).read_text(errors="replace")
     except OSError:
@@ -131,8 +132,8 @@ def _indexed(folder: Path) -> set[str]:
     return set(re.findall(r'"(model[^"]*\.safetensors)"', text))
 
 
-def _numbered(present: set[str]) -> set[str]:
-    """The names that `model-00002-of-00003.safetensors` implies."""
+def _numbered_shards(present: set[str]) -> set[str]:
+    """Return all the shard names implied by names such as `model-00002-of-00003.safetensors`."""
     expected = set()
     for match in filter(None, map(_NUMBERED.fullmatch, present)):
         start, number, end, total = match.groups()

@@ -1,4 +1,4 @@
-"""A digest of what a model computes with, for the KV cache's key. Names, places and dates are no part of it."""
+"""Hashes a model's config, weights and code for the KV cache's key. Its name, path and dates do not count."""
 
 import contextlib
 import json
@@ -15,14 +15,14 @@ from omlx.core.models import files
 from omlx.core.models.info import ModelInfo
 from omlx.core.units import MB
 
-# File times tick coarsely (2 s on FAT), so a file this fresh could change again and keep its stat.
+# File times are coarse (2 s on FAT), so a file newer than this could change again and keep the same times.
 _SETTLED_NS = 2 * 10**9
 
 
 def fingerprint(info: ModelInfo) -> str:
-    """Reads the weights in full the first time, and afterwards only when a file's stat has changed."""
+    """Return the model's digest. Each file is read in full the first time, and again only when its stat changes."""
     digest = xxhash.xxh3_128(json.dumps(info.config, sort_keys=True).encode())
-    for file in _covered(info):
+    for file in _hashed_files(info):
         try:
             digest.update(_file_digest(file).encode())
         except OSError as error:
@@ -32,17 +32,17 @@ def fingerprint(info: ModelInfo) -> str:
 
 @contextlib.contextmanager
 def while_unchanged(info: ModelInfo) -> Iterator[str]:
-    """Gives the fingerprint of the files that the block then reads.
+    """Yield the model's fingerprint, and check that its files stay the same while the block reads them.
 
-    Raises Unavailable if they change meanwhile, or no longer have the shape that `info` describes.
+    Raises Unavailable if the files change during the block, or no longer have the config and size in `info`.
     """
 
     def stamp() -> object:
-        return fs.stamp([info.path / "config.json", *_covered(info)])
+        return fs.stamp([info.path / "config.json", *_hashed_files(info)])
 
     changed = Unavailable(f"The files of model {info.name!r} changed while the request waited. Send it again.")
     before, config = stamp(), files.read_object(info.path / "config.json")
-    if json.dumps(config) != json.dumps(info.config) or files.size_of(files.shards(info.path)) != info.weight_bytes:
+    if json.dumps(config) != json.dumps(info.config) or files.total_size(files.shards(info.path)) != info.weight_bytes:
         raise changed
     try:
         yield fingerprint(info)
@@ -51,42 +51,43 @@ def while_unchanged(info: ModelInfo) -> Iterator[str]:
             raise changed
 
 
-def _covered(info: ModelInfo) -> list[Path]:
+def _hashed_files(info: ModelInfo) -> list[Path]:
     code = sorted(info.path.glob("*.py")) if "model_file" in info.config else []
     return [*files.shards(info.path), *code, *info.path.glob("hf_quant_config.json")]
 
 
 def _file_digest(file: Path) -> str:
+    """Return a file's digest, from a memo in the state folder if the file has not changed."""
     memo = paths.state_dir() / "digests" / xxhash.xxh3_128_hexdigest(os.fsencode(file.resolve()))
     started, stat = time.time_ns(), file.stat()
     stamp = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
-    if remembered := _recall(memo, stamp):
+    if remembered := _read_memo(memo, stamp):
         return remembered
     digest = xxhash.xxh3_128()
     with file.open("rb", buffering=0) as stream:
         while block := stream.read(MB):
             digest.update(block)
     if started - stat.st_ctime_ns > _SETTLED_NS:
-        _remember(memo, stamp, digest.hexdigest())
+        _write_memo(memo, stamp, digest.hexdigest())
     return digest.hexdigest()
 
 
-def _record(stamp: str, digest: str) -> str:
-    """The second word vouches for the first, and ties it to one state of the file."""
+def _memo_text(stamp: str, digest: str) -> str:
+    """Return the digest followed by a checksum, which detects damage and ties the digest to the file's stat."""
     return f"{digest} {xxhash.xxh3_128_hexdigest(f'{stamp} {digest}'.encode())}"
 
 
-def _recall(memo: Path, stamp: str) -> str | None:
+def _read_memo(memo: Path, stamp: str) -> str | None:
     try:
         text = memo.read_text(encoding="ascii")
     except (OSError, ValueError):
         return None
     digest = text.partition(" ")[0]
-    return digest if text == _record(stamp, digest) else None
+    return digest if text == _memo_text(stamp, digest) else None
 
 
-def _remember(memo: Path, stamp: str, digest: str) -> None:
+def _write_memo(memo: Path, stamp: str, digest: str) -> None:
     with contextlib.suppress(OSError):
         fs.make_private(paths.state_dir())
         fs.make_private(memo.parent)
-        fs.write_atomically(memo, _record(stamp, digest).encode())
+        fs.write_atomically(memo, _memo_text(stamp, digest).encode())

@@ -1,4 +1,4 @@
-"""Asks a Hugging Face hub about a model through huggingface_hub, and turns its failures into advice."""
+"""Queries a Hugging Face hub through huggingface_hub, and turns its failures into errors that name a fix."""
 
 import contextlib
 import os
@@ -33,7 +33,7 @@ class Revision:
 
 @dataclass(frozen=True)
 class RemoteFile:
-    """`etag` is the content's SHA-256 or its git blob id, on a hub that follows the convention."""
+    """A file on the hub. On a conventional hub, `etag` is the SHA-256 or the git blob id of the content."""
 
     name: str
     etag: str
@@ -41,19 +41,19 @@ class RemoteFile:
 
 
 class Hub:
-    """One repository on one hub."""
+    """A client for one repository on one hub."""
 
     def __init__(self, hub_id: str, endpoint: str | None = None) -> None:
         if not _HUB_ID.fullmatch(hub_id):
             raise ModelNotFound(f"{hub_id!r} is not a hub id. Write it like publisher/model.")
         if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true"):
-            raise OmlxError(f"{hub_id} has to be downloaded, and HF_HUB_OFFLINE forbids that. Unset it.")
+            raise OmlxError(f"{hub_id} has to be downloaded, and HF_HUB_OFFLINE forbids downloads. Unset it.")
         self.hub_id = hub_id
         self.endpoint = (endpoint or os.environ.get("HF_ENDPOINT") or _DEFAULT_ENDPOINT).rstrip("/")
-        self.host = _host(self.endpoint)
+        self.host = _display_host(self.endpoint)
 
     def revision(self) -> Revision:
-        """The main branch as it is now."""
+        """Return the current revision of the main branch."""
         match self._get_json(f"{self.endpoint}/api/models/{self.hub_id}"):
             case {"sha": str(commit), "siblings": list(siblings), **rest} if re.fullmatch("[0-9a-f]{40}", commit):
                 names = [str(sibling.get("rfilename")) for sibling in siblings if isinstance(sibling, dict)]
@@ -62,7 +62,7 @@ class Hub:
         raise OmlxError(f"{self.host} does not answer as a Hugging Face hub does. Check --hf-endpoint and any proxy.")
 
     def read_json(self, revision: Revision, name: str) -> Any:
-        """A small file, without storing it. None if it is not JSON."""
+        """Fetch a small JSON file without storing it. Return None if the file is not JSON."""
         return self._get_json(self._url(revision, name))
 
     def stat(self, revision: Revision, name: str) -> RemoteFile:
@@ -72,20 +72,16 @@ class Hub:
         return RemoteFile(name, found.etag or "", found.size)
 
     def download(self, revision: Revision, name: str, force: bool) -> None:
-        """Put a file into the Hugging Face cache. With `force`, one that is there already is replaced."""
-        where: dict[str, Any] = {
-            "revision": revision.commit,
-            "endpoint": self.endpoint,
-            "cache_dir": discovery.hub_cache(),
-        }
+        """Download a file into the Hugging Face cache. With `force`, a cached copy is replaced."""
+        source: dict[str, Any] = {"revision": revision.commit, "endpoint": self.endpoint, **_CLIENT}
         with self._wrap_http_errors():
-            hf_hub_download(revision.hub_id, name, force_download=force, **where, **_CLIENT)
+            hf_hub_download(revision.hub_id, name, cache_dir=discovery.hub_cache(), force_download=force, **source)
 
     def _url(self, revision: Revision, name: str) -> str:
         return hf_hub_url(revision.hub_id, name, revision=revision.commit, endpoint=self.endpoint)
 
     def _get_json(self, url: str) -> Any:
-        """A busy hub is asked again, but one that cannot be reached fails at once."""
+        """Fetch a URL as JSON. A busy hub is retried, but an unreachable hub fails at once."""
         with self._wrap_http_errors():
             headers = build_hf_headers(**_CLIENT)
             response = http_backoff("GET", url, headers=headers, timeout=TIMEOUT, retry_on_exceptions=())
@@ -99,38 +95,38 @@ class Hub:
         try:
             yield
         except HfHubHTTPError as error:
-            raise self._refusal(error) from None
+            raise self._status_error(error) from None
         except httpx2.TimeoutException:
-            raise self._unreachable("it stopped answering") from None
+            raise self._network_error("it stopped answering") from None
         except (httpx2.HTTPError, httpx2.InvalidURL, LocalEntryNotFoundError, FileMetadataError) as error:
-            raise self._unreachable(short_message(error)) from None
+            raise self._network_error(short_message(error)) from None
         except (ImportError, ValueError) as error:
             raise OmlxError(
                 f"Cannot download {self.hub_id}: {short_message(error)}. Check the proxy, SSL and HF_TOKEN variables."
             ) from None
 
-    def _unreachable(self, why: str) -> OmlxError:
+    def _network_error(self, reason: str) -> OmlxError:
         advice = "Check the network or name a mirror with --hf-endpoint, and try again; finished files are kept."
-        return OmlxError(f"Cannot download {self.hub_id} from {self.host}: {why}. {advice}")
+        return OmlxError(f"Cannot download {self.hub_id} from {self.host}: {reason}. {advice}")
 
-    def _refusal(self, error: HfHubHTTPError) -> OmlxError:
+    def _status_error(self, error: HfHubHTTPError) -> OmlxError:
         response, log_in = error.response, "run `hf auth login` or set HF_TOKEN"
         if isinstance(error, GatedRepoError):
             return OmlxError(f"{self.hub_id} is gated. Accept its terms on its page at {self.host}, then {log_in}.")
-        # With a good token, a repository that does not exist is a 404.
+        # With a valid token, a missing repository gives a 404, so this 401 is about the token.
         if response.status_code == 401 and "Authorization" in response.request.headers:
             return OmlxError(f"{self.host} refuses your token, which may have expired. To give a new one, {log_in}.")
-        # Without a token it is a 401, so as not to reveal private ones.
+        # Without a token, a missing repository gives a 401, which hides whether a private one exists.
         if response.status_code in (401, 403, 404):
             return ModelNotFound(
-                f"{self.host} has no model {self.hub_id}, or does not give it to you (HTTP {response.status_code}). "
+                f"{self.host} has no model {self.hub_id}, or denies you access (HTTP {response.status_code}). "
                 f"Check the spelling; for a private model, {log_in}."
             )
-        return self._unreachable(f"HTTP {response.status_code} {response.reason_phrase}")
+        return self._network_error(f"HTTP {response.status_code} {response.reason_phrase}")
 
 
-def _host(endpoint: str) -> str:
-    """The endpoint as messages name it, without any password."""
+def _display_host(endpoint: str) -> str:
+    """Return the endpoint's host and port for use in messages, without any password."""
     with contextlib.suppress(ValueError):
         parts = urlsplit(endpoint)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:

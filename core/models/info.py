@@ -1,4 +1,4 @@
-"""What can be known of a model from its folder, without loading it."""
+"""Describes a model from the files in its folder, without loading it."""
 
 import contextlib
 import functools
@@ -13,15 +13,15 @@ from omlx.core.models import catalogue, discovery, files
 from omlx.core.models.architectures import Kind, kind_of, why_unsupported
 from omlx.core.types.sampling import SAMPLING_RANGES, Range
 
-DEFAULT_CONTEXT_LENGTH = 32768  # For a model that states none, as recurrent ones do.
+DEFAULT_CONTEXT_LENGTH = 32768  # For models that state no context length, such as recurrent ones.
 
-# Where a config has `model_max_length`, its positions are those that it was first trained on.
+# In order of preference. In a config with `model_max_length`, the number of positions is the original training length.
 _CONTEXT_KEYS = (
     *("model_max_length", "max_position_embeddings", "max_sequence_length"),
     *("max_seq_len", "seq_length", "n_positions", "n_ctx"),
 )
 # transformers writes 1e30 for a tokenizer with no limit.
-_LONGEST_CONTEXT = 10**8
+_MAX_CONTEXT_LENGTH = 10**8
 _TOKENIZER_FILE = re.compile(r"(tokenizer|vocab|tekken)\.json|vocab\.txt|.*\.(model|tiktoken)")
 # A model's own defaults may be more extreme than a request's. A top_p of 0 there means that none is set.
 _GENERATION_RANGES = SAMPLING_RANGES | {
@@ -33,7 +33,11 @@ _GENERATION_RANGES = SAMPLING_RANGES | {
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """`problem` says why the model cannot be used, and what to do. It holds no path, so any client may see it."""
+    """The facts about a model on disk.
+
+    `problem` says why the model cannot be used, and how to fix that. It contains no path, so any client may see it.
+    `is_incomplete` is true if downloading the model again would fix the problem.
+    """
 
     name: str
     path: Path
@@ -46,7 +50,6 @@ class ModelInfo:
     generation_defaults: Mapping[str, float | int] = field(hash=False)
     problem: str | None
     is_incomplete: bool
-    """Whether the problem is one that downloading again would cure."""
 
     @property
     def text_config(self) -> Mapping[str, Any]:
@@ -55,46 +58,48 @@ class ModelInfo:
     @functools.cached_property
     def num_parameters(self) -> int:
         try:
-            return files.count_parameters(self.path, quantization_table(self.config))
+            return files.count_parameters(self.path, _quantization_config(self.config))
         except (ModelUnusable, TypeError, KeyError, ZeroDivisionError):
             return 0
 
 
 def describe(path: Path, name: str | None = None) -> ModelInfo:
-    """Whatever is wrong with the folder becomes the `problem`, and is not raised."""
+    """Describe the model at `path`. A fault in the folder is returned as the `problem`, and is not raised."""
     path = path.absolute()
     own_name, listing = discovery.name_of(path), files.list_folder(path)
     config = files.read_object(path / "config.json")
     kind = kind_of(config, own_name, "modules.json" in listing, lambda: _adds_tokens(path))
-    problem = wrong_format(listing or [path.name]) or (why_unsupported(config, kind) if config else None)
+    problem = why_wrong_format(listing or [path.name]) or (why_unsupported(config, kind) if config else None)
     sampling = _generation_defaults(files.read_object(path / "generation_config.json"))
-    lack = None if problem else _lack(path, listing, config)
-    if lack:
-        problem = f"Incomplete: {lack}. {_how_to_mend(path)}"
+    incomplete = None if problem else _why_incomplete(path, listing, config)
+    if incomplete:
+        problem = f"Incomplete: {incomplete}. {_repair_advice(path)}"
     return ModelInfo(
         name=name or own_name,
         path=path,
         config=config,
         kind=kind,
         architecture=str(config.get("model_type", "unknown")),
-        quantization=_quantization(config),
-        weight_bytes=files.size_of(files.shards(path) or [path / file for file in listing if file.endswith(".gguf")]),
+        quantization=_quantization_label(config),
+        weight_bytes=files.total_size(
+            files.shards(path) or [path / file for file in listing if file.endswith(".gguf")]
+        ),
         context_length=_context_length(path, config) if kind == "chat" else _input_length(path, config),
-        generation_defaults=sampling or catalogue.sampling_of(own_name),
+        generation_defaults=sampling or catalogue.recommended_sampling(own_name),
         problem=problem,
-        is_incomplete=lack is not None,
+        is_incomplete=incomplete is not None,
     )
 
 
 def advice(folder: Path) -> str:
-    """What to do about a model that does not load. Getting it again helps only where a file is damaged."""
+    """Return advice for a model that fails to load. A new download is advised only if a JSON file is damaged."""
     for file in sorted(folder.glob("[!.]*.json")):
         if files.read_json(file) is None:
-            return f"{file.name} is damaged. {_how_to_mend(folder)}"
+            return f"{file.name} is damaged. {_repair_advice(folder)}"
     return "Upgrade omlx, or use another build of the model."
 
 
-def _how_to_mend(folder: Path) -> str:
+def _repair_advice(folder: Path) -> str:
     return (
         f"Run `omlx pull {discovery.name_of(folder)}`."
         if discovery.hub_repo(folder)
@@ -103,21 +108,21 @@ def _how_to_mend(folder: Path) -> str:
 
 
 def _adds_tokens(folder: Path) -> bool:
-    """Whether the tokenizer frames every text in special tokens, as an embedding model's does."""
+    """Return whether the tokenizer adds special tokens to every text, as an embedding model's does."""
     with contextlib.suppress(OSError), (folder / "tokenizer.json").open("rb") as file:
-        # The post-processor stands ahead of the vocabulary, which may take tens of megabytes.
+        # The post-processor comes before the vocabulary, which may take tens of megabytes.
         return b'"SpecialToken"' in file.read(2**20)
     return False
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The language model's settings, which a multimodal config nests."""
+    """Return the language model's config, which a multimodal model nests inside its own."""
     nested = config.get("text_config") or config.get("llm_config") or config.get("language_config")
     return {**config, **nested} if isinstance(nested, dict) else config
 
 
 def share_vocabulary(a: ModelInfo, b: ModelInfo) -> bool:
-    """Whether the two give ordinary text the same ids."""
+    """Return whether two models give ordinary text the same token ids."""
 
     def vocabulary(info: ModelInfo) -> object:
         return files.read_object(info.path / "tokenizer.json").get("model", {}).get("vocab")
@@ -125,8 +130,8 @@ def share_vocabulary(a: ModelInfo, b: ModelInfo) -> bool:
     return vocabulary(a) == vocabulary(b)
 
 
-def wrong_format(names: list[str]) -> str | None:
-    """Why these files, of a folder or a repository, hold no weights that MLX can read."""
+def why_wrong_format(names: list[str]) -> str | None:
+    """Return why MLX cannot read the weights among these file names, or None if their format is not at fault."""
     if any(files.is_shard(name) or name == files.INDEX for name in names):
         return None
     if any(name.endswith(".gguf") for name in names):
@@ -138,7 +143,7 @@ def wrong_format(names: list[str]) -> str | None:
     return None
 
 
-def _lack(path: Path, listing: list[str], config: Mapping[str, Any]) -> str | None:
+def _why_incomplete(path: Path, listing: list[str], config: Mapping[str, Any]) -> str | None:
     if not config:
         return f"config.json is {'damaged or unreadable' if 'config.json' in listing else 'missing'}"
     if missing := files.missing_shards(path):
@@ -153,13 +158,13 @@ def _lack(path: Path, listing: list[str], config: Mapping[str, Any]) -> str | No
     return None if any(map(_TOKENIZER_FILE.fullmatch, listing)) else "the tokenizer is missing"
 
 
-def quantization_table(config: Mapping[str, Any]) -> dict[str, Any]:
+def _quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
     table = config.get("quantization") or text_config(config).get("quantization_config")
     return table if isinstance(table, dict) else {}
 
 
-def _quantization(config: Mapping[str, Any]) -> str | None:
-    table = quantization_table(config)
+def _quantization_label(config: Mapping[str, Any]) -> str | None:
+    table = _quantization_config(config)
     mode = table.get("mode", "affine")
     if mode == "affine" and "bits" in table:
         return f"{table['bits']}-bit"
@@ -168,11 +173,11 @@ def _quantization(config: Mapping[str, Any]) -> str | None:
 
 def _context_length(path: Path, config: Mapping[str, Any]) -> int:
     def is_length(value: Any) -> bool:
-        return type(value) in (int, float) and 1 <= value < _LONGEST_CONTEXT
+        return type(value) in (int, float) and 1 <= value < _MAX_CONTEXT_LENGTH
 
     text = text_config(config)
     length = next(filter(is_length, map(text.get, _CONTEXT_KEYS)), None)
-    # A tokenizer's limit is often left over from training, or assumes a scaling that is off, so it comes last.
+    # The tokenizer's limit is a last resort: it is often left over from training, or assumes RoPE scaling that is off.
     length = length or files.read_object(path / "tokenizer_config.json").get("model_max_length")
     length = int(length) if length and is_length(length) else DEFAULT_CONTEXT_LENGTH
     scaling = text.get("rope_scaling") or text.get("rope_parameters")
@@ -185,7 +190,7 @@ def _context_length(path: Path, config: Mapping[str, Any]) -> int:
 
 
 def _input_length(path: Path, config: Mapping[str, Any]) -> int:
-    """An encoder may be trained on fewer tokens than it has positions."""
+    """Return an encoder's input limit, which may be lower than its number of positions."""
     stated = (
         files.read_object(path / "sentence_bert_config.json").get("max_seq_length"),
         files.read_object(path / "tokenizer_config.json").get("model_max_length"),

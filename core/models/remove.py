@@ -1,4 +1,4 @@
-"""Deleting a model's own files, from the folders that are ours to delete from."""
+"""Deletes a model's own files, and only from the model folders and the Hugging Face cache."""
 
 import contextlib
 import os
@@ -10,26 +10,31 @@ from pathlib import Path
 
 from omlx.core.errors import ModelNotFound, OmlxError
 from omlx.core.models import discovery, files
-from omlx.core.models.discovery import Place
+from omlx.core.models.discovery import ModelLocation
 
-_PART = r"-\d{5}-of-\d{5}"
-# The names that transformers and Mistral give to the weights of the config.json beside them.
-_WEIGHTS = re.compile(rf"(model|consolidated|pytorch_model)({_PART}|\.fp16)?\.(safetensors|bin)(\.index\.json)?")
+_SHARD_SUFFIX = r"-\d{5}-of-\d{5}"
+# The names that transformers and Mistral give to a model's weights.
+_WEIGHTS = re.compile(
+    rf"(model|consolidated|pytorch_model)({_SHARD_SUFFIX}|\.fp16)?\.(safetensors|bin)(\.index\.json)?"
+)
 _ADAPTER = re.compile(r"adapter_(model\.(safetensors|bin)|config\.json)")
-# These names are a model's only beside its config.json.
-_SETTINGS = re.compile(
+# Files with these names count as a model's only if its config.json is beside them.
+_CONFIG_FILES = re.compile(
     r"((generation|tokenizer|\w*processor|quant\w*|hf_quant|sentence_bert)_)?config\.json"
     r"|config_sentence_transformers\.json|(modules|tekken)\.json|chat_template\.(jinja|json)"
     r"|(tokenizer|vocab|added_tokens|special_tokens_map)\.json|(vocab|merges)\.txt|.*\.tiktoken"
     r"|(tokenizer|spiece|sentencepiece\.bpe|tiktoken)\.model"
 )
-# A download comes with these, and so does a project. They go only if nothing else stays.
-_COMPANIONS = re.compile(r"(readme|licen[cs]e|notice|use_policy)(\.md|\.txt)?|\.gitattributes|\.ds_store", re.I)
+# These come with a download, but also with a user's project, so they are deleted only if nothing else remains.
+_DOC_FILES = re.compile(r"(readme|licen[cs]e|notice|use_policy)(\.md|\.txt)?|\.gitattributes|\.ds_store", re.I)
 
 
 @dataclass(frozen=True)
 class Removal:
-    """`parts` are the files and links to delete, or a hub repository's whole folder. `kept` is what stays."""
+    """A planned deletion.
+
+    `parts` are the files and links to delete, or the whole folder of a hub repository. `kept` names what remains.
+    """
 
     folder: Path
     parts: list[Path]
@@ -37,10 +42,10 @@ class Removal:
 
     @property
     def num_bytes(self) -> int:
-        """What it frees, but for any files of the hub's cache that another repository shares."""
+        """The size of the files. Less is freed if another repository in the hub's cache shares some of them."""
         if discovery.hub_repo(self.folder) and not self.folder.is_symlink():
-            return files.size_of({path.resolve() for path in self.folder.rglob("*") if path.is_file()})
-        return files.size_of(part for part in self.parts if not part.is_symlink())
+            return files.total_size({path.resolve() for path in self.folder.rglob("*") if path.is_file()})
+        return files.total_size(part for part in self.parts if not part.is_symlink())
 
     def carry_out(self) -> None:
         try:
@@ -50,8 +55,8 @@ class Removal:
                 else:
                     part.unlink(missing_ok=True)
         except OSError as error:
-            fix = "Check its permissions."
-            raise OmlxError(f"Cannot delete {error.filename or self.folder}: {error.strerror}. {fix}") from None
+            path = error.filename or self.folder
+            raise OmlxError(f"Cannot delete {path}: {error.strerror}. Check its permissions.") from None
         emptied = {folder for part in self.parts for folder in part.parents if folder.is_relative_to(self.folder)}
         for folder in sorted(emptied, reverse=True):
             with contextlib.suppress(OSError):
@@ -59,96 +64,89 @@ class Removal:
 
 
 def removal(name: str, model_dirs: Sequence[Path]) -> Removal:
-    """What to delete for the model with exactly this name. Of several copies, the first that is ours."""
+    """Plan the deletion of the model with exactly this name. Of several copies, the first deletable one is chosen."""
     found = discovery.scan(model_dirs)
-    copies = [place for place in found if place.name == name]
+    copies = [location for location in found if location.name == name]
     if not copies:
-        similar = sorted({place.name for place in found if name and name.lower() in place.name.lower()})
+        similar = sorted({location.name for location in found if name and name.lower() in location.name.lower()})
         advice = f"Did you mean {' or '.join(similar[:5])}?" if similar else "`omlx ls` shows the names."
         raise ModelNotFound(f"No model has exactly the name {name!r}. {advice}")
-    refusals = [_refusal(place, model_dirs) for place in copies]
-    if all(refusals):
-        raise OmlxError(refusals[0])
-    folder = _folder(copies[refusals.index(None)])
+    reasons = [_why_protected(location, model_dirs) for location in copies]
+    if all(reasons):
+        raise OmlxError(reasons[0])
+    path = copies[reasons.index(None)].path
+    folder = discovery.hub_repo(path) or path
     if folder.is_symlink() or discovery.hub_repo(folder):
         return Removal(folder, [folder], [])
     own = set(_own_files(folder))
     if not own:
-        raise OmlxError(f"It is not evident which files in {folder} are the model's. Delete what you mean to by hand.")
-    others = [path for path in sorted(folder.iterdir()) if not _is_among(path, own)]
+        raise OmlxError(f"Cannot tell which files in {folder} belong to the model. Delete them by hand.")
+    others = [path for path in sorted(folder.iterdir()) if not _is_fully_owned(path, own)]
     is_download = folder / "config.json" in own
-    if is_download and all(_COMPANIONS.fullmatch(path.name) and path.is_file() for path in others):
+    if is_download and all(_DOC_FILES.fullmatch(path.name) and path.is_file() for path in others):
         return Removal(folder, sorted([*own, *others]), [])
     return Removal(folder, sorted(own), [path.name for path in others])
 
 
 def _own_files(folder: Path) -> Iterator[Path]:
     config = files.read_object(folder / "config.json")
-    code = {
-        f"{module}.py" for module in re.findall(r"(\w+)\.\w+", str([config.get("auto_map"), config.get("model_file")]))
-    }
-    weights = _weights(_files_in(folder))
-    yield from weights
+    modules = re.findall(r"(\w+)\.\w+", str([config.get("auto_map"), config.get("model_file")]))
+    code = {f"{module}.py" for module in modules}
+    yield from _weight_files(_files_in(folder))
     if "model_type" in config:
-        yield from (path for path in _files_in(folder) if path.name in code or _SETTINGS.fullmatch(path.name))
-    # The stages of a sentence-transformers model, and the records that `hf download --local-dir` keeps.
-    for stage in folder.glob("[0-9]_*") if (folder / "modules.json").exists() else ():
-        if "model_type" not in files.read_object(stage / "config.json"):
-            yield from (
-                path for path in _files_in(stage) if path.name == "config.json" or _WEIGHTS.fullmatch(path.name)
-            )
-    records = folder / ".cache" / "huggingface"
-    if _real(records) == _real(folder) / ".cache" / "huggingface":
-        ours = (path for path in records.rglob("*") if path.is_file())
-        yield from (path for path in ours if path.suffix in (".metadata", ".lock", ".TAG") or path.name == ".gitignore")
+        yield from (path for path in _files_in(folder) if path.name in code or _CONFIG_FILES.fullmatch(path.name))
+    # A sentence-transformers model has a folder for each module, and `hf download --local-dir` leaves metadata.
+    for module in folder.glob("[0-9]_*") if (folder / "modules.json").exists() else ():
+        if "model_type" not in files.read_object(module / "config.json"):
+            yield from (p for p in _files_in(module) if p.name == "config.json" or _WEIGHTS.fullmatch(p.name))
+    metadata = folder / ".cache" / "huggingface"
+    if _real_path(metadata) == _real_path(folder) / ".cache" / "huggingface":
+        inside = (path for path in metadata.rglob("*") if path.is_file())
+        yield from (p for p in inside if p.suffix in (".metadata", ".lock", ".TAG") or p.name == ".gitignore")
 
 
-def _weights(paths: list[Path]) -> list[Path]:
-    """Those of the one model that the folder is listed for. Other weights beside them are someone's work."""
+def _weight_files(paths: list[Path]) -> list[Path]:
+    """Return the weights of the model that the folder is listed as. Other weights there may be the user's own work."""
     standard = [path for path in paths if _WEIGHTS.fullmatch(path.name)]
     adapter = [path for path in paths if _ADAPTER.fullmatch(path.name)]
     ggufs = [path for path in paths if path.suffix == ".gguf"]
-    is_one_model = len({re.sub(_PART, "", path.stem) for path in ggufs}) == 1
+    is_one_model = len({re.sub(_SHARD_SUFFIX, "", path.stem) for path in ggufs}) == 1
     return standard or adapter or (ggufs if is_one_model else [])
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """A link to a folder is never followed."""
+    """Return the files in a folder, without following any link to a folder."""
     paths = [] if folder.is_symlink() else [folder / name for name in files.list_folder(folder)]
     return [path for path in paths if not path.is_dir()]
 
 
-def _is_among(path: Path, own: set[Path]) -> bool:
-    """Whether nothing of this file or folder would be left."""
+def _is_fully_owned(path: Path, own: set[Path]) -> bool:
+    """Return whether deleting `own` would leave nothing of this file or folder."""
     inside = [each for each in path.rglob("*") if not each.is_dir()] if path.is_dir() else [path]
     return bool(inside) and own.issuperset(inside)
 
 
-def _folder(place: Place) -> Path:
-    return discovery.hub_repo(place.path) or place.path
-
-
-def _refusal(place: Place, model_dirs: Sequence[Path]) -> str | None:
-    folder = _folder(place)
-    real = _real(folder.parent) / folder.name
-    for theirs, owner in discovery.foreign_folders().items():
-        if real.is_relative_to(_real(theirs)) or _real(theirs).is_relative_to(real):
-            return f"{place.name} belongs to {owner}, and omlx only reads {theirs}. Delete it there."
-    if any(_real(root).is_relative_to(real) for root in [*model_dirs, discovery.hub_cache()]):
-        return f"{folder} is itself a folder of models, and may hold more than {place.name}. Delete it by hand."
-    if not any(real.is_relative_to(_real(root)) for root in [*model_dirs, discovery.hub_cache()]):
-        return (
-            f"{place.name} is reached through a link, and lies in {real}, outside the model folders. Delete it by hand."
-        )
+def _why_protected(location: ModelLocation, model_dirs: Sequence[Path]) -> str | None:
+    """Return why omlx must not delete this model, or None if it may."""
+    folder = discovery.hub_repo(location.path) or location.path
+    real = _real_path(folder.parent) / folder.name
+    for app_folder, owner in discovery.other_app_folders().items():
+        if real.is_relative_to(_real_path(app_folder)) or _real_path(app_folder).is_relative_to(real):
+            return f"{location.name} belongs to {owner}, and omlx only reads {app_folder}. Delete it there."
+    roots = [_real_path(root) for root in (*model_dirs, discovery.hub_cache())]
+    if any(root.is_relative_to(real) for root in roots):
+        return f"{folder} is itself a folder of models, and may hold more than {location.name}. Delete it by hand."
+    if not any(real.is_relative_to(root) for root in roots):
+        return f"{location.name} leads through a link to {real}, outside the model folders. Delete it by hand."
     return None
 
 
-def _real(path: Path) -> Path:
+def _real_path(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
 def _remove_repo(repo: Path) -> None:
-    """huggingface_hub may keep the bytes outside the repository's folder, and alone knows who else uses them."""
+    """Delete a repository through huggingface_hub, which may keep blobs elsewhere and knows which ones are shared."""
     from huggingface_hub import DeleteCacheStrategy  # Slow to import.
 
     nothing: frozenset[Path] = frozenset()

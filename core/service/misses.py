@@ -1,4 +1,4 @@
-"""Explains why a prompt was computed and not restored. No MLX."""
+"""Classifies a cache miss: explains why a prompt was computed instead of restored."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,11 +7,11 @@ from omlx.core.cache.checkpoints import HEADER_TOKENS
 from omlx.core.cache.keys import TOKEN_BYTES, Tokens, as_tokens, common_prefix
 from omlx.core.cache.reasons import Explanation
 from omlx.core.engine.request import Request
-from omlx.core.service.divergence import Asked, Decode, is_in_earlier_text, locate
+from omlx.core.service.divergence import Asked, Decode, diverges_in_earlier_message, explain_divergence
 from omlx.core.tokenization.rewrite import with_note
 from omlx.core.types.conversation import Conversation, Message
 
-# So long a run of tokens does not come again by chance.
+# A run of this many tokens does not repeat by chance.
 _PASSAGE_TOKENS = 32
 # The rewriter's markers around a schema, or around the lines that --volatile moves. They are read off a sample note.
 _NOTE_START, _NOTE_END = with_note(Conversation((Message("user", ""),)), ["\0"]).messages[0].content.split("\0")
@@ -19,7 +19,7 @@ _NOTE_START, _NOTE_END = with_note(Conversation((Message("user", ""),)), ["\0"])
 
 @dataclass(frozen=True)
 class Earlier:
-    """What is remembered of a request that the cache was given."""
+    """A finished request whose tokens went into the cache. `last_message` is where its last message starts."""
 
     weights: str
     tokens: Tokens
@@ -28,20 +28,20 @@ class Earlier:
 
 
 def nearest(request: Request, earlier: Sequence[Earlier]) -> tuple[int, Earlier | None]:
-    """The request that had ended before this one came and shares most with its prompt, and how much."""
+    """Return the longest prefix length shared with a request that ended before this one arrived, and that request."""
     candidates = (e for e in reversed(earlier) if e.weights == request.model.weights and e.ended <= request.arrived)
     scored = ((min(common_prefix(e.tokens, request.tokens), request.num_prompt), e) for e in candidates)
     return max(scored, key=lambda pair: pair[0], default=(0, None))
 
 
-def explain(request: Request, asked: Asked, shared: int) -> Explanation:
-    """`shared` is the most that any earlier prompt is known to have had in common with this one."""
-    moved, decode = asked.moved, asked.decode
+def explain(request: Request, context: Asked, shared: int) -> Explanation:
+    """Explain a request's hit or miss. `shared` is the longest prefix that any earlier prompt is known to share."""
+    moved, decode = context.moved, context.decode
     restored, length = request.restored, request.num_prompt
     seconds_per_token = request.seconds["prefill"] / max(1, request.num_prefilled)
     matched = min(restored.num_matched, length)
 
-    def because(cause: str, summary: str, tokens: int, fix: str) -> Explanation:
+    def explanation(cause: str, summary: str, tokens: int, fix: str) -> Explanation:
         name, seconds = request.model.info.name, tokens * seconds_per_token
         return Explanation(request.id, name, cause, summary, tokens, seconds, fix, prompt_tokens=length)
 
@@ -51,55 +51,57 @@ def explain(request: Request, asked: Asked, shared: int) -> Explanation:
             "They were evicted, pruned or cleared, or unwritten at a crash. If evicted, raise "
             "--paged-ssd-cache-max-size, or --hot-cache-max-size if RAM only."
         )
-        return because("evicted", summary, shared - restored.num_tokens, fix)
+        return explanation("evicted", summary, shared - restored.num_tokens, fix)
     cost = length - restored.num_tokens
-    unresumed, changed = matched - restored.num_tokens, length - matched if restored.following else 0
-    # Up to the moved lines' own length may lie between the checkpoint and the first change in them.
-    if unresumed <= 3 * HEADER_TOKENS + len("\n".join(moved).encode()) and _is_in_note(request, decode):
+    past_checkpoint, changed = matched - restored.num_tokens, length - matched if restored.following else 0
+    # The checkpoint may precede the first change in the moved lines by as much as the length of those lines.
+    if past_checkpoint <= 3 * HEADER_TOKENS + len("\n".join(moved).encode()) and _diverges_in_note(request, decode):
         summary = f"{restored.num_tokens:,} tokens were restored, up to the note that ends the prompt."
-        return because("hit", summary, cost, "")
-    # A change in the history or the order is the cause, even where the way back to a checkpoint cost more than it.
+        return explanation("hit", summary, cost, "")
+    # An edited history or a changed order is the cause, even if returning to a checkpoint cost more tokens.
     was_moved = bool(changed) and _was_moved(request)
-    if was_moved or (changed and _is_in_history(request, asked)):
-        return locate(because("changed", "", cost, ""), request, asked, was_moved)
+    if was_moved or (changed and _diverges_in_history(request, context)):
+        return explain_divergence(explanation("changed", "", cost, ""), request, context, was_moved)
     # A message's header, and the generation header after it, are always computed.
-    if unresumed > 3 * HEADER_TOKENS and unresumed >= changed:
+    if past_checkpoint > 3 * HEADER_TOKENS and past_checkpoint >= changed:
         summary = (
             f"The cache had the first {matched:,} tokens, but this model can resume only at a checkpoint, "
             f"and the last one was at {restored.num_tokens:,}."
         )
-        return because("checkpoint", summary, unresumed, "None is needed: there is a checkpoint at that place now.")
+        return explanation(
+            "checkpoint", summary, past_checkpoint, "No fix is needed: there is a checkpoint at that place now."
+        )
     if not changed or abs(matched - request.prompt.last_message) <= HEADER_TOKENS:
         if restored.num_tokens <= HEADER_TOKENS:
-            return because("new", "Nothing like this prompt was in the cache.", cost, "")
-        return because("hit", f"{restored.num_tokens:,} tokens were restored, and the rest were new.", cost, "")
-    return locate(because("changed", "", cost, ""), request, asked)
+            return explanation("new", "Nothing like this prompt was in the cache.", cost, "")
+        return explanation("hit", f"{restored.num_tokens:,} tokens were restored, and the rest were new.", cost, "")
+    return explain_divergence(explanation("changed", "", cost, ""), request, context)
 
 
-def _is_in_history(request: Request, asked: Asked) -> bool:
-    """Whether the prompt left the cached one ahead of its last message."""
+def _diverges_in_history(request: Request, context: Asked) -> bool:
+    """Return whether the prompt diverges from the cached prompt before its last message."""
     position, prompt = request.restored.num_matched, request.prompt
     if position <= HEADER_TOKENS or position >= prompt.last_message:
         return False
-    return position < prompt.last_message - HEADER_TOKENS or is_in_earlier_text(request, asked)
+    return position < prompt.last_message - HEADER_TOKENS or diverges_in_earlier_message(request, context)
 
 
-def _is_in_note(request: Request, decode: Decode) -> bool:
-    """Whether the prompt left the cached one at that one's moved lines, which end a message."""
+def _diverges_in_note(request: Request, decode: Decode) -> bool:
+    """Return whether the prompt diverges within the note that the rewriter added to a cached message."""
     position = request.restored.num_matched
     start = max((span.start for span in request.prompt.spans if span.start <= position), default=0)
     shared = request.prompt.tokens[start:position]
-    theirs, offset = decode([*shared, *request.restored.following]), len(decode(shared))
-    note = theirs.rfind(_NOTE_START, 0, offset + len(_NOTE_START) + HEADER_TOKENS)
-    return note >= 0 and _NOTE_END.strip() not in theirs[note:offset]
+    cached, offset = decode([*shared, *request.restored.following]), len(decode(shared))
+    note = cached.rfind(_NOTE_START, 0, offset + len(_NOTE_START) + HEADER_TOKENS)
+    return note >= 0 and _NOTE_END.strip() not in cached[note:offset]
 
 
 def _was_moved(request: Request) -> bool:
-    """Whether what the cached prompt had next comes later in this one's last message, as when files are swapped."""
+    """Return whether the cached prompt's next tokens appear later in the last message, as when files are swapped."""
     position, following = request.restored.num_matched, as_tokens(request.restored.following)
     if position < request.prompt.last_message - HEADER_TOKENS or len(following) < 2 * _PASSAGE_TOKENS:
         return False
     rest = request.tokens[position : request.num_prompt].tobytes()
     starts = range(0, len(following) - _PASSAGE_TOKENS + 1, HEADER_TOKENS)
-    places = ((start, rest.find(following[start : start + _PASSAGE_TOKENS].tobytes())) for start in starts)
-    return any(place > (start + _PASSAGE_TOKENS) * TOKEN_BYTES for start, place in places)
+    offsets = ((start, rest.find(following[start : start + _PASSAGE_TOKENS].tobytes())) for start in starts)
+    return any(offset > (start + _PASSAGE_TOKENS) * TOKEN_BYTES for start, offset in offsets)

@@ -1,4 +1,4 @@
-"""The names that an engine knows models by. While it runs, a name that it has given out means one model."""
+"""Maps names to models for one engine. A name that the engine has given out keeps its meaning until it exits."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ from omlx.core.models.architectures import Kind
 from omlx.core.models.find import discover, find
 from omlx.core.models.info import ModelInfo
 
-# Clients send these whatever the server is, and agents for side tasks even when told another name.
+# Clients send these names to any server. Agents use them for side tasks even when configured with another model.
 _VENDOR_NAMES = {
     "chat": r"|default|(claude|chatgpt|codex)-.*|gpt-(?!oss).*|o\d(-.*)?",
     "embedding": r"|default|text-embedding-.*",
@@ -26,24 +26,27 @@ _VENDOR_NAMES = {
 
 
 class Names:
-    """A model in the model folders has the name that leads to it there. Any other is introduced by its path."""
+    """Resolves model names, and assigns each model a unique one.
+
+    A model in the model folders keeps the name that it has there. Any other model gets an alias for its path.
+    """
 
     def __init__(self, model_dirs: Sequence[Path], tables: Callable[[], ModelConfigs]) -> None:
         self._model_dirs = model_dirs
         self._tables = tables
-        self._introduced: dict[str, Path] = {}
+        self._path_aliases: dict[str, Path] = {}
         self._lock = threading.Lock()
 
     def claim(self, name: str, info: ModelInfo) -> None:
-        """Give the name to this model, whatever it meant. That is only for the start, before any client is told."""
+        """Bind a name to this model, unless it is a configured alias. Call this only before any client is served."""
         if not self._tables().target(name):
-            self._introduced[name] = info.path
+            self._path_aliases[name] = info.path
 
     def name_of(self, info: ModelInfo) -> str:
-        """The name by which every client reaches this model, and no other."""
+        """Return the name that refers to this model, and only to this model, for every client."""
         folder = info.path.resolve()
         with self._lock:
-            known = [name for name, path in self._introduced.items() if path.resolve() == folder]
+            known = [name for name, path in self._path_aliases.items() if path.resolve() == folder]
             listed = [place.name for place in discovery.scan(self._model_dirs) if place.path.resolve() == folder]
             for name in (*known, *sorted(listed, key=lambda name: name != info.name)):
                 with contextlib.suppress(OmlxError):
@@ -51,51 +54,52 @@ class Names:
                         return name
             qualified = [] if discovery.hub_repo(folder) else [f"{info.path.parent.name}/{info.path.name}"]
             unique = f"{info.name}@{xxh3_64_hexdigest(os.fsencode(folder))[:6]}"
-            name = next((name for name in (info.name, *qualified) if self._is_free(name, info.kind)), unique)
-            self._introduced[name] = folder
+            name = next((name for name in (info.name, *qualified) if self._is_unused(name, info.kind)), unique)
+            self._path_aliases[name] = folder
             return name
 
     def find(self, name: str, allow_path: bool, kind: Kind = "chat") -> ModelInfo:
-        """The model behind an alias, a name or a path."""
+        """Return the model that an alias, a name or a path refers to."""
         if target := self._tables().target(name or "default"):
             return self.find_configured(target)
-        if name in self._introduced:
-            return self.at(self._introduced[name], kind)
+        if name in self._path_aliases:
+            return self.at(self._path_aliases[name], kind)
         return self.look(name, allow_path, kind)
 
     def find_configured(self, name: str) -> ModelInfo:
-        """The model that a table of config.toml is for. A relative path would depend on where the engine runs."""
-        if name in self._introduced:
-            return self.at(self._introduced[name])
+        """Return the model for a table in config.toml. Relative paths are not followed, as they vary by process."""
+        if name in self._path_aliases:
+            return self.at(self._path_aliases[name])
         return self.look(name, name.startswith(("/", "~")))
 
     def at(self, folder: Path, kind: Kind = "chat") -> ModelInfo:
         return self.look(str(folder), True, kind)
 
     def look(self, name: str, allow_path: bool, kind: Kind = "chat") -> ModelInfo:
+        """Find a model on disk, ignoring all aliases."""
         return find(name, self._model_dirs, allow_path=allow_path, kind=kind, memory=host.total_memory)
 
     def usable(self) -> list[ModelInfo]:
-        """The models that a request can name, each once."""
+        """Return the models that a request can name, without duplicates."""
         found = {info.path.resolve(): info for info in discover(self._model_dirs) if not info.problem}
-        for path in list(self._introduced.values()):
+        for path in list(self._path_aliases.values()):
             with contextlib.suppress(OmlxError):
                 found.setdefault(path.resolve(), self.at(path))
         return list(found.values())
 
     def means_default(self, name: str, kind: Kind) -> bool:
-        """Whether it is a vendor's name that no alias and no model has."""
+        """Return whether the name selects the default model: it is a vendor's name that no alias or model has."""
         if not re.fullmatch(_VENDOR_NAMES[kind], name, re.IGNORECASE):
             return False
-        if self._tables().target(name or "default") or name in self._introduced:
+        if self._tables().target(name or "default") or name in self._path_aliases:
             return False
         with contextlib.suppress(OmlxError):
             return self.look(name, False, kind).name.rpartition("/")[2].lower() != name.lower()
         return True
 
-    def _is_free(self, name: str, kind: Kind) -> bool:
-        """A name is taken even as an abbreviation, as a vendor's, or by a broken model."""
-        if name in self._introduced or self.means_default(name, kind) or self._tables().target(name):
+    def _is_unused(self, name: str, kind: Kind) -> bool:
+        """Return whether a name is unused. Abbreviations, vendors' names and broken models' names all count as used."""
+        if name in self._path_aliases or self.means_default(name, kind) or self._tables().target(name):
             return False
         try:
             self.look(name, False, kind)

@@ -14,13 +14,12 @@ class MockHub:
         self.gated = set()
         self.requests = []  # (method, path, headers)
         self.weight_bytes_sent = 0
-        self.budget = None  # The weights' bytes that it will still send, before the network "fails".
-        self.drop_after = None  # The weights' bytes per connection.
-        self.honours_range = True
-        self.tells_sizes = True
+        self.budget = None  # How many more bytes of weights to send before the network "fails".
+        self.drop_after = None  # How many bytes of weights to send before dropping each connection.
+        self.reports_sizes = True
         self.corrupts = False
         self.hangs = False
-        self.busy_paths = None  # If a set, each path gets a 429 the first time.
+        self.busy_paths = None  # If this is a set, the first request for each path gets a 429.
         self.closed = threading.Event()
         self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2)]
         self.url, self.store_url = (
@@ -85,12 +84,12 @@ class Handler(BaseHTTPRequestHandler):
         if not name.endswith(".safetensors"):
             etag = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
             return self.reply(200, headers | {"ETag": f'W/"{etag}"'}, content)
-        headers |= {"X-Linked-Size": len(content)} if hub.tells_sizes else {}
+        headers |= {"X-Linked-Size": len(content)} if hub.reports_sizes else {}
         headers |= {"X-Linked-Etag": f'"{hashlib.sha256(content).hexdigest()}"'}
         return self.reply(302, headers | {"Location": f"{hub.store_url}/store{self.path}"})
 
     def weights(self, hub, content):
-        resumes = hub.honours_range and "Range" in self.headers
+        resumes = "Range" in self.headers
         start = int(self.headers["Range"].removeprefix("bytes=").rstrip("-")) if resumes else 0
         if start >= len(content):
             return self.reply(416, {})
@@ -104,7 +103,7 @@ class Handler(BaseHTTPRequestHandler):
     def reply(self, status, headers, body=b""):
         self.send_response(status)
         for name, value in ({"Content-Length": len(body)} | headers).items():
-            if name != "Content-Length" or self.server.hub.tells_sizes:
+            if name != "Content-Length" or self.server.hub.reports_sizes:
                 self.send_header(name, str(value))
         with contextlib.suppress(ConnectionError):
             self.end_headers()

@@ -24,14 +24,14 @@ def original(tmp_path_factory):
 
 
 @pytest.fixture
-def put(original):
+def copy_model(original):
     """Copy a tiny chat model to a folder."""
     return lambda folder: shutil.copytree(original, folder)
 
 
 @pytest.fixture
 def hub(user, original, monkeypatch):
-    """The hub that every download of the test goes to. It has acme/tiny."""
+    """A mock hub that serves acme/tiny and receives all the test's downloads."""
     hub = MockHub()
     hub.publish("acme/tiny", original)
     monkeypatch.setenv("HF_ENDPOINT", hub.url)

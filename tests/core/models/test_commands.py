@@ -32,22 +32,22 @@ def test_pull_explains_a_name_that_it_cannot_use(hub):
     assert result.exit_code == 1 and "publisher/model" in result.stderr and not hub.requests
 
 
-def test_ls_gives_reasons_and_keeps_names_harmless(put, tmp_path):
-    (put(tmp_path / "models/\x1b[31mred") / "model.safetensors").write_bytes(b"")
+def test_ls_shows_problems_and_escapes_names(copy_model, tmp_path):
+    (copy_model(tmp_path / "models/\x1b[31mred") / "model.safetensors").write_bytes(b"")
     result = omlx("ls", "--model-dir", "models", "--model-dir", "mistyped")
     assert "\\x1b[31mred" in result.stdout and "Incomplete" in result.stdout and "mistyped" in result.stderr
 
 
 @pytest.mark.parametrize("args", [["tiny", "-y"], ["ACME/TINY", "-y"], ["acme", "-y"], ["acme/tiny", "x", "-y"], []])
-def test_rm_needs_exact_names_and_consent(put, tmp_path, args):
-    folder = put(tmp_path / "models/acme/tiny")
+def test_rm_needs_exact_names_and_consent(copy_model, tmp_path, args):
+    folder = copy_model(tmp_path / "models/acme/tiny")
     assert omlx("rm", *(args or ["acme/tiny"]), "--model-dir", "models").exit_code == (1 if args else 2)
     assert (folder / "model.safetensors").exists()
 
 
 @pytest.mark.parametrize(("answer", "deletes"), [(b"\n", False), (b"y\n", True)])
-def test_rm_asks_on_a_terminal(put, tmp_path, answer, deletes):
-    folder, (keyboard, terminal) = put(tmp_path / "models/tiny"), pty.openpty()
+def test_rm_asks_on_a_terminal(copy_model, tmp_path, answer, deletes):
+    folder, (keyboard, terminal) = copy_model(tmp_path / "models/tiny"), pty.openpty()
     os.write(keyboard, answer)
     command = [sys.executable, "-c", "from omlx.cli.main import main; main()", "rm", "tiny", "--model-dir", "models"]
     result = subprocess.run(command, stdin=terminal, capture_output=True, text=True)
@@ -56,16 +56,16 @@ def test_rm_asks_on_a_terminal(put, tmp_path, answer, deletes):
 
 
 @pytest.mark.parametrize("theirs", [".omlx/models", ".lmstudio/models"])
-def test_rm_leaves_other_programs_folders_alone(put, user, tmp_path, theirs):
-    folder = put(user / theirs / "acme/tiny")
+def test_rm_leaves_other_programs_folders_alone(copy_model, user, tmp_path, theirs):
+    folder = copy_model(user / theirs / "acme/tiny")
     (tmp_path / "link").symlink_to(user / theirs)
     for options in ([], ["--model-dir", user / theirs], ["--model-dir", "link"]):
         assert "belongs to" in omlx("rm", "acme/tiny", "--yes", *options).stderr
     assert (folder / "model.safetensors").exists()
 
 
-def test_rm_deletes_a_link_but_not_its_target_nor_a_model_dir_itself(put, tmp_path):
-    folder = put(tmp_path / "tiny")
+def test_rm_deletes_a_link_but_not_its_target_nor_a_model_dir_itself(copy_model, tmp_path):
+    folder = copy_model(tmp_path / "tiny")
     (tmp_path / "models").mkdir()
     (tmp_path / "models/link").symlink_to(folder)
     assert omlx("rm", "link", "--yes", "--model-dir", "models").exit_code == 0
@@ -77,9 +77,9 @@ def left_in(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
-def test_rm_deletes_only_the_models_own_files(put, tmp_path):
+def test_rm_deletes_only_the_models_own_files(copy_model, tmp_path):
     models = tmp_path / "models"
-    put(models / "tuned"), put(models / "tuned/checkpoint-1"), put(models / "plain")
+    copy_model(models / "tuned"), copy_model(models / "tuned/checkpoint-1"), copy_model(models / "plain")
     theirs = ["project/README.md", "project/config.json", "project/src/a.py", "project/vectors.safetensors"]
     theirs += ["tuned/other.gguf", "tuned/adapter_model.safetensors", "tuned/model-epoch3.bin", "note/README.md"]
     theirs += ["tuned/adapter_config.json", "many/a.gguf", "many/b.gguf"]
@@ -107,8 +107,8 @@ def test_rm_deletes_only_the_models_own_files(put, tmp_path):
     assert left_in(models) == sorted([*theirs, *nested]) and not (models / "plain").exists()
 
 
-def test_rm_follows_no_link_out_of_the_model_dir(put, tmp_path):
-    before = left_in(folder := put(tmp_path / "elsewhere/tiny"))
+def test_rm_follows_no_link_out_of_the_model_dir(copy_model, tmp_path):
+    before = left_in(folder := copy_model(tmp_path / "elsewhere/tiny"))
     (tmp_path / "models").mkdir()
     (tmp_path / "models/acme").symlink_to(folder.parent)
     assert "outside the model folders" in omlx("rm", "acme/tiny", "--yes", "--model-dir", "models").stderr

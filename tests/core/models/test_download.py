@@ -43,7 +43,7 @@ def interrupt(hub, after=100_000):
     hub.budget = None
 
 
-def test_only_what_is_needed_is_fetched_and_only_once(hub, tmp_path, capsys):
+def test_only_needed_files_are_fetched_and_only_once(hub, tmp_path, capsys):
     folder = encoders.bert(tmp_path / "source", dense=True)
     unwanted = ["README.md", "pytorch_model.bin", "onnx/model.safetensors", "consolidated.safetensors", "../up.json"]
     hub.publish("acme/embed", folder, **dict.fromkeys(unwanted, b"no"))
@@ -76,19 +76,19 @@ def test_an_interrupted_download_is_listed_and_is_finished_later(hub, original, 
     assert contents(info.path) == contents(original)
 
 
-def test_dropped_connections_cost_no_bytes(hub):
+def test_dropped_connections_resume(hub):
     hub.drop_after = 150_000
     assert get().weight_bytes == hub.weight_bytes_sent
 
 
-def test_what_a_killed_download_left_is_removed(hub, original):
+def test_partial_files_of_a_killed_download_are_removed(hub, original):
     interrupt(hub)
     etag = hashlib.sha256((original / "model.safetensors").read_bytes()).hexdigest()
     (discovery.repo_folder("acme/tiny") / "blobs" / f"{etag}.0123abcd.incomplete").write_bytes(bytes(100))
     assert contents(get().path) == contents(original) and not list(discovery.hub_cache().rglob("*.incomplete"))
 
 
-def test_a_busy_hub_is_asked_again(hub, original):
+def test_a_busy_hub_is_retried(hub, original):
     hub.busy_paths = set()
     assert contents(get().path) == contents(original)
 
@@ -128,8 +128,8 @@ def test_two_downloads_at_once_fetch_once(hub):
     assert first == second and hub.weight_bytes_sent == first.weight_bytes
 
 
-def test_a_hub_that_tells_no_sizes(hub, original, capsys):
-    hub.tells_sizes = False
+def test_a_hub_that_reports_no_sizes(hub, original, capsys):
+    hub.reports_sizes = False
     assert contents(get().path) == contents(original) and "size unknown" in capsys.readouterr().err
 
 
@@ -165,7 +165,7 @@ def test_a_cache_that_cannot_be_written(hub, tmp_path, monkeypatch):
         ({"model.safetensors": b"x", "config.json": json.dumps({"model_type": "novel"}).encode()}, "'novel'"),
     ],
 )
-def test_what_cannot_run_is_not_fetched(hub, files, reason):
+def test_an_unusable_model_is_not_fetched(hub, files, reason):
     hub.repos["acme/other"] = files
     with pytest.raises(ModelUnusable, match=reason):
         get("acme/other")
@@ -178,7 +178,7 @@ def test_an_unknown_repository(hub):
 
 
 @pytest.mark.parametrize("name", ["absent", "./acme/tiny", "a/b/c", "acme/ti ny", "acme/a--b", "acme/..", "acme/a?b"])
-def test_what_is_no_hub_id_is_never_sent(hub, name):
+def test_an_invalid_hub_id_is_never_sent(hub, name):
     with pytest.raises(ModelNotFound):
         get(name)
     assert not hub.requests
@@ -201,7 +201,7 @@ def test_a_hanging_hub(hub, monkeypatch):
         get()
 
 
-def test_endpoints_that_are_no_hub(hub):
+def test_invalid_endpoints_are_reported(hub):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(OmlxError, match=r"Cannot download acme/tiny from 127\.0\.0\.1:\d+: .*--hf-endpoint"):

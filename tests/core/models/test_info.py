@@ -17,8 +17,8 @@ from support.models import random_model
 
 
 @pytest.fixture
-def folder(put, tmp_path):
-    return put(tmp_path / "tiny")
+def folder(copy_model, tmp_path):
+    return copy_model(tmp_path / "tiny")
 
 
 def configure(folder, **changes):
@@ -35,7 +35,7 @@ def shard(folder, names, indexed=None):
         (folder / INDEX).write_text(json.dumps({"weight_map": dict(enumerate(indexed))}))
 
 
-def test_facts(folder):
+def test_basic_model_info(folder):
     info = describe(folder)
     assert (info.name, info.kind, info.architecture, info.quantization) == ("tiny", "chat", "llama", None)
     assert (info.context_length, info.generation_defaults, info.problem) == (32768, {}, None)
@@ -67,7 +67,7 @@ def test_parameters_are_counted_in_many_bfloat16_shards(folder):
     assert expected and (info.num_parameters, info.problem) == (expected, None)
 
 
-def test_the_text_models_window_wins(folder):
+def test_the_text_configs_context_length_wins(folder):
     configure(folder, text_config={"max_position_embeddings": 262144})
     assert describe(folder).context_length == 262144
 
@@ -184,7 +184,7 @@ def test_the_fingerprint_sees_one_byte_changed_in_place(folder, is_settled, requ
     while True:
         file.write_bytes(content)
         os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-        if not is_settled or file.stat().st_ctime_ns != stat.st_ctime_ns:  # A settled file is of an earlier tick.
+        if not is_settled or file.stat().st_ctime_ns != stat.st_ctime_ns:  # A settled file has an older ctime.
             break
     assert fingerprint(describe(folder)) != first
 
@@ -213,7 +213,7 @@ def test_the_memo_is_used_and_may_be_damaged_or_unwritable(folder, settled):
         ({"model_max_length": 1_000_000}, 1_000_000),
     ],
 )
-def test_the_window_follows_yarn_and_model_max_length(folder, changes, length):
+def test_the_context_length_follows_yarn_and_model_max_length(folder, changes, length):
     configure(folder, max_position_embeddings=32768, **changes)
     assert describe(folder).context_length == length
 

@@ -11,9 +11,9 @@ TEMPLATE = (
 
 
 @pytest.fixture(scope="session")
-def shelf(tmp_path_factory):
-    """Three chat models of 8.3 MB, nearly all weights, a small one that thinks, an embedder and a reranker."""
-    folder = tmp_path_factory.mktemp("shelf")
+def models_folder(tmp_path_factory):
+    """Three chat models of 8.3 MB, nearly all weights, a small reasoning model, an embedder and a reranker."""
+    folder = tmp_path_factory.mktemp("models_folder")
     for seed, name in enumerate(("ant", "bee", "cat")):
         random_model(folder / name, seed=seed, vocab_size=16384)
     random_model(folder / "thinker", template=TEMPLATE)
@@ -25,7 +25,7 @@ def shelf(tmp_path_factory):
 
 @pytest.fixture
 def configure(home):
-    """Replaces config.toml."""
+    """Return a function that replaces config.toml."""
 
     def write(text):
         home.mkdir(exist_ok=True)

@@ -23,11 +23,11 @@ def report(*args, stdin=None):
 
 
 @pytest.fixture
-def client(shelf, home):
+def client(models_folder, home):
     """A server for each test, since they load and unload its models."""
     home.mkdir()
     tables = "[models.thinker]\nalias = 'sage'\n[models.ranker]\npin = true"
-    (home / "config.toml").write_text(f"model_dir = ['{shelf}']\nmemory_guard_gb = 0.03\n{tables}")
+    (home / "config.toml").write_text(f"model_dir = ['{models_folder}']\nmemory_guard_gb = 0.03\n{tables}")
     with subprocess.Popen([OMLX, "serve", "--port", "0"], stderr=subprocess.PIPE, text=True) as process:
         url = next(line for line in process.stderr if "Serving at" in line).split()[-1]
         yield Client(url)
@@ -59,8 +59,8 @@ def test_show_gives_the_window_that_the_server_advertises(client):
         )
 
 
-def test_show_and_unload_start_no_engine(shelf):
-    text = omlx("show", shelf / "ant", "--memory-guard-gb", 0.001).stdout
+def test_show_and_unload_start_no_engine(models_folder):
+    text = omlx("show", models_folder / "ant", "--memory-guard-gb", 0.001).stdout
     # Keys and values, in 2 layers of 2 heads of 32 floats.
     assert "1.0 KB per token" in text and "llama" in text and "does not fit" in text
     assert report("unload", "--all") == []

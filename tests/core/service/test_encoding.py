@@ -22,8 +22,8 @@ OWN = {"own_token_ids": True}
 
 
 @pytest.fixture(scope="module")
-def served(shelf):
-    with serving(model_dir=(shelf,), no_cache=True) as served:
+def served(models_folder):
+    with serving(model_dir=(models_folder,), no_cache=True) as served:
         yield served
 
 
@@ -38,9 +38,9 @@ def one_by_one(folder, inputs):
     return np.array([encoder.run([tokens])[0] for tokens in inputs])
 
 
-def test_vectors_are_the_models_in_every_form(served, shelf):
-    inputs = list(load_encoder_text(describe(shelf / "embedder")).inputs(TEXTS))
-    expected = one_by_one(shelf / "embedder", inputs)
+def test_vectors_match_the_model_in_every_format(served, models_folder):
+    inputs = list(load_encoder_text(describe(models_folder / "embedder")).inputs(TEXTS))
+    expected = one_by_one(models_folder / "embedder", inputs)
     # The SDK asks for base64 unless it is told otherwise.
     for texts, options in ((TEXTS, {}), (TEXTS, {"encoding_format": "float"}), ([list(t.ids) for t in inputs], {})):
         vectors, reply = embed(served, texts, **options)
@@ -83,11 +83,13 @@ def test_chat_refuses_an_embedder(served):
 
 
 @pytest.mark.parametrize("route", ["/v1/rerank", "/v2/rerank", "/rerank"])
-def test_documents_come_back_best_first(served, shelf, route):
+def test_documents_come_back_best_first(served, models_folder, route):
     def rerank(**body):
         return Client(served.url).post(route, {"model": "ranker", "query": QUERY, **body})["results"]
 
-    scores = one_by_one(shelf / "ranker", load_encoder_text(describe(shelf / "ranker")).pairs(QUERY, TEXTS))
+    scores = one_by_one(
+        models_folder / "ranker", load_encoder_text(describe(models_folder / "ranker")).pairs(QUERY, TEXTS)
+    )
     order = np.argsort(-scores).tolist()
     results = rerank(documents=TEXTS)
     assert [(each["index"], each["document"]["text"]) for each in results] == [(at, TEXTS[at]) for at in order]
@@ -101,7 +103,7 @@ def test_documents_come_back_best_first(served, shelf, route):
         rerank(documents=["a", {"title": "b"}])
 
 
-def test_chat_goes_on_beside_a_long_request_which_ends_when_its_client_goes(served):
+def test_a_long_request_does_not_block_chat_and_ends_on_disconnect(served):
     scheduler, jobs = served.server.service.engine.loop.scheduler, set()
     connection = http.client.HTTPConnection(served.url.removeprefix("http://"))
     connection.request("POST", "/v1/embeddings", json.dumps({"model": "embedder", "input": [[5] * 1024] * 1000, **OWN}))
@@ -114,15 +116,15 @@ def test_chat_goes_on_beside_a_long_request_which_ends_when_its_client_goes(serv
     assert len(jobs) < 20
 
 
-def test_under_a_tight_ceiling_batches_shrink_and_what_can_never_fit_is_refused(shelf, tmp_path):
+def test_under_a_tight_ceiling_batches_shrink_and_what_can_never_fit_is_refused(models_folder, tmp_path):
     encoders.bert(tmp_path / "models/second")
-    with serving(model_dir=(shelf, tmp_path / "models"), memory_guard_gb=4 * MB / GB) as served:
+    with serving(model_dir=(models_folder, tmp_path / "models"), memory_guard_gb=4 * MB / GB) as served:
         window = served.openai.models.retrieve("embedder").context_length
         with pytest.raises(openai.BadRequestError, match=r"Input 1 .* Prefill context too large for available memory"):
             embed(served, [[5], [5] * (window + 1)], extra_body=OWN)
         assert not served.status()["models"]
         assert len(embed(served, [[5] * window, *[[5] * 20] * 40], extra_body=OWN)[0]) == 41
-        # That one is loaded does not make it the default: the next call could get vectors of the other.
+        # Being loaded does not make a model the default, or a later call could get another model's vectors.
         with pytest.raises(openai.NotFoundError, match="omlx alias text-embedding-3-small MODEL"):
             embed(served, "Hi", "text-embedding-3-small")
 
@@ -152,7 +154,7 @@ def test_a_query_is_tokenised_once(served, tokenised):
     assert sorted(tokenised) == [*[1] * 20, 77]
 
 
-def test_tokenising_ends_when_the_client_goes(served, monkeypatch):
+def test_tokenising_ends_when_the_client_disconnects(served, monkeypatch):
     seen, clean, gone = [], EncoderText._clean, threading.Event()
     monkeypatch.setattr(EncoderText, "_clean", lambda *args: (seen.append(1), gone.wait(60)) and clean(*args))
     connection = http.client.HTTPConnection(served.url.removeprefix("http://"))

@@ -1,4 +1,4 @@
-"""A name means one model, and KV is stored under what computed it."""
+"""A name refers to one model, and KV is stored under the fingerprint of the weights that computed it."""
 
 import json
 import shutil
@@ -39,7 +39,7 @@ def test_a_folder_that_the_owner_runs_takes_no_name_from_another_model(tmp_path)
         assert sorted(listed) == sorted([*given, "coder", by_path["model"]]) and "acme/big-chat-8b" in listed
 
 
-def test_weights_that_are_replaced_under_a_queued_request_are_stored_as_themselves(tmp_path, rigs):
+def test_weights_replaced_while_a_request_is_queued_use_their_own_namespace(tmp_path, rigs):
     folder, other = (random_model(tmp_path / str(seed), seed=seed) for seed in (1, 2))
     original, rig = shutil.copytree(folder, tmp_path / "original"), rigs(folder)
     queued = rig.submit(words(300))
@@ -62,7 +62,7 @@ def test_a_model_that_changes_shape_or_is_written_while_it_loads_is_not_run(tmp_
         rig.ask("Hi")
 
 
-def test_a_new_revision_of_the_arithmetic_makes_older_kv_a_miss(tiny, rigs, monkeypatch):
+def test_a_new_numerics_revision_makes_older_kv_a_miss(tiny, rigs, monkeypatch):
     rig = rigs(tiny())
     rig.ask(words(300))
     origin = rig.loop.pool.runner(rig.model()).cache.origin
@@ -74,7 +74,7 @@ def test_a_new_revision_of_the_arithmetic_makes_older_kv_a_miss(tiny, rigs, monk
     assert Obsolescence(())(origin) and not Obsolescence(())(rig.loop.pool.runner(rig.model()).cache.origin)
 
 
-def test_a_model_that_computes_nan_is_an_error_and_no_answer(tmp_path, rigs):
+def test_a_model_that_computes_nan_gives_an_error(tmp_path, rigs):
     folder = random_model(tmp_path / "model")
     weights = {name: w.astype(mx.float16) for name, w in mx.load(str(folder / "model.safetensors")).items()}
     weights["model.layers.0.mlp.up_proj.weight"][0, 0] = float("nan")
@@ -93,7 +93,7 @@ def test_an_embedder_that_computes_nan_gives_no_vector(tmp_path):
         served.owner.post("/v1/embeddings", {"model": "model", "input": "Hi"})
 
 
-def test_a_listing_leaves_out_a_bad_folder_and_needs_nothing_of_the_engines_thread(tmp_path):
+def test_a_listing_skips_a_bad_folder_and_does_not_wait_for_the_engine_thread(tmp_path):
     random_model(tmp_path / "good")
     config = random_model(tmp_path / "bad") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_scaling": "linear"}))

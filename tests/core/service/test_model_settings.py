@@ -17,11 +17,11 @@ from support.server import eventually, serving
 
 
 @pytest.fixture
-def services(shelf):
+def services(models_folder):
     made = []
 
     def make(**settings):
-        made.append(Service(Settings(model_dir=(shelf,), no_cache=True, **settings)))
+        made.append(Service(Settings(model_dir=(models_folder,), no_cache=True, **settings)))
         return made[-1]
 
     yield make
@@ -49,18 +49,18 @@ def prepare(service, sampling=None, text="Hi", **asked):
         ("[models.Qwen3.5]\npin = true", "needs quotes"),
         ("[models]\npin = true", "must be a table"),
         ("[models.'./ant']\npin = true", "a relative path.* starting with / or ~"),
-        ("[models.'shelf/a/ant']\npin = true", "a relative path"),
+        ("[models.'models_folder/a/ant']\npin = true", "a relative path"),
         ("models = 1", "a table for each model"),
         ("[models.ant]\nalias = 'a'\n[models.bee]\nalias = 'A'", "both 'ant' and 'bee'"),
     ],
 )
-def test_a_mistake_is_named(configure, text, words):
+def test_an_invalid_model_setting_is_reported(configure, text, words):
     configure(text)
     with pytest.raises(OmlxError, match=words):
         model_settings.read()
 
 
-def test_settings_lie_between_the_models_own_and_the_requests(configure, services):
+def test_settings_override_model_defaults_and_requests_override_settings(configure, services):
     options = "{ greeting = 'ahoy', enable_thinking = false, reasoning_effort = 'low' }"
     configure(f"[models.thinker]\ntemperature = 0\ntop_k = 20\ncontext_limit = 200\ntemplate_options = {options}")
     service = services()
@@ -75,8 +75,8 @@ def test_settings_lie_between_the_models_own_and_the_requests(configure, service
         prepare(service, text="x" * 200)
 
 
-def test_a_running_server_follows_the_file_and_outlives_a_broken_one(shelf, configure, caplog):
-    with serving(shelf / "thinker", model_dir=(shelf,)) as served:
+def test_a_running_server_reloads_the_config_and_survives_a_broken_one(models_folder, configure, caplog):
+    with serving(models_folder / "thinker", model_dir=(models_folder,)) as served:
         client = served.openai
         configure("[models.thinker]\nalias = 'sage'\ncontext_limit = 500\npin = true")
         eventually(lambda: served.status()["models"][0]["pinned"])
@@ -93,11 +93,11 @@ def test_a_running_server_follows_the_file_and_outlives_a_broken_one(shelf, conf
             client.models.retrieve("sage")
 
 
-def test_a_flag_outranks_the_files_timeout(configure, services):
+def test_a_flag_overrides_the_configs_timeout(configure, services):
     configure("idle_timeout = '1m'")
-    library = services(idle_timeout=math.inf).registry
+    registry = services(idle_timeout=math.inf).registry
     configure("idle_timeout = '2m'")
-    assert library.open("embedder", False, "embedding").model.idle_timeout == math.inf
+    assert registry.open("embedder", False, "embedding").model.idle_timeout == math.inf
 
 
 def test_pinned_models_are_loaded_as_far_as_they_exist_and_fit(configure, services, caplog):
@@ -111,11 +111,11 @@ def test_pinned_models_are_loaded_as_far_as_they_exist_and_fit(configure, servic
     assert '[models."gone"]' in caplog.text and "Pin fewer" in caplog.text
 
 
-def test_alias_sets_moves_lists_and_removes_and_keeps_comments(shelf, home, configure):
+def test_alias_sets_moves_lists_and_removes_and_keeps_comments(models_folder, home, configure):
     def alias(*args):
         return CliRunner().invoke(main, ["alias", *args])
 
-    configure(f"model_dir = ['{shelf}']\n\n[models.ant]\n# Mine.\ntop_k = 3\n")
+    configure(f"model_dir = ['{models_folder}']\n\n[models.ant]\n# Mine.\ntop_k = 3\n")
     for args in (("a", "ant"), ("b", "ant"), ("c", "b"), ("A", "bee")):
         assert alias(*args).exit_code == 0
     assert json.loads(alias("--json").stdout) == {"b": "ant", "c": "ant", "A": "bee"}

@@ -1,4 +1,4 @@
-"""The pool, as a client meets it."""
+"""Loading and evicting models, as a client sees it."""
 
 import logging
 import re
@@ -13,7 +13,7 @@ from omlx.server.client.http import Client
 from support.models import random_model
 from support.server import eventually, serving
 
-# Room for two of the shelf's large models and a request, but not for three.
+# Room for two of the large test models and a request, but not for three.
 TWO = 28 * MB / GB
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -30,8 +30,8 @@ def post(served, route, **body):
     return Client(served.url).post(f"/omlx/{route}", body)
 
 
-def test_the_least_recently_used_model_goes_first_unless_it_is_pinned(shelf):
-    with serving(model_dir=(shelf,), memory_guard_gb=TWO) as served:
+def test_the_least_recently_used_model_is_evicted_first_unless_it_is_pinned(models_folder):
+    with serving(model_dir=(models_folder,), memory_guard_gb=TWO) as served:
         for name in ("ant", "bee", "ant"):
             ask(served, name)
         assert loaded(served) == {"ant", "bee"}
@@ -42,18 +42,18 @@ def test_the_least_recently_used_model_goes_first_unless_it_is_pinned(shelf):
         assert loaded(served) == {"ant", "bee"}
 
 
-def test_an_idle_model_expires_unless_it_is_pinned_or_has_its_own_timeout(shelf, configure):
+def test_an_idle_model_expires_unless_it_is_pinned_or_has_its_own_timeout(models_folder, configure):
     configure('[models.ant]\npin = true\n[models.bee]\nidle_timeout = "forever"')
-    with serving(model_dir=(shelf,), idle_timeout=0.05) as served:
+    with serving(model_dir=(models_folder,), idle_timeout=0.05) as served:
         for name in ("ant", "bee", "cat"):
             ask(served, name)
         eventually(lambda: "cat" not in loaded(served))
         assert loaded(served) == {"ant", "bee"}
 
 
-def test_neither_unload_nor_expiry_nor_pressure_takes_a_model_from_its_request(shelf, caplog):
+def test_a_model_in_use_survives_unload_expiry_and_memory_pressure(models_folder, caplog):
     caplog.set_level(logging.INFO, "omlx")
-    with serving(model_dir=(shelf,), memory_guard_gb=TWO, idle_timeout=0.001) as served:
+    with serving(model_dir=(models_folder,), memory_guard_gb=TWO, idle_timeout=0.001) as served:
         with ask(served, "ant", stream=True, max_tokens=None, temperature=0) as stream:
             eventually(lambda: "ant" in loaded(served))
             assert post(served, "unload", model="ant")["status"] == "unloading"
@@ -65,20 +65,20 @@ def test_neither_unload_nor_expiry_nor_pressure_takes_a_model_from_its_request(s
         assert caplog.text.count("Loaded ant") == 1
 
 
-def test_concurrent_first_requests_by_any_name_load_one_copy(shelf, tmp_path, configure, caplog):
+def test_concurrent_first_requests_by_any_name_load_one_copy(models_folder, tmp_path, configure, caplog):
     caplog.set_level(logging.INFO, "omlx")
     (tmp_path / "links").mkdir()
-    (tmp_path / "links/emmet").symlink_to(shelf / "ant")
+    (tmp_path / "links/emmet").symlink_to(models_folder / "ant")
     configure(f'[models.ant]\nalias = "worker"\n[models."{tmp_path}/links/emmet"]\nalias = "linked"')
-    with serving(model_dir=(shelf, tmp_path / "links")) as served, ThreadPoolExecutor(8) as threads:
+    with serving(model_dir=(models_folder, tmp_path / "links")) as served, ThreadPoolExecutor(8) as threads:
         replies = list(threads.map(lambda name: ask(served, name), ["ant", "emmet", "worker", "linked"] * 2))
         assert [reply.usage.completion_tokens for reply in replies] == [1] * 8
         assert len(served.status()["models"]) == caplog.text.count("Loaded ") == 1
         assert post(served, "unload", model="linked")["status"] == "unloaded"
 
 
-def test_unloading_gives_the_memory_back(shelf):
-    with serving(model_dir=(shelf,)) as served:
+def test_unloading_gives_the_memory_back(models_folder):
+    with serving(model_dir=(models_folder,)) as served:
         ask(served, "thinker")
         post(served, "unload", model="thinker")
         before = mx.get_active_memory()
@@ -90,9 +90,9 @@ def test_unloading_gives_the_memory_back(shelf):
         eventually(lambda: mx.get_active_memory() <= before + 1024, seconds=10)
 
 
-def test_what_cannot_fit_is_refused_before_any_eviction_and_the_next_request_is_served(shelf, tmp_path):
+def test_an_oversized_model_is_refused_before_any_eviction_and_the_next_request_is_served(models_folder, tmp_path):
     random_model(tmp_path / "models/whale", vocab_size=65536)
-    with serving(model_dir=(shelf, tmp_path / "models"), memory_guard_gb=TWO) as served:
+    with serving(model_dir=(models_folder, tmp_path / "models"), memory_guard_gb=TWO) as served:
         ask(served, "ant")
         ask(served, "bee")
         with pytest.raises(openai.APIStatusError) as refusal:
