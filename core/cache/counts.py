@@ -45,9 +45,8 @@ class Counts:
 
     def seconds_saved(self, baseline: "Counts") -> float:
         """Estimate the time to prefill the restored tokens at `baseline`'s speed, less the time to restore them."""
-        seconds_per_token = baseline.prefill_seconds / max(
-            1, baseline.computed_tokens + _OVERHEAD_TOKENS * baseline.requests
-        )
+        num_tokens = baseline.computed_tokens + _OVERHEAD_TOKENS * baseline.requests
+        seconds_per_token = baseline.prefill_seconds / max(1, num_tokens)
         return max(0.0, (self.ram_tokens + self.ssd_tokens) * seconds_per_token - self.restore_seconds)
 
 

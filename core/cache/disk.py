@@ -143,15 +143,13 @@ class DiskTier:
             found = self.store.index.match(chain)
             if found.length < end or end in found.checkpoints:
                 return
-            if self.store.add(
-                Entry(*chain.locate(end), end, end, kind, found.segments[-1].name), namespace, label, state
-            ):
+            checkpoint = Entry(*chain.locate(end), end, end, kind, found.segments[-1].name)
+            if self.store.add(checkpoint, namespace, label, state):
                 kinds = {position: entry.kind for position, entry in found.checkpoints.items()} | {end: kind}
                 self.store.remove(found.checkpoints[position].name for position in thin(kinds))
 
-        self._submit(
-            write, PendingWrite(namespace.root, tokens, True, sum(tensor.data.nbytes for tensor in state.values()))
-        )
+        num_bytes = sum(tensor.data.nbytes for tensor in state.values())
+        self._submit(write, PendingWrite(namespace.root, tokens, True, num_bytes))
 
     def record(self, namespace: CacheNamespace, tokens: Tokens, resumed: int, counts: Counts) -> None:
         """Add a request's counts to the index, and mark the files that its prompt would need again as recently used."""

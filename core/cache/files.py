@@ -24,7 +24,7 @@ from omlx.core.cache.labels import ConversationLabel
 FORMAT_VERSION = 1
 FILE_NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
 
-_BLANK_CHECKSUM = b"0" * 32
+_ZEROS = b"0" * 32  # Stands in for the checksum while the header is hashed.
 _CHECKSUM_PREFIX = b'{"__metadata__":{"checksum":"'
 _MAX_HEADER = 2**20
 
@@ -100,11 +100,7 @@ def write(
     # The JSON keys, including the names of Entry's fields, are part of the stored format.
     fields = {**dataclasses.asdict(entry), "origin": namespace, "topic": label}
     del fields["tokens"]
-    metadata = {
-        "checksum": _BLANK_CHECKSUM.decode(),
-        "omlx_kv": str(FORMAT_VERSION),
-        "entry": orjson.dumps(fields).decode(),
-    }
+    metadata = {"checksum": _ZEROS.decode(), "omlx_kv": str(FORMAT_VERSION), "entry": orjson.dumps(fields).decode()}
     header: dict[str, Any] = {"__metadata__": metadata}
     parts, offset = [], 0
     for name, tensor in {"tokens": Tensor("U32", (len(entry.tokens) // TOKEN_BYTES,), entry.tokens), **tensors}.items():
@@ -113,7 +109,7 @@ def write(
         offset += len(parts[-1])
     text = orjson.dumps(header)
     text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text.replace(_BLANK_CHECKSUM, _checksum(text, *parts), 1))
+    file.write(len(text).to_bytes(8, "little") + text.replace(_ZEROS, _checksum(text, *parts), 1))
     for part in parts:
         file.write(part.data)
 
@@ -129,24 +125,19 @@ def read(path: Path, into: NDArray[np.uint8] | None = None) -> dict[str, Tensor]
         metadata, tokens = header.pop("__metadata__"), _read_tokens(file, header.pop("tokens"))
         size = os.fstat(file.fileno()).st_size - file.tell()
         data = np.empty(size, np.uint8) if into is None else into[:size]
-        checksum = text.removeprefix(_CHECKSUM_PREFIX)[: len(_BLANK_CHECKSUM)]
-        if (
-            file.readinto(data.data) != size
-            or _checksum(text.replace(checksum, _BLANK_CHECKSUM, 1), tokens, data) != checksum
-        ):
+        checksum = text.removeprefix(_CHECKSUM_PREFIX)[: len(_ZEROS)]
+        if file.readinto(data.data) != size or _checksum(text.replace(checksum, _ZEROS, 1), tokens, data) != checksum:
             raise CorruptFile("its checksum is wrong")
-        _parse_metadata(path, metadata, tokens)
-        spans = {name: slice(*(at - len(tokens) for at in fields["data_offsets"])) for name, fields in header.items()}
-        return {
-            name: Tensor(fields["dtype"], tuple(fields["shape"]), data[spans[name]]) for name, fields in header.items()
-        }
+        _parse(path, metadata, tokens)
+        spans = {name: slice(*(at - len(tokens) for at in spec["data_offsets"])) for name, spec in header.items()}
+        return {name: Tensor(spec["dtype"], tuple(spec["shape"]), data[spans[name]]) for name, spec in header.items()}
 
 
 def describe(path: Path) -> tuple[Entry, CacheNamespace, ConversationLabel]:
     """Return a file's metadata without reading its KV. Raises CorruptFile or OSError."""
     with path.open("rb") as file, _wrap_header_errors():
         header = orjson.loads(_read_header(file))
-        return _parse_metadata(path, header["__metadata__"], _read_tokens(file, header["tokens"]))
+        return _parse(path, header["__metadata__"], _read_tokens(file, header["tokens"]))
 
 
 def _read_header(file: BinaryIO) -> bytes:
@@ -156,13 +147,11 @@ def _read_header(file: BinaryIO) -> bytes:
     return file.read(length)
 
 
-def _read_tokens(file: BinaryIO, fields: Mapping[str, Any]) -> bytes:
-    return file.read(max(0, min(fields["data_offsets"][1], _MAX_HEADER)))
+def _read_tokens(file: BinaryIO, spec: Mapping[str, Any]) -> bytes:
+    return file.read(max(0, min(spec["data_offsets"][1], _MAX_HEADER)))
 
 
-def _parse_metadata(
-    path: Path, metadata: Mapping[str, str], tokens: bytes
-) -> tuple[Entry, CacheNamespace, ConversationLabel]:
+def _parse(path: Path, metadata: Mapping[str, str], tokens: bytes) -> tuple[Entry, CacheNamespace, ConversationLabel]:
     fields = orjson.loads(metadata["entry"])
     namespace, label = CacheNamespace(**fields.pop("origin")), ConversationLabel(**fields.pop("topic"))
     entry = Entry(tokens=tokens, **fields)

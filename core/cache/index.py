@@ -78,20 +78,23 @@ class Index:
         self.db = db
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Run the block as a write transaction, which excludes all other writers in every process."""
-        self.db.execute("BEGIN IMMEDIATE")
+    def transaction(self, write: bool = True) -> Iterator[None]:
+        """Run the block as a transaction. A write transaction excludes all other writers, in every process.
+
+        A walk up the tree needs a read transaction, or a tail that is removed meanwhile would hide its ancestors.
+        """
+        self.db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
         with self.db:
             yield
 
     def tip(self, chain: Chain) -> tuple[int, Entry | None]:
         """Return how many of the chain's tokens are stored, and the segment that holds the last of those."""
-        with self._snapshot():
+        with self.transaction(write=False):
             return self._tip(chain)
 
     def match(self, chain: Chain) -> Match:
         """Return the longest stored prefix. Each row is checked against the chain, which rules out a false hit."""
-        with self._snapshot():
+        with self.transaction(write=False):
             return self._match(chain)
 
     def get(self, name: str) -> Entry | None:
@@ -161,13 +164,6 @@ class Index:
     def add_counts(self, model: str, more: Counts) -> None:
         total = self.counts().get(model, Counts()) + more
         self.db.execute("INSERT OR REPLACE INTO counts VALUES (?, ?)", (model, orjson.dumps(total)))
-
-    @contextmanager
-    def _snapshot(self) -> Iterator[None]:
-        """Run the block as a read transaction. Otherwise a tail removed during a walk would hide its ancestors."""
-        self.db.execute("BEGIN")
-        with self.db:
-            yield
 
     def _tip(self, chain: Chain) -> tuple[int, Entry | None]:
         num_blocks = bisect.bisect_left(chain.anchors, True, key=lambda anchor: not self._neighbours(anchor, b""))

@@ -60,9 +60,7 @@ class Settings:
     allow_origin: tuple[str, ...] = setting((), origin, "URL", "The origin of web pages that may call the server.")
     hostfile: Path | None = setting(None, path, "FILE", "Split the model over the machines in this MLX hostfile.")
     hosts: str | None = setting(None, str, "A,B", "Split the model over these machines; this one comes first.")
-    cluster_port: int = setting(
-        32323, number(1, 65000, int), "PORT", "First port for the links between those machines."
-    )
+    cluster_port: int = setting(32323, number(1, 65000, int), "PORT", "First port for links between those machines.")
     pipeline: bool = setting(False, switch, "", "Use pipeline parallelism even where tensor parallelism works.")
     model_dir: tuple[Path, ...] = setting((), path, "DIR", "A folder of models, searched two levels deep.")
     hf_endpoint: str | None = setting(None, str, "URL", "Hugging Face mirror to download from.")
@@ -107,9 +105,7 @@ class Settings:
     no_store: bool = setting(
         False, switch, "", "Keep the conversation of `omlx run` off the disk, including the disk cache."
     )
-    log_level: str = setting(
-        "info", OneOf("trace", "debug", "info", "warning", "error"), "LEVEL", "Lowest level to log."
-    )
+    log_level: str = setting("info", OneOf("trace", "debug", "info", "warning", "error"), "LEVEL", "Minimum log level.")
 
     @property
     def cache_dir(self) -> Path:

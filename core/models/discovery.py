@@ -20,9 +20,8 @@ class ModelLocation:
 
 def scan(model_dirs: Sequence[Path]) -> list[ModelLocation]:
     """Return every model's location, in order of precedence. A linked folder may appear under several names."""
-    return [
-        location for root in [*model_dirs, hub_cache(), *other_app_folders()] for location in _walk(root.absolute(), ())
-    ]
+    roots = [*model_dirs, hub_cache(), *other_app_folders()]
+    return [location for root in roots for location in _walk(root.absolute(), ())]
 
 
 def hub_cache() -> Path:

@@ -74,6 +74,7 @@ def describe(path: Path, name: str | None = None) -> ModelInfo:
     incomplete = None if problem else _why_incomplete(path, listing, config)
     if incomplete:
         problem = f"Incomplete: {incomplete}. {_repair_advice(path)}"
+    weights = files.shards(path) or [path / file for file in listing if file.endswith(".gguf")]
     return ModelInfo(
         name=name or own_name,
         path=path,
@@ -81,9 +82,7 @@ def describe(path: Path, name: str | None = None) -> ModelInfo:
         kind=kind,
         architecture=str(config.get("model_type", "unknown")),
         quantization=_quantization_label(config),
-        weight_bytes=files.total_size(
-            files.shards(path) or [path / file for file in listing if file.endswith(".gguf")]
-        ),
+        weight_bytes=files.total_size(weights),
         context_length=_context_length(path, config) if kind == "chat" else _input_length(path, config),
         generation_defaults=sampling or catalogue.recommended_sampling(own_name),
         problem=problem,

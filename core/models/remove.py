@@ -12,11 +12,9 @@ from omlx.core.errors import ModelNotFound, OmlxError
 from omlx.core.models import discovery, files
 from omlx.core.models.discovery import ModelLocation
 
-_SHARD_SUFFIX = r"-\d{5}-of-\d{5}"
+_SHARD = r"-\d{5}-of-\d{5}"
 # The names that transformers and Mistral give to a model's weights.
-_WEIGHTS = re.compile(
-    rf"(model|consolidated|pytorch_model)({_SHARD_SUFFIX}|\.fp16)?\.(safetensors|bin)(\.index\.json)?"
-)
+_WEIGHTS = re.compile(rf"(model|consolidated|pytorch_model)({_SHARD}|\.fp16)?\.(safetensors|bin)(\.index\.json)?")
 _ADAPTER = re.compile(r"adapter_(model\.(safetensors|bin)|config\.json)")
 # Files with these names count as a model's only if its config.json is beside them.
 _CONFIG_FILES = re.compile(
@@ -110,7 +108,7 @@ def _weight_files(paths: list[Path]) -> list[Path]:
     standard = [path for path in paths if _WEIGHTS.fullmatch(path.name)]
     adapter = [path for path in paths if _ADAPTER.fullmatch(path.name)]
     ggufs = [path for path in paths if path.suffix == ".gguf"]
-    is_one_model = len({re.sub(_SHARD_SUFFIX, "", path.stem) for path in ggufs}) == 1
+    is_one_model = len({re.sub(_SHARD, "", path.stem) for path in ggufs}) == 1
     return standard or adapter or (ggufs if is_one_model else [])
 
 

@@ -35,9 +35,8 @@ class Vocabulary:
         self.added = tokenizer.get_added_tokens_decoder()
         self.size: int = max(tokenizer.get_vocab_size(with_added_tokens=False), max(self.added, default=0) + 1)
         # A converted model often keeps another family's decoder, so the vocabulary itself is checked too.
-        has_byte_chars = all(
-            tokenizer.token_to_id(char) is not None for char in _CHAR_TO_BYTE
-        ) and not self._has_ordinary_token("▁")
+        has_byte_chars = all(tokenizer.token_to_id(char) is not None for char in _CHAR_TO_BYTE)
+        has_byte_chars = has_byte_chars and not self._has_ordinary_token("▁")
         self._byte_level = has_byte_chars or "ByteLevel" in repr((tokenizer.decoder, tokenizer.pre_tokenizer))
         if self._byte_level and "ByteLevel" not in repr(tokenizer.decoder):
             tokenizer.decoder = decoders.ByteLevel()

@@ -68,9 +68,8 @@ def explain(request: Request, context: Asked, shared: int) -> Explanation:
             f"The cache had the first {matched:,} tokens, but this model can resume only at a checkpoint, "
             f"and the last one was at {restored.num_tokens:,}."
         )
-        return explanation(
-            "checkpoint", summary, past_checkpoint, "No fix is needed: there is a checkpoint at that place now."
-        )
+        fix = "No fix is needed: there is a checkpoint at that place now."
+        return explanation("checkpoint", summary, past_checkpoint, fix)
     if not changed or abs(matched - request.prompt.last_message) <= HEADER_TOKENS:
         if restored.num_tokens <= HEADER_TOKENS:
             return explanation("new", "Nothing like this prompt was in the cache.", cost, "")
