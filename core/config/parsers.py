@@ -1,9 +1,10 @@
-"""From the text of a setting to its value. Each raises OmlxError with an example of the right form."""
+"""Parsers for the values of settings. Each raises an OmlxError that shows the expected form."""
 
 import math
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from omlx.core.errors import OmlxError
 from omlx.core.units import Size, parse_duration, parse_size
@@ -14,6 +15,8 @@ def switch(text: str) -> bool:
 
 
 class OneOf:
+    """Parses one of a fixed set of words, ignoring case."""
+
     def __init__(self, *choices: str) -> None:
         self.choices = choices
 
@@ -23,11 +26,15 @@ class OneOf:
         return text.lower()
 
 
-def integer(low: int, high: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isascii() and text.isdigit() and low <= int(text) <= high):
-            raise OmlxError(f"{text!r} is not a whole number from {low} to {high}.")
-        return int(text)
+def number(low: float, high: float, kind: type[float] = float) -> Callable[[Any], Any]:
+    """Return a parser for a number within inclusive bounds. If `kind` is int, the parser also accepts digits."""
+
+    def parse(value: Any) -> float:
+        is_digits = kind is int and isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,100}\s*", value)
+        parsed = int(value) if is_digits else value
+        if type(parsed) not in (int, kind) or not low <= parsed <= high:
+            raise OmlxError(f"{value!r} is not a {'whole number' if kind is int else 'number'} from {low} to {high}.")
+        return kind(parsed)
 
     return parse
 
@@ -58,11 +65,12 @@ def pattern(text: str) -> str:
 
 
 def model_name(text: str) -> Path | str:
+    """Return an absolute path if the text refers to a folder, and otherwise the name unchanged."""
     return path(text) if text.startswith(("/", ".", "~")) or Path(text, "config.json").exists() else text
 
 
 def secret(text: str) -> str:
-    """A setting that is read by this is never shown, not even in an error."""
+    """Parse a key. A setting with this parser is never shown, even in an error."""
     if not re.fullmatch(r"[!-~]+", text):
         raise OmlxError("A key is one word of printable ASCII. `openssl rand -hex 24` makes a good one.")
     return text

@@ -3,6 +3,7 @@ import io
 import json
 import shutil
 import socket
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -12,10 +13,13 @@ import pytest
 
 from omlx.cli import downloading
 from omlx.cli.resolve import ensure_model
+from omlx.core import disk_space
 from omlx.core.config.settings import Settings
 from omlx.core.errors import ModelNotFound, ModelUnusable, OmlxError
 from omlx.core.models import catalogue, discovery
+from omlx.core.models.download import plan
 from omlx.core.models.find import discover
+from omlx.core.models.hub import Hub
 from support import encoders
 from support.models import random_model
 
@@ -39,7 +43,7 @@ def interrupt(hub, after=100_000):
     hub.budget = None
 
 
-def test_only_what_is_needed_is_fetched_and_only_once(hub, tmp_path, capsys):
+def test_only_needed_files_are_fetched_and_only_once(hub, tmp_path, capsys):
     folder = encoders.bert(tmp_path / "source", dense=True)
     unwanted = ["README.md", "pytorch_model.bin", "onnx/model.safetensors", "consolidated.safetensors", "../up.json"]
     hub.publish("acme/embed", folder, **dict.fromkeys(unwanted, b"no"))
@@ -72,19 +76,19 @@ def test_an_interrupted_download_is_listed_and_is_finished_later(hub, original, 
     assert contents(info.path) == contents(original)
 
 
-def test_dropped_connections_cost_no_bytes(hub):
+def test_dropped_connections_resume(hub):
     hub.drop_after = 150_000
     assert get().weight_bytes == hub.weight_bytes_sent
 
 
-def test_what_a_killed_download_left_is_removed(hub, original):
+def test_partial_files_of_a_killed_download_are_removed(hub, original):
     interrupt(hub)
     etag = hashlib.sha256((original / "model.safetensors").read_bytes()).hexdigest()
     (discovery.repo_folder("acme/tiny") / "blobs" / f"{etag}.0123abcd.incomplete").write_bytes(bytes(100))
     assert contents(get().path) == contents(original) and not list(discovery.hub_cache().rglob("*.incomplete"))
 
 
-def test_a_busy_hub_is_asked_again(hub, original):
+def test_a_busy_hub_is_retried(hub, original):
     hub.busy_paths = set()
     assert contents(get().path) == contents(original)
 
@@ -97,11 +101,12 @@ def test_a_stale_token_is_named_and_need_not_be_sent(hub, monkeypatch):
     assert get().problem is None
 
 
-def test_wrong_bytes_never_become_a_model(hub):
+def test_a_corrupt_mirror_copy_is_fetched_once_and_never_becomes_a_model(hub, original):
     hub.corrupts = True
     with pytest.raises(OmlxError, match="checksum"):
         get()
     assert discover([])[0].is_incomplete
+    assert hub.weight_bytes_sent == (original / "model.safetensors").stat().st_size
 
 
 def test_pulling_again_repairs_and_updates(hub, original, tmp_path):
@@ -123,8 +128,8 @@ def test_two_downloads_at_once_fetch_once(hub):
     assert first == second and hub.weight_bytes_sent == first.weight_bytes
 
 
-def test_a_hub_that_tells_no_sizes(hub, original, capsys):
-    hub.tells_sizes = False
+def test_a_hub_that_reports_no_sizes(hub, original, capsys):
+    hub.reports_sizes = False
     assert contents(get().path) == contents(original) and "size unknown" in capsys.readouterr().err
 
 
@@ -133,6 +138,16 @@ def test_too_little_disk_is_refused_before_anything_is_written(hub, monkeypatch)
     with pytest.raises(OmlxError, match=r"needs 200\.\d MB of disk.* 1\.0 KB free"):
         get()
     assert not discovery.hub_cache().exists()
+
+
+@pytest.mark.parametrize("free", [1024, 2**40])
+def test_purgeable_space_is_queried_only_when_free_space_is_short(hub, monkeypatch, free):
+    queries = []
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    monkeypatch.setattr(disk_space, "platform", SimpleNamespace(system=lambda: "Darwin"))
+    monkeypatch.setattr(subprocess, "check_output", lambda command, **_: queries.append(command[0]) or 2**40)
+    plan(Hub("acme/tiny")).check_space()
+    assert queries == (["osascript"] if free == 1024 else [])
 
 
 def test_a_cache_that_cannot_be_written(hub, tmp_path, monkeypatch):
@@ -150,7 +165,7 @@ def test_a_cache_that_cannot_be_written(hub, tmp_path, monkeypatch):
         ({"model.safetensors": b"x", "config.json": json.dumps({"model_type": "novel"}).encode()}, "'novel'"),
     ],
 )
-def test_what_cannot_run_is_not_fetched(hub, files, reason):
+def test_an_unusable_model_is_not_fetched(hub, files, reason):
     hub.repos["acme/other"] = files
     with pytest.raises(ModelUnusable, match=reason):
         get("acme/other")
@@ -163,7 +178,7 @@ def test_an_unknown_repository(hub):
 
 
 @pytest.mark.parametrize("name", ["absent", "./acme/tiny", "a/b/c", "acme/ti ny", "acme/a--b", "acme/..", "acme/a?b"])
-def test_what_is_no_hub_id_is_never_sent(hub, name):
+def test_an_invalid_hub_id_is_never_sent(hub, name):
     with pytest.raises(ModelNotFound):
         get(name)
     assert not hub.requests
@@ -186,7 +201,7 @@ def test_a_hanging_hub(hub, monkeypatch):
         get()
 
 
-def test_endpoints_that_are_no_hub(hub):
+def test_invalid_endpoints_are_reported(hub):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(OmlxError, match=r"Cannot download acme/tiny from 127\.0\.0\.1:\d+: .*--hf-endpoint"):

@@ -17,8 +17,8 @@ from support.models import random_model
 
 
 @pytest.fixture
-def folder(put, tmp_path):
-    return put(tmp_path / "tiny")
+def folder(copy_model, tmp_path):
+    return copy_model(tmp_path / "tiny")
 
 
 def configure(folder, **changes):
@@ -35,7 +35,7 @@ def shard(folder, names, indexed=None):
         (folder / INDEX).write_text(json.dumps({"weight_map": dict(enumerate(indexed))}))
 
 
-def test_facts(folder):
+def test_basic_model_info(folder):
     info = describe(folder)
     assert (info.name, info.kind, info.architecture, info.quantization) == ("tiny", "chat", "llama", None)
     assert (info.context_length, info.generation_defaults, info.problem) == (32768, {}, None)
@@ -57,7 +57,17 @@ def test_quantising_keeps_the_number_of_parameters(folder):
     assert (info.num_parameters, info.quantization, info.problem) == (expected, "4-bit", None)
 
 
-def test_the_text_models_window_wins(folder):
+def test_parameters_are_counted_in_many_bfloat16_shards(folder):
+    expected, file = describe(folder).num_parameters, str(folder / "model.safetensors")
+    weights = {name: weight.astype(mx.bfloat16) for name, weight in mx.load(file).items()}
+    mx.eval(weights)
+    mx.save_safetensors(file, weights)
+    shard(folder, [f"model-{number:05}-of-00012.safetensors" for number in range(1, 13)])
+    info = describe(folder)
+    assert expected and (info.num_parameters, info.problem) == (expected, None)
+
+
+def test_the_text_configs_context_length_wins(folder):
     configure(folder, text_config={"max_position_embeddings": 262144})
     assert describe(folder).context_length == 262144
 
@@ -69,6 +79,7 @@ def test_the_text_models_window_wins(folder):
         ('{"do_sample": false, "temperature": 0.7}', {"temperature": 0}),
         ('{"temperature": "hot", "top_k": 1.5, "top_p": 0, "min_p": NaN, "repetition_penalty": true}', {}),
         ('{"temperature": null, "presence_penalty": 1.5, "top_k": -1}', {"presence_penalty": 1.5}),
+        ('{"temperature": 5, "repetition_penalty": 0.001}', {"temperature": 5, "repetition_penalty": 0.001}),
         ("[1]", {}),
         ("{", {}),
     ],
@@ -173,7 +184,7 @@ def test_the_fingerprint_sees_one_byte_changed_in_place(folder, is_settled, requ
     while True:
         file.write_bytes(content)
         os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-        if not is_settled or file.stat().st_ctime_ns != stat.st_ctime_ns:  # A settled file is of an earlier tick.
+        if not is_settled or file.stat().st_ctime_ns != stat.st_ctime_ns:  # A settled file has an older ctime.
             break
     assert fingerprint(describe(folder)) != first
 
@@ -202,7 +213,7 @@ def test_the_memo_is_used_and_may_be_damaged_or_unwritable(folder, settled):
         ({"model_max_length": 1_000_000}, 1_000_000),
     ],
 )
-def test_the_window_follows_yarn_and_model_max_length(folder, changes, length):
+def test_the_context_length_follows_yarn_and_model_max_length(folder, changes, length):
     configure(folder, max_position_embeddings=32768, **changes)
     assert describe(folder).context_length == length
 
