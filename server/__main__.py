@@ -15,14 +15,14 @@ from omlx.server.port import listen_on
 from omlx.server.runtime import Server
 
 if __name__ == "__main__":
-    chosen = settings.resolve(
+    resolved = settings.resolve(
         settings.choices({name: tuple(texts) for name, texts in orjson.loads(sys.argv[2]).items()})
     )
-    logs.configure(chosen.log_level, to_file=True, to_terminal=False)
-    listeners, lifecycle = [socket.socket(fileno=int(sys.argv[1]))], Lifecycle("background", chosen)
+    logs.configure(resolved.log_level, to_file=True, to_terminal=False)
+    listeners, lifecycle = [socket.socket(fileno=int(sys.argv[1]))], Lifecycle("background", resolved)
     if sys.argv[3:]:
         listener, url = listen_on("127.0.0.1", 0)
         listeners.append(listener)
-        lifecycle = Lifecycle("launch", chosen, url)
+        lifecycle = Lifecycle("launch", resolved, url)
         lifecycle.hold(int(sys.argv[3]))
-    sys.exit(Server(chosen, lifecycle).run(listeners))
+    sys.exit(Server(resolved, lifecycle).run(listeners))

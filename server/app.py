@@ -9,13 +9,13 @@ from starlette.routing import Route
 from omlx.core.errors import OmlxError
 from omlx.core.service.service import Service
 from omlx.server import middleware
-from omlx.server.admin import cache, control, lifetime, metrics
+from omlx.server.admin import metrics
+from omlx.server.admin import routes as admin
 from omlx.server.anthropic import messages
-from omlx.server.error_responses import answer_failure
-from omlx.server.lifecycle import Activity, Lifecycle
+from omlx.server.errors import handle_error
+from omlx.server.lifecycle import ActivityMiddleware, Lifecycle
 from omlx.server.mcp import routes as mcp
-from omlx.server.openai import chat, completions, embeddings, models, rerank, responses, tokens
-from omlx.server.openai.responses_store import ResponseStore
+from omlx.server.openai import chat, completions, embeddings, models, responses
 
 ROUTES = [
     Route("/v1/chat/completions", chat.create, methods=["POST"]),
@@ -25,39 +25,39 @@ ROUTES = [
     Route("/v1/responses/{id}", responses.delete, methods=["DELETE"]),
     Route("/v1/messages", messages.create, methods=["POST"]),
     Route("/v1/messages/count_tokens", messages.count_tokens, methods=["POST"]),
-    Route("/v1/embeddings", embeddings.create, methods=["POST"]),
-    *(Route(f"{version}/rerank", rerank.create, methods=["POST"]) for version in ("/v1", "/v2", "")),
-    Route("/tokenize", tokens.tokenize, methods=["POST"]),
-    Route("/detokenize", tokens.detokenize, methods=["POST"]),
+    Route("/v1/embeddings", embeddings.embed, methods=["POST"]),
+    *(Route(f"{version}/rerank", embeddings.rerank, methods=["POST"]) for version in ("/v1", "/v2", "")),
+    Route("/tokenize", models.tokenize, methods=["POST"]),
+    Route("/detokenize", models.detokenize, methods=["POST"]),
     Route("/v1/models", models.list_models),
     Route("/v1/models/{name:path}", models.retrieve),
-    Route("/v1/cache/clear", cache.clear, methods=["POST"]),
+    Route("/v1/cache/clear", admin.clear_cache, methods=["POST"]),
     Route("/v1/mcp/servers", mcp.servers),
     Route("/v1/mcp/tools", mcp.tools),
     Route("/v1/mcp/execute", mcp.execute, methods=["POST"]),
-    Route("/health", lifetime.health),
+    Route("/health", admin.health),
     Route("/metrics", metrics.metrics),
-    Route("/omlx/status", lifetime.status),
-    Route("/omlx/identity", lifetime.identity),
-    Route("/omlx/load", lifetime.load, methods=["POST"]),
-    Route("/omlx/unload", control.unload, methods=["POST"]),
-    Route("/omlx/pin", control.pin, methods=["POST"]),
-    Route("/omlx/cancel", control.cancel, methods=["POST"]),
-    Route("/omlx/cache/prune", cache.prune, methods=["POST"]),
-    Route("/omlx/cache/forget", cache.forget, methods=["POST"]),
-    Route("/omlx/hold", lifetime.hold, methods=["POST"]),
-    Route("/omlx/stop", lifetime.stop, methods=["POST"]),
-    Route("/omlx/cache/why", cache.why),
-    Route("/omlx/cache/warm", cache.warm, methods=["POST"]),
+    Route("/omlx/status", admin.status),
+    Route("/omlx/identity", admin.identity),
+    Route("/omlx/load", admin.load, methods=["POST"]),
+    Route("/omlx/unload", admin.unload, methods=["POST"]),
+    Route("/omlx/pin", admin.pin, methods=["POST"]),
+    Route("/omlx/cancel", admin.cancel, methods=["POST"]),
+    Route("/omlx/cache/prune", admin.prune_cache, methods=["POST"]),
+    Route("/omlx/cache/forget", admin.forget_conversations, methods=["POST"]),
+    Route("/omlx/hold", admin.hold, methods=["POST"]),
+    Route("/omlx/stop", admin.stop, methods=["POST"]),
+    Route("/omlx/cache/why", admin.explain_miss),
+    Route("/omlx/cache/warm", admin.warm_cache, methods=["POST"]),
 ]
 
 
 def create_app(service: Service, lifecycle: Lifecycle) -> Starlette:
     app = Starlette(
         routes=ROUTES,
-        middleware=[*middleware.middleware(service.settings), Middleware(Activity, lifecycle)],
-        exception_handlers=dict.fromkeys((OmlxError, HTTPException, ClientDisconnect, Exception), answer_failure),
+        middleware=[*middleware.create_middleware(service.settings), Middleware(ActivityMiddleware, lifecycle)],
+        exception_handlers=dict.fromkeys((OmlxError, HTTPException, ClientDisconnect, Exception), handle_error),
     )
     app.state.service, app.state.lifecycle = service, lifecycle
-    app.state.responses = ResponseStore()
+    app.state.responses = responses.ResponseStore()
     return app

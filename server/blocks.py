@@ -29,7 +29,7 @@ class Block:
             return True
 
 
-def block_opened(delta: Delta, current: Block | None) -> Block | None:
+def new_block(delta: Delta, current: Block | None) -> Block | None:
     """The empty block that the delta opens, or None if it goes on with the current one."""
     if isinstance(delta, CallStart):
         return Block("call", delta.name)

@@ -17,10 +17,10 @@ log = logging.getLogger(__name__)
 # Clients keep an idle connection for about 5 s, as uvicorn would, and could send on one just as it is closed.
 IDLE_SECONDS = 75
 UNREAD_SECONDS = 300
-_COMPLAINT_SECONDS = 10
+_WARNING_INTERVAL_SECONDS = 10
 
 
-class Connection(H11Protocol):
+class TrackedConnection(H11Protocol):
     """Past half of the descriptors, each new connection closes the one that has been idle longest."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -28,7 +28,7 @@ class Connection(H11Protocol):
         self.idle_since = time.monotonic()
         self.unread_since: float | None = None
         if len(self.connections) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2 > 0:
-            idle = [each for each in _over_tcp(self.connections) if each.is_idle and each is not self]
+            idle = [each for each in _tcp_connections(self.connections) if each.is_idle and each is not self]
             if idle:
                 min(idle, key=lambda each: each.idle_since).transport.abort()
 
@@ -54,7 +54,7 @@ class Connection(H11Protocol):
 def close_stalled(connections: Iterable[object]) -> None:
     """uvicorn times only the silence after a reply, and any byte ends that."""
     now = time.monotonic()
-    for each in _over_tcp(connections):
+    for each in _tcp_connections(connections):
         is_unread = each.unread_since is not None and now - each.unread_since > UNREAD_SECONDS
         if is_unread or (now - each.idle_since > IDLE_SECONDS and each.is_idle):
             each.transport.abort()
@@ -67,7 +67,7 @@ def raise_descriptor_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def report_shortages_briefly(loop: asyncio.AbstractEventLoop) -> None:
+def throttle_shortage_logs(loop: asyncio.AbstractEventLoop) -> None:
     """asyncio would log a traceback for each connection that it cannot accept, thousands of times a second."""
     quiet_until = 0.0
 
@@ -76,12 +76,12 @@ def report_shortages_briefly(loop: asyncio.AbstractEventLoop) -> None:
         if not ((error := context.get("exception")) and is_shortage(error)):
             loop.default_exception_handler(context)
         elif time.monotonic() > quiet_until:
-            quiet_until = time.monotonic() + _COMPLAINT_SECONDS
+            quiet_until = time.monotonic() + _WARNING_INTERVAL_SECONDS
             log.warning("New connections must wait: %s", error)
 
     loop.set_exception_handler(handle)
 
 
-def _over_tcp(connections: Iterable[object]) -> list[Connection]:
+def _tcp_connections(connections: Iterable[object]) -> list[TrackedConnection]:
     """The owner's are left alone: `omlx run | less` may read nothing for hours."""
-    return [each for each in connections if isinstance(each, Connection) and each.server and each.server[1]]
+    return [each for each in connections if isinstance(each, TrackedConnection) and each.server and each.server[1]]

@@ -18,7 +18,7 @@ Mode = Literal["serve", "background", "launch", "local"]
 # How long a stop waits for the requests that are running.
 DRAIN_SECONDS = 30.0
 # A command needs a moment between starting an engine, loading its model and sending the prompt.
-_LEAST_KEEPALIVE = 2.0
+_MIN_KEEPALIVE = 2.0
 
 
 class Lifecycle:
@@ -35,8 +35,8 @@ class Lifecycle:
 
     def describe(self) -> dict[str, Any]:
         uptime = time.monotonic() - self._started
-        about = {"version": VERSION, "build": self._build, "pid": os.getpid(), "mode": self.mode}
-        return {**about, "url": self.url, "uptime": uptime}
+        identity = {"version": VERSION, "build": self._build, "pid": os.getpid(), "mode": self.mode}
+        return {**identity, "url": self.url, "uptime": uptime}
 
     def retire(self) -> None:
         """Stop once idle. Until then it answers: the command that started it, and `omlx ps` and `omlx stop` too."""
@@ -47,9 +47,9 @@ class Lifecycle:
         with contextlib.suppress(psutil.Error):
             self._agents = [*filter(_is_alive, self._agents), psutil.Process(pid)]
 
-    def stop(self, patient: bool = False) -> None:
-        """Take no more requests. Those that are running get DRAIN_SECONDS, or for ever if `patient`."""
-        deadline = math.inf if patient else time.monotonic() + DRAIN_SECONDS
+    def stop(self, no_deadline: bool = False) -> None:
+        """Take no more requests. Those that are running get DRAIN_SECONDS, or for ever if `no_deadline`."""
+        deadline = math.inf if no_deadline else time.monotonic() + DRAIN_SECONDS
         self._deadline = min(deadline, self._deadline or math.inf)
 
     def stop_now(self) -> None:
@@ -67,10 +67,10 @@ class Lifecycle:
     def has_expired(self) -> bool:
         idle = 0 if self.num_active else time.monotonic() - self.last_active
         if self.is_retiring:
-            return idle > _LEAST_KEEPALIVE
+            return idle > _MIN_KEEPALIVE
         if self.mode == "launch":
             return idle > 0 and not any(map(_is_alive, self._agents))
-        return self.mode == "background" and idle > max(self.keepalive, _LEAST_KEEPALIVE)
+        return self.mode == "background" and idle > max(self.keepalive, _MIN_KEEPALIVE)
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -82,7 +82,7 @@ def _is_alive(process: psutil.Process) -> bool:
         return True
 
 
-class Activity:
+class ActivityMiddleware:
     """Counts the requests that keep a background engine alive. Watching it, which is always a GET, does not."""
 
     def __init__(self, app: ASGIApp, lifecycle: Lifecycle) -> None:

@@ -19,11 +19,11 @@ NUM_BACKUPS = 2
 
 _POLL_SECONDS = 0.2
 # These come from the device or the system. Any other's message may quote the data that it failed on.
-_QUOTABLE = (RuntimeError, MemoryError, OSError)
+_SAFE_TO_LOG = (RuntimeError, MemoryError, OSError)
 
 
 def configure(level: str, to_file: bool, to_terminal: bool) -> None:
-    handlers: list[logging.Handler] = [_File()] if to_file else []
+    handlers: list[logging.Handler] = [_PrivateFileHandler()] if to_file else []
     if to_terminal and not (to_file and _is_log(2)):
         handlers.append(logging.StreamHandler(sys.stderr))
     line = "%(asctime)s %(levelname)s %(message)s" if to_file else "%(message)s"
@@ -36,7 +36,7 @@ def configure(level: str, to_file: bool, to_terminal: bool) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
-class _File(RotatingFileHandler):
+class _PrivateFileHandler(RotatingFileHandler):
     """Owner-only. Output that was sent to the log, as a background engine's is, stays with it when it rotates."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class _File(RotatingFileHandler):
 class _RedactingFormatter(logging.Formatter):
     def formatException(self, ei: Any) -> str:
         kind, error, frames = ei
-        ending = f"{kind.__name__}: {error}" if isinstance(error, _QUOTABLE) else kind.__name__
+        ending = f"{kind.__name__}: {error}" if isinstance(error, _SAFE_TO_LOG) else kind.__name__
         return "".join([*traceback.format_tb(frames), ending])
 
 
@@ -69,30 +69,30 @@ def _is_log(descriptor: int) -> bool:
 
 def read(num_lines: int, follow: bool = False) -> Iterator[str]:
     """The last lines, from the rotated files too. With `follow`, then every new line, for ever."""
-    with contextlib.closing(_Reader()) as reader:
+    with contextlib.closing(_LogReader()) as reader:
         yield from reader.new_lines()[-num_lines or sys.maxsize :]
         while follow:
             time.sleep(_POLL_SECONDS)
             yield from reader.new_lines()
 
 
-class _Reader:
+class _LogReader:
     """Holds the newest file open, which tells it apart under whatever name it has next."""
 
     def __init__(self) -> None:
         self._file: BinaryIO | None = None
-        self._unfinished = b""
+        self._partial_line = b""
 
     def new_lines(self) -> list[str]:
         newer = self._newer_files()
         if self._file and os.fstat(self._file.fileno()).st_size < self._file.tell():
             self._file.seek(0)
-        data = self._unfinished + (self._file.read() if self._file else b"")
+        data = self._partial_line + (self._file.read() if self._file else b"")
         for file in newer:
             self.close()
             self._file = file
             data += file.read()
-        *lines, self._unfinished = data.split(b"\n")
+        *lines, self._partial_line = data.split(b"\n")
         return [line.decode(errors="replace") for line in lines]
 
     def close(self) -> None:

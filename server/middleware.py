@@ -14,8 +14,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from omlx.core.config.settings import Settings
 from omlx.core.errors import OmlxError
 from omlx.core.units import format_size
-from omlx.server.error_responses import answer_failure
-from omlx.server.schema import HTTPError, is_owner
+from omlx.server.errors import HTTPError, handle_error
+from omlx.server.schema import is_owner
 
 MAX_BODY_BYTES = 32 * 2**20
 # A body may pause for this long, and has this long in all, with a second more for each BODY_RATE bytes that come.
@@ -27,7 +27,7 @@ MAX_WAITING = 256
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::[0-9]{1,5})?")
 
 
-def middleware(settings: Settings) -> list[Middleware]:
+def create_middleware(settings: Settings) -> list[Middleware]:
     """Outermost first. A browser sends its preflight without the key, and needs CORS headers to read a refusal."""
     cors = Middleware(
         CORSMiddleware, settings.allow_origin, allow_methods=["*"], allow_headers=["*"], allow_private_network=True
@@ -45,8 +45,8 @@ def check_bind(settings: Settings) -> None:
 
 def reserve_queue_slots(http: Request, count: int) -> None:
     """Count this request as `count` places in the queue until it is answered. Raises if there are too few."""
-    gate: AuthMiddleware = http.scope["omlx.gate"]
-    gate.hold(http.scope, count)
+    auth: AuthMiddleware = http.scope["omlx.auth"]
+    auth.reserve(http.scope, count)
 
 
 class HostOriginMiddleware:
@@ -59,11 +59,11 @@ class HostOriginMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = Request(scope)
-        problem = None if is_owner(http) else self._problem(http)
-        app = await answer_failure(http, HTTPError(403, problem)) if problem else self._app
+        problem = None if is_owner(http) else self._rejection_reason(http)
+        app = await handle_error(http, HTTPError(403, problem)) if problem else self._app
         await app(scope, receive, send)
 
-    def _problem(self, http: Request) -> str | None:
+    def _rejection_reason(self, http: Request) -> str | None:
         host = http.headers.get("host", "").lower()
         name = match[1] or match[2] if (match := _HOST.fullmatch(host)) else ""
         if not (_is_loopback(name) or name == http.scope["server"][0] or self._hosts & {name or "*", "*"}):
@@ -80,29 +80,29 @@ class AuthMiddleware:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._key = settings.api_key
-        self._num_places = settings.max_concurrent_requests + MAX_WAITING
+        self._num_slots = settings.max_concurrent_requests + MAX_WAITING
         self._num_taken = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http, app = Request(scope), self._app
-        scope["omlx.gate"] = self
+        scope["omlx.auth"] = self
         try:
-            self._admit(http)
-        except HTTPError as refusal:
-            app = await answer_failure(http, refusal)
+            self._check_request(http)
+        except HTTPError as error:
+            app = await handle_error(http, error)
         try:
-            await app(scope, _bounded(receive), send)
+            await app(scope, _limit_body(receive), send)
         finally:
-            self.hold(scope, 0)
+            self.reserve(scope, 0)
 
-    def hold(self, scope: Scope, count: int) -> None:
-        others = self._num_taken - scope.get("omlx.places", 0)
-        if others + count > self._num_places:
-            problem = f"The queue is full: {others} of {self._num_places} places are taken, and this needs {count}."
+    def reserve(self, scope: Scope, count: int) -> None:
+        others = self._num_taken - scope.get("omlx.queue_slots", 0)
+        if others + count > self._num_slots:
+            problem = f"The queue is full: {others} of {self._num_slots} slots are taken, and this needs {count}."
             raise HTTPError(429, f"{problem} Try again shortly.", code="rate_limit_exceeded")
-        scope["omlx.places"], self._num_taken = count, others + count
+        scope["omlx.queue_slots"], self._num_taken = count, others + count
 
-    def _admit(self, http: Request) -> None:
+    def _check_request(self, http: Request) -> None:
         path = http.scope["path"]
         if self._key and path != "/health" and not is_owner(http) and not _has_key(http, self._key):
             problem = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
@@ -110,7 +110,7 @@ class AuthMiddleware:
         _check_size(int(http.headers.get("content-length", 0)))
         # A full queue must not stop anyone from watching, cancelling or stopping.
         if http.method == "POST" and not path.startswith("/omlx/"):
-            self.hold(http.scope, 1)
+            self.reserve(http.scope, 1)
 
 
 def _is_loopback(host: str) -> bool:
@@ -126,25 +126,25 @@ def _has_key(http: Request, key: str) -> bool:
     return any(hmac.compare_digest(each.encode(), key.encode()) for each in offered)
 
 
-def _bounded(receive: Receive) -> Receive:
+def _limit_body(receive: Receive) -> Receive:
     """Gives the body a deadline and a size. A chunked one declares no length, so it is counted as it comes."""
-    num_bytes, is_whole, started = 0, False, time.monotonic()
+    num_bytes, is_complete, started = 0, False, time.monotonic()
 
-    async def counting() -> Message:
-        nonlocal num_bytes, is_whole
+    async def receive_with_limits() -> Message:
+        nonlocal num_bytes, is_complete
         left = BODY_SECONDS + min(0, started + num_bytes / BODY_RATE - time.monotonic())
         try:
             # Once the body is in, this waits for the client to leave.
-            async with asyncio.timeout(None if is_whole else left):
+            async with asyncio.timeout(None if is_complete else left):
                 message = await receive()
         except TimeoutError:
             problem = f"The body stalled after {format_size(num_bytes)}. Check the connection, and send it again."
             raise HTTPError(408, problem, code="request_timeout") from None
-        num_bytes, is_whole = num_bytes + len(message.get("body", b"")), not message.get("more_body")
+        num_bytes, is_complete = num_bytes + len(message.get("body", b"")), not message.get("more_body")
         _check_size(num_bytes)
         return message
 
-    return counting
+    return receive_with_limits
 
 
 def _check_size(num_bytes: int) -> None:

@@ -39,10 +39,10 @@ class Server:
     ) -> None:
         self.lifecycle = lifecycle
         # A bad config is refused before the engine has a thread to stop.
-        self._toolbox = mcp.toolbox_for(settings, lifecycle, encoding)
+        self._mcp_client = mcp.create_client(settings, lifecycle, encoding)
         self.service = Service(settings, cluster)
         app = create_app(self.service, lifecycle)
-        app.state.toolbox = self._toolbox
+        app.state.mcp_client = self._mcp_client
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -50,7 +50,7 @@ class Server:
             access_log=False,
             ws="none",
             proxy_headers=False,
-            http=connections.Connection,
+            http=connections.TrackedConnection,
             timeout_keep_alive=connections.IDLE_SECONDS,
         )
         self._uvicorn = _Uvicorn(config)
@@ -71,7 +71,7 @@ class Server:
         return failure
 
     async def _serve_with_tools(self, listeners: list[socket.socket]) -> None:
-        async with mcp.running(self._toolbox):
+        async with self._mcp_client.running() if self._mcp_client else contextlib.nullcontext():
             await self._serve(listeners)
 
     async def _serve(self, listeners: list[socket.socket]) -> None:
@@ -79,11 +79,11 @@ class Server:
         # However long the start took, it was not idle time.
         lifecycle.last_active = time.monotonic()
         serving = asyncio.create_task(self._uvicorn.serve(listeners))
-        connections.report_shortages_briefly(asyncio.get_running_loop())
+        connections.throttle_shortage_logs(asyncio.get_running_loop())
         while not (serving.done() or lifecycle.is_overdue or self.service.has_failed()):
             connections.close_stalled(self._uvicorn.server_state.connections)
             if lifecycle.has_expired:
-                lifecycle.stop(patient=True)
+                lifecycle.stop(no_deadline=True)
             self._uvicorn.should_exit |= self._uvicorn.started and lifecycle.is_stopping
             await asyncio.wait([serving], timeout=_TICK_SECONDS)
         self._uvicorn.should_exit = True

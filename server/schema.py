@@ -10,18 +10,12 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
-from omlx.core.errors import (
-    InvalidRequest,
-    ModelTooLarge,
-    ModelUnusable,
-    NotFound,
-    OmlxError,
-    TooSlow,
-    Unavailable,
-    is_shortage,
-)
+from omlx.core.errors import InvalidRequest
 from omlx.core.service.service import Service
+from omlx.core.text import replace_surrogates
 from omlx.core.types.requests import Caller
+from omlx.core.types.sampling import SAMPLING_RANGES
+from omlx.server.errors import HTTPError
 
 MAX_NESTING = 100
 # Each list and object of a body takes about a kilobyte once it is checked.
@@ -32,19 +26,80 @@ _TOO_DEEP = f"The body is nested more than {MAX_NESTING} levels deep. Flatten it
 UNLIMITED = BeforeValidator(lambda value: 2**31 - 1 if value == -1 else value)
 OutputLimit = Annotated[int, Field(ge=1), UNLIMITED]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Stop = Annotated[str, Field(max_length=1024)]
-Stops = Annotated[list[Stop], Field(max_length=64)]
-
-_STATUSES = {InvalidRequest: 400, TooSlow: 400, ModelUnusable: 400, NotFound: 404, Unavailable: 503, ModelTooLarge: 507}
+StopString = Annotated[str, Field(max_length=1024)]
+StopStrings = Annotated[list[StopString], Field(max_length=64)]
 
 
-class HTTPError(InvalidRequest):
-    """A fault of the request that has a status, or an OpenAI error code, of its own."""
+# By the advice for each, its values that ask for nothing. Chat front ends send those with every request.
+_UNSUPPORTED_FIELDS: dict[str, dict[str, tuple[object, ...]]] = {
+    "Give a JSON schema in response_format, text.format or output_config.format.": dict.fromkeys(
+        (
+            *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "structural_tag"),
+            *("grammar", "json_schema", "regex", "ebnf", "format", "output_format"),
+        ),
+        (),
+    ),
+    "Give stop strings. They are left out of the reply.": {
+        "stop_token_ids": (),
+        "stop_regex": (),
+        "include_stop_str_in_output": (False,),
+        "no_stop_trim": (False,),
+    },
+    "Use logit_bias.": {"bad_words": (), "allowed_token_ids": ()},
+    "Send the prompt as text to /v1/completions.": {
+        "continue_final_message": (False,),
+        "add_generation_prompt": (True,),
+        "chat_template": (),
+        "documents": (),
+        **dict.fromkeys(("echo", "prefix", "raw"), (False,)),
+        **dict.fromkeys(("template", "suffix", "input_prefix", "input_suffix"), ()),
+    },
+    "Send the prompt to /v1/completions as token ids.": {"add_special_tokens": (True,)},
+    "Shorten the prompt yourself: omlx never cuts one.": {
+        **dict.fromkeys(("truncate_prompt_tokens", "compaction"), ()),
+        "truncation": ("disabled",),
+    },
+    "Give each of Ollama's options as a field of its own, such as temperature or max_tokens.": {"options": ()},
+    "Ask for the reply's logprobs in /v1/chat/completions. omlx has none for a prompt.": {
+        "prompt_logprobs": (),
+        **dict.fromkeys(("logprobs", "top_logprobs", "n_probs"), (0,)),
+    },
+    "Send text only.": {"images": (), "image_data": (), "audio": ()},
+    "Use enable_thinking in /v1/chat/completions.": {"think": ()},
+    "Fuse the adapter into a model of its own.": {"adapters": (), "lora": (), "lora_path": ()},
+    "Use temperature, top_p, top_k, min_p or a penalty.": {
+        **dict.fromkeys(("typical_p", "tfs_z", "length_penalty"), (1,)),
+        **dict.fromkeys(("top_a", "xtc_probability", "dry_multiplier", "dynatemp_range"), (0,)),
+        **dict.fromkeys(("mirostat", "mirostat_mode", "no_repeat_ngram_size", "use_beam_search"), (0,)),
+        "top_n_sigma": (0, -1),
+    },
+    "Use repetition_penalty, which looks at the whole context.": {
+        "repeat_last_n": (-1,),
+        **dict.fromkeys(("repetition_context_size", "presence_context_size", "frequency_context_size"), ()),
+    },
+    "Use max_tokens, or max_output_tokens in /v1/responses.": {
+        **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"), ()),
+        **dict.fromkeys(("n_predict", "num_predict"), (-1,)),
+    },
+    "Use min_tokens in /v1/chat/completions.": {"min_new_tokens": (0,)},
+    "Use stop in /v1/chat/completions, or stop_sequences in /v1/messages.": {"stop": (), "stop_sequences": ()},
+    "Send a system message, or in /v1/completions, put the text in the prompt.": {"system": (), "instructions": ()},
+    "Use tools and tool_choice.": {"functions": (), "function_call": ("auto", "none")},
+    "Ask for n choices with logprobs, and pick one.": {"best_of": (1,)},
+    "Use /v1/chat/completions, which has it.": {
+        **dict.fromkeys(("seed", "tools", "logit_bias", "chat_template_kwargs"), ()),
+        **dict.fromkeys(("enable_thinking", "thinking_budget", "reasoning_effort", "reasoning", "thinking"), ()),
+        **dict.fromkeys(("min_p", "presence_penalty", "frequency_penalty", "min_tokens"), (0,)),
+        "ignore_eos": (False,),
+        **dict.fromkeys(("n", "repetition_penalty", "repeat_penalty"), (1,)),
+        "response_format": ({"type": "text"},),
+    },
+}
 
-    def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
-        super().__init__(message, field)
-        self.status = status
-        self.code = code
+
+def sampling_bounds(name: str) -> Any:
+    """Return the pydantic constraint for a sampling parameter's range."""
+    return Field(ge=SAMPLING_RANGES[name].low, le=SAMPLING_RANGES[name].high)
 
 
 class Body(BaseModel):
@@ -54,32 +109,52 @@ class Body(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _take_whole_numbers_as_ints(cls, value: Any) -> Any:
+    def _coerce_whole_floats(cls, value: Any) -> Any:
         """Some languages and sliders write 100 as 100.0."""
         return int(value) if type(value) is float and value.is_integer() else value
 
-    def refuse(self, field: str, advice: str, within: str = "") -> None:
+    def reject_if_set(self, field: str, advice: str, within: str = "") -> None:
         """For a field that would change the output, and that omlx cannot honour."""
         if getattr(self, field):
             raise InvalidRequest(f"{within}{field}: omlx does not support this. {advice}", within + field)
 
 
-class Tagged(Body):
+class TaggedBody(Body):
     """An object whose `type` decides which fields it must have."""
 
-    needs: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    required_fields: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
     type: str | None
 
     @model_validator(mode="after")
-    def _has_its_fields(self) -> Self:
-        for name in self.needs.get(self.type or "", ()):
+    def _check_required_fields(self) -> Self:
+        for name in self.required_fields.get(self.type or "", ()):
             if name not in self.model_fields_set or getattr(self, name) is None:
                 raise ValueError(f"One of type {self.type!r} needs the field {name.rstrip('_')!r}")
         return self
 
 
-class WireThinking(Body):
+class GenerateBody(Body):
+    """A request for a reply. `no_store` keeps it off the disk, which OpenAI's `store` does not."""
+
+    no_store: Annotated[bool, BeforeValidator(lambda value: value is not None and value)] = False
+    stream: bool | None = None
+    temperature: Annotated[float, sampling_bounds("temperature")] | None = None
+    top_p: Annotated[float, sampling_bounds("top_p")] | None = None
+    # Wider than its entry in SAMPLING_RANGES, since vLLM's clients send -1 to turn the filter off.
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _reject_unsupported_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
+        for advice, fields in _UNSUPPORTED_FIELDS.items():
+            for name, neutral in fields.items():
+                if name not in cls.model_fields and data.get(name) not in (None, "", [], {}, *neutral):
+                    raise InvalidRequest(f"{name}: omlx does not support this here. {advice}", name)
+        return data
+
+
+class ThinkingConfig(Body):
     """Anthropic's switch, which several servers also take in Chat Completions."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
@@ -90,14 +165,14 @@ class WireThinking(Body):
 B = TypeVar("B", bound=Body)
 
 
-class Json(Response):
+class JSONResponse(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
         return orjson.dumps(content)
 
 
-def service_of(http: Request) -> Service:
+def get_service(http: Request) -> Service:
     service: Service = http.app.state.service
     return service
 
@@ -108,37 +183,23 @@ def is_owner(http: Request) -> bool:
     return server is not None and server[1] is None
 
 
-def caller_of(http: Request) -> Caller:
+def get_caller(http: Request) -> Caller:
     return Caller(http.headers.get("user-agent", "").partition(" ")[0][:40], is_owner(http))
 
 
-async def read_body(http: Request, form: type[B]) -> B:
-    return await run_in_threadpool(_validate, await http.body(), form)
+async def read_body(http: Request, body_type: type[B]) -> B:
+    return await run_in_threadpool(_validate, await http.body(), body_type)
 
 
-def status_of(error: Exception) -> int:
-    if isinstance(error, HTTPError):
-        return error.status
-    if is_shortage(error):
-        return 503
-    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
-
-
-def message_of(error: Exception) -> str:
-    if isinstance(error, OmlxError):
-        return str(error)
-    return f"The request failed ({type(error).__name__}: {error}). The server's log has the details."
-
-
-def _validate(raw: bytes, form: type[B]) -> B:
+def _validate(raw: bytes, body_type: type[B]) -> B:
     data = _parse(raw)
     if not isinstance(data, dict):
         raise InvalidRequest("The body must be a JSON object.")
     _check_nesting(data)
     try:
-        return form.model_validate(data)
+        return body_type.model_validate(data)
     except ValidationError as error:
-        raise _explain(error, data) from None
+        raise _describe_failure(error, data) from None
 
 
 def _check_nesting(data: dict[str, Any]) -> None:
@@ -161,23 +222,22 @@ def _parse(raw: bytes) -> Any:
         problem = InvalidRequest(f"The body is not valid JSON: {error}.")
     # JavaScript clients send half a surrogate pair when they cut a string. It becomes U+FFFD.
     try:
-        text = json.dumps(json.loads(raw), ensure_ascii=False)
-        return orjson.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+        return orjson.loads(replace_surrogates(json.dumps(json.loads(raw), ensure_ascii=False)))
     except RecursionError:
         raise InvalidRequest(_TOO_DEEP) from None
     except ValueError:
         raise problem from None
 
 
-def _explain(error: ValidationError, data: Any) -> InvalidRequest:
+def _describe_failure(error: ValidationError, data: Any) -> InvalidRequest:
     """Name the field as the client wrote it. A union fails once for each member, and the deepest failure says most."""
-    failures = [(_field(each["loc"], data, each["type"] == "missing"), each["msg"]) for each in error.errors()]
+    failures = [(_field_path(each["loc"], data, each["type"] == "missing"), each["msg"]) for each in error.errors()]
     field = max((field for field, _ in failures), key=lambda field: field.count(".") + field.count("["))
     reasons = dict.fromkeys(reason.removeprefix("Value error, ") for at, reason in failures if at == field)
     return InvalidRequest(f"{field or 'The body'}: {'; or '.join(reasons).rstrip('.')}.", field or None)
 
 
-def _field(location: tuple[int | str, ...], data: Any, is_missing: bool) -> str:
+def _field_path(location: tuple[int | str, ...], data: Any, is_missing: bool) -> str:
     """Leaves out the names of union members, which pydantic puts among the keys."""
     field = ""
     for depth, step in enumerate(location, start=1):

@@ -7,6 +7,7 @@ from typing import Any
 from omlx.cli.engine_client import EngineClient
 from omlx.cli.output import note
 from omlx.core.errors import OmlxError
+from omlx.core.types.conversation import Message, ToolCall
 from omlx.core.units import format_duration
 
 Write = Callable[[str], None]
@@ -41,12 +42,14 @@ class Answer:
             "usage": self.usage,
         }
 
-    def as_message(self) -> dict[str, Any]:
-        extras = {"reasoning_content": self.reasoning, "tool_calls": self.finish_reason == "tool_calls" and self.calls}
-        return {"role": "assistant", "content": self.text, **{key: value for key, value in extras.items() if value}}
+    def as_message(self) -> Message:
+        """Return the reply as a message. It has tool calls only if the model stopped to have them run."""
+        calls = self.calls if self.finish_reason == "tool_calls" else []
+        tool_calls = tuple(ToolCall(call["id"], **call["function"]) for call in calls)
+        return Message("assistant", self.text, self.reasoning, tool_calls)
 
 
-def ask(engine: EngineClient, body: dict[str, Any], answer: Answer, write: Write | None) -> None:
+def stream_answer(engine: EngineClient, body: dict[str, Any], answer: Answer, write: Write | None) -> None:
     """Fills in `answer`, so that it outlasts an interrupt. With `write`, the reasoning goes, dimmed, to stderr."""
     try:
         for chunk in engine.stream("/v1/chat/completions", {**body, "stream_options": {"include_usage": True}}):

@@ -15,7 +15,7 @@ from omlx.core.errors import NotFound, OmlxError
 
 FORMAT_VERSION = 1
 
-Message = dict[str, Any]
+StoredMessage = dict[str, Any]
 
 
 @dataclass
@@ -25,7 +25,7 @@ class StoredChat:
     model: str = ""
     model_path: str = ""
     system: str = ""
-    messages: list[Message] = field(default_factory=list)
+    messages: list[StoredMessage] = field(default_factory=list)
     # The file, and what it held when this process last read or wrote it.
     _stored: tuple[Path, bytes] | None = None
 
@@ -41,11 +41,7 @@ class StoredChat:
             file, known = self._stored or (None, b"")
             if not (file and file.exists() and file.read_bytes() == known):
                 file = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.json"
-            with open(folder / ".partial", "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as partial:
-                partial.write(data)
-                partial.flush()
-                os.fsync(partial.fileno())
-            (folder / ".partial").replace(file)
+            fs.write_atomically(file, data)
         self._stored = file, data
 
 
@@ -66,7 +62,7 @@ def history_file() -> Path:
 def last() -> StoredChat:
     if not (stored := files()):
         raise NotFound("There is no conversation to continue. Start one with `omlx run MODEL`.")
-    return _to_continue(stored[0], "The last conversation")
+    return _load_to_continue(stored[0], "The last conversation")
 
 
 def is_id(word: str) -> bool:
@@ -77,10 +73,10 @@ def is_id(word: str) -> bool:
 def named(id: str) -> StoredChat:
     if not (file := next((file for file in files() if id in (file.stem, file.name)), None)):
         raise NotFound(f"There is no conversation {id!r}. `omlx chats` lists them.")
-    return _to_continue(file, "The conversation")
+    return _load_to_continue(file, "The conversation")
 
 
-def _to_continue(file: Path, subject: str) -> StoredChat:
+def _load_to_continue(file: Path, subject: str) -> StoredChat:
     try:
         return load(file)
     except OmlxError as error:
@@ -99,15 +95,15 @@ def load(file: Path) -> StoredChat:
     match document:
         case {"version": int(version)} if version > FORMAT_VERSION:
             raise OmlxError(f"has format version {version}, which needs a newer omlx")
-        case {"version": 1, "model": str(model), "model_path": str(path), "system": str(system), "messages": [*said]}:
-            if all(map(_is_message, said)):
-                return StoredChat(model, path, system, said, (file, data))
+        case {"version": 1, "model": str(model), "model_path": str(path), "system": str(system), "messages": [*items]}:
+            if all(map(_is_message, items)):
+                return StoredChat(model, path, system, items, (file, data))
     raise OmlxError("is damaged")
 
 
-def remove(doomed: list[Path]) -> None:
+def remove(targets: list[Path]) -> None:
     with fs.locked(paths.chats_dir()) as folder:
-        for file in (*doomed, folder / ".partial"):
+        for file in (*targets, *folder.glob(".*.json.*"), folder / ".partial"):
             file.unlink(missing_ok=True)
 
 

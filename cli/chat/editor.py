@@ -18,13 +18,13 @@ from omlx.core import fs, paths
 _QUOTES = '"""'
 
 
-def editor(commands: Iterable[str], is_stored: bool) -> PromptSession[str]:
+def create_editor(commands: Iterable[str], is_stored: bool) -> PromptSession[str]:
     """Enter sends, unless triple quotes are open. Alt-Enter, and a line end that is pasted, add a line."""
     keys = KeyBindings()
 
     @keys.add("enter", filter=has_focus(DEFAULT_BUFFER))
     def send(event: KeyPressEvent) -> None:
-        if _is_open(event.current_buffer.text):
+        if _has_open_quotes(event.current_buffer.text):
             event.current_buffer.insert_text("\n")
         else:
             event.current_buffer.validate_and_handle()
@@ -45,7 +45,7 @@ def editor(commands: Iterable[str], is_stored: bool) -> PromptSession[str]:
     )
 
 
-def unquoted(text: str) -> str:
+def strip_quotes(text: str) -> str:
     stripped = text.strip()
     if len(stripped) >= 2 * len(_QUOTES) and stripped.startswith(_QUOTES) and stripped.endswith(_QUOTES):
         return stripped[len(_QUOTES) : -len(_QUOTES)].strip("\n")
@@ -59,12 +59,12 @@ def forget_typed(questions: Container[str]) -> None:
         rest.unlink(missing_ok=True)
         rest.touch(mode=0o600)
         for text in reversed(list(typed.load_history_strings())):
-            if unquoted(text) not in questions:
+            if strip_quotes(text) not in questions:
                 FileHistory(rest).store_string(text)
         rest.replace(conversations.history_file())
 
 
-def _is_open(text: str) -> bool:
+def _has_open_quotes(text: str) -> bool:
     """Only quotes that begin the message, or a command's text, count."""
     return bool(re.match(rf"\s*(/[a-z ]+)?{_QUOTES}", text)) and text.count(_QUOTES) % 2 == 1
 

@@ -21,7 +21,7 @@ from omlx.cli.chat.answer import Write
 from omlx.cli.output import printable, write
 
 # Of a longer line, the start is settled, so that it need not be read again.
-_MAX_OPEN = 600
+_MAX_PARTIAL = 600
 _MAX_TABLE_ROWS = 200
 _MIN_COLUMN_WIDTH = 8
 
@@ -41,23 +41,23 @@ _STYLES = {"*": "italic", "**": "bold", "***": "bold italic", "~~": "strike"}
 class MarkdownStream:
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._open = ""
+        self._partial = ""
         # Of a long line: the row that its settled start ends in, and the indent of the rows that follow.
-        self._settled: tuple[Text, int] | None = None
+        self._flushed: tuple[Text, int] | None = None
         self._fence: tuple[str, Syntax] | None = None
         self._table: list[str] = []
         self._num_live_rows = 0
 
     def write(self, text: str) -> None:
-        *lines, self._open = (self._open + text).split("\n")
-        done = "".join(self._finish(line) for line in lines)
-        while len(self._open) > _MAX_OPEN:
-            done += self._end_table() + self._settle()
+        *lines, self._partial = (self._partial + text).split("\n")
+        done = "".join(self._finish_line(line) for line in lines)
+        while len(self._partial) > _MAX_PARTIAL:
+            done += self._end_table() + self._flush_partial()
         self._draw(done, self._live_rows())
 
     def close(self) -> None:
-        line, self._open = self._open, ""
-        self._draw((self._finish(line) if line else "") + self._end_table(), [])
+        line, self._partial = self._partial, ""
+        self._draw((self._finish_line(line) if line else "") + self._end_table(), [])
 
     def _draw(self, done: str, live: list[Text]) -> None:
         """The cursor rests on the last live row. One that had scrolled away could not be erased."""
@@ -69,22 +69,22 @@ class MarkdownStream:
         self._console.file.flush()
 
     def _live_rows(self) -> list[Text]:
-        held = [row for line in self._table[-self._console.height :] for row in self._wrap(Text(_plain(line)), 0)]
-        return held + self._wrap(*self._styled(self._open)) if self._open else held
+        held = [row for line in self._table[-self._console.height :] for row in self._wrap(Text(_sanitize(line)), 0)]
+        return held + self._wrap(*self._styled(self._partial)) if self._partial else held
 
-    def _finish(self, line: str) -> str:
-        if not (self._fence or self._settled) and line.lstrip().startswith("|"):
+    def _finish_line(self, line: str) -> str:
+        if not (self._fence or self._flushed) and line.lstrip().startswith("|"):
             self._table.append(line)
             return self._end_table() if len(self._table) >= _MAX_TABLE_ROWS else ""
         table = self._end_table()
-        if not self._settled and self._takes_fence(line):
-            return table + self._ansi(Text(_plain(line), "dim"))
+        if not self._flushed and self._toggle_fence(line):
+            return table + self._ansi(Text(_sanitize(line), "dim"))
         text, indent = self._styled(line)
-        self._settled = None
+        self._flushed = None
         # The terminal wraps code, so that it can be copied.
         return table + (self._ansi(text) if self._fence else self._ansi(*self._wrap(text, indent)))
 
-    def _takes_fence(self, line: str) -> bool:
+    def _toggle_fence(self, line: str) -> bool:
         if not (match := _FENCE.match(line)):
             return False
         if not self._fence:
@@ -94,21 +94,21 @@ class MarkdownStream:
             self._fence = None
         return is_closed
 
-    def _settle(self) -> str:
+    def _flush_partial(self) -> str:
         """Print the first half of the open line, but for its last row. The cut avoids words and spans if it can."""
-        half = _MAX_OPEN // 2
-        masked = _SPAN.sub(lambda span: "x" * len(span[0]), self._open[:_MAX_OPEN])
+        half = _MAX_PARTIAL // 2
+        masked = _SPAN.sub(lambda span: "x" * len(span[0]), self._partial[:_MAX_PARTIAL])
         cut = len(masked[: max(0, masked.rfind(" ", 0, half))].rstrip()) or half
-        text, indent = self._styled(self._open[:cut])
+        text, indent = self._styled(self._partial[:cut])
         *rows, last = self._wrap(text, indent)
-        self._open, self._settled = self._open[cut:], (last, indent)
+        self._partial, self._flushed = self._partial[cut:], (last, indent)
         return self._ansi(*rows)
 
     def _styled(self, line: str) -> tuple[Text, int]:
         """The line, and the indent of its later rows."""
-        line = _plain(line)
-        if self._settled:
-            return self._settled[0] + self._body(line), self._settled[1]
+        line = _sanitize(line)
+        if self._flushed:
+            return self._flushed[0] + self._body(line), self._flushed[1]
         if self._fence:
             return self._body(line), 0
         if heading := _HEADING.match(line):
@@ -131,7 +131,7 @@ class MarkdownStream:
         return [text[:indent] + first, *(Text(" " * indent) + row for row in rest)]
 
     def _end_table(self) -> str:
-        lines, self._table = [_plain(line) for line in self._table], []
+        lines, self._table = [_sanitize(line) for line in self._table], []
         if table := _table(lines, self._console.width):
             with self._console.capture() as capture:
                 self._console.print(table)
@@ -160,7 +160,7 @@ def markdown_display() -> Iterator[Write]:
         stream.close()
 
 
-def _plain(line: str) -> str:
+def _sanitize(line: str) -> str:
     return printable(line.removesuffix("\r")).expandtabs(4)
 
 

@@ -1,13 +1,12 @@
 """A conversation with a model. A turn is a question, any rounds of tool calls, and the answer."""
 
 import contextlib
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from omlx.cli.chat.answer import Answer, Write, ask
-from omlx.cli.chat.conversations import Message, StoredChat
+from omlx.cli.chat.answer import Answer, Write, stream_answer
+from omlx.cli.chat.conversations import StoredChat, StoredMessage
 from omlx.cli.engine_client import EngineClient
 from omlx.cli.options import Parsed
 from omlx.cli.output import note
@@ -15,13 +14,18 @@ from omlx.core import paths
 from omlx.core.config.parsers import switch
 from omlx.core.errors import OmlxError
 from omlx.core.models.info import ModelInfo
+from omlx.core.text import replace_surrogates
+from omlx.core.types.conversation import Message
+from omlx.core.types.sampling import SAMPLING_RANGES, SEED_RANGE, Range
+from omlx.server.mcp.tool_loop import MAX_ROUNDS, ToolLoop
 
 if TYPE_CHECKING:
     from omlx.cli.chat.tools import Tools
 
 
-def _number(kind: type[float], low: float, high: float) -> Parsed:
-    """Click's own ranges let nan through, and crowd the help with their bounds."""
+def _number(bounds: Range) -> Parsed:
+    """Return a Click type for a number in a range. Click's own ranges accept nan, and clutter the help."""
+    low, high, kind = bounds
 
     def parse(text: str) -> float:
         with contextlib.suppress(ValueError):
@@ -32,15 +36,12 @@ def _number(kind: type[float], low: float, high: float) -> Parsed:
     return Parsed(parse)
 
 
-# What `/set` can change. Each is a field of Chat Completions, where `think` is `enable_thinking`.
+_SAMPLING_OPTIONS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# The options of `/set`. Each is a Chat Completions field, except that `think` is sent as `enable_thinking`.
 OPTIONS = {
-    "temperature": _number(float, 0, 2),
-    "top_p": _number(float, 0, 1),
-    "top_k": _number(int, 0, 2**31),
-    "min_p": _number(float, 0, 1),
-    "repetition_penalty": _number(float, 0.01, 100),
-    "seed": _number(int, -(2**63), 2**64 - 1),
-    "max_tokens": _number(int, 1, 2**31),
+    **{name: _number(SAMPLING_RANGES[name]) for name in _SAMPLING_OPTIONS},
+    "seed": _number(SEED_RANGE),
+    "max_tokens": _number(Range(1, 2**31, int)),
     "think": Parsed(switch),
 }
 
@@ -63,14 +64,14 @@ class ChatSession:
         """The last reply. A turn that fails is left out of the conversation, and one that is interrupted is kept."""
         loaded = self.engine.load(self.model)
         self.load_seconds = 0 if loaded["was_loaded"] else loaded["seconds"]
-        turn: list[Message] = [{"role": "user", "content": question}]
+        loop = ToolLoop()
         try:
-            answer = self._take_turn(turn, display)
+            answer = self._run_turn(question, loop, display)
         except KeyboardInterrupt:
-            if len(turn) > 1:
-                self._keep(turn)
+            if loop.messages:
+                self._append_turn(question, loop)
             raise
-        self._keep(turn)
+        self._append_turn(question, loop)
         if answer.finish_reason == "length" and not self.options.get("max_tokens"):
             note("The answer was cut short, since it filled the context window.")
         return answer
@@ -78,41 +79,56 @@ class ChatSession:
     def save(self) -> None:
         if not (self.is_stored and self.conversation.messages):
             return
-        self.conversation.model = os.fsencode(self.model.name).decode(errors="replace")
+        self.conversation.model = replace_surrogates(self.model.name)
         self.conversation.model_path = str(self.model.path)
         try:
             self.conversation.save()
         except OSError as error:
             note(f"The conversation could not be stored in {paths.chats_dir()}: {error.strerror}.")
 
-    def _keep(self, turn: list[Message]) -> None:
-        self.conversation.messages += turn
+    def _append_turn(self, question: str, loop: ToolLoop) -> None:
+        self.conversation.messages += _turn_messages(question, loop)
         self.save()
 
-    def _take_turn(self, turn: list[Message], display: Display) -> Answer:
-        if not (self.tools and (declared := self.tools.declared())):
-            return self._reply(turn, display)
-        for _ in range(self.tools.max_rounds):
-            answer = self._reply(turn, display, tools=declared)
-            if answer.finish_reason != "tool_calls":
-                return answer
-            # Every call has a result from the start, so that an interrupt leaves a conversation that can go on.
-            results = [{"role": "tool", "tool_call_id": c["id"], "content": "Interrupted."} for c in answer.calls]
-            turn += results
-            for call, result in zip(answer.calls, results, strict=True):
-                result["content"] = self.tools.call(**call["function"])
-        note(f"The model has used tools {self.tools.max_rounds} times, and must now answer without them.")
-        return self._reply(turn, display, tools=declared, tool_choice="none")
+    def _run_turn(self, question: str, loop: ToolLoop, display: Display) -> Answer:
+        """Run the tool loop, which is a single reply if there are no tools, and return the last reply."""
+        declared = self.tools.declared() if self.tools else []
+        fields: dict[str, Any] = {"tools": declared} if declared else {}
+        for call in loop.steps():
+            if call:
+                assert self.tools
+                loop.add_result(self.tools.call(call.name, call.arguments))
+                continue
+            if loop.must_answer:
+                note(f"The model has used tools {MAX_ROUNDS} times, and must now answer without them.")
+                fields["tool_choice"] = "none"
+            answer = self._generate(question, loop, display, fields)
+        return answer
 
-    def _reply(self, turn: list[Message], display: Display, **tools: Any) -> Answer:
+    def _generate(self, question: str, loop: ToolLoop, display: Display, fields: dict[str, Any]) -> Answer:
+        """Stream one reply and add it to the loop, even if an interrupt cuts the reply short."""
         system = [{"role": "system", "content": self.conversation.system}] if self.conversation.system else []
-        messages = [*system, *self.conversation.messages, *turn]
-        answer, body = Answer(), {**self.options, **tools, "model": str(self.model.path), "messages": messages}
+        messages = [*system, *self.conversation.messages, *_turn_messages(question, loop)]
+        answer, body = Answer(), {**self.options, **fields, "model": str(self.model.path), "messages": messages}
         body["enable_thinking"] = body.pop("think", None)
         try:
             with display() as write:
-                ask(self.engine, body, answer, write)
+                stream_answer(self.engine, body, answer, write)
         finally:
             if answer.text or answer.finish_reason:
-                turn.append(answer.as_message())
+                loop.add_reply(answer.as_message())
         return answer
+
+
+def _turn_messages(question: str, loop: ToolLoop) -> list[StoredMessage]:
+    """Return the turn so far as Chat Completions messages."""
+    return [{"role": "user", "content": question}, *map(_to_wire, loop.messages)]
+
+
+def _to_wire(message: Message) -> StoredMessage:
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in message.tool_calls
+    ]
+    extras = {"reasoning_content": message.reasoning, "tool_calls": calls, "tool_call_id": message.tool_call_id}
+    return {"role": message.role, "content": message.content, **{key: value for key, value in extras.items() if value}}

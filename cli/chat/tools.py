@@ -10,23 +10,20 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from omlx.cli.output import note, printable
 from omlx.core.errors import OmlxError
-from omlx.server.mcp.client import MAX_ROUNDS, MCPClient
+from omlx.server.mcp.client import MCPClient, ToolResult
 from omlx.server.mcp.config import read_config
-from omlx.server.mcp.connection import ToolResult
 
 _PREVIEW_LENGTH = 200
 
 
 class Tools:
-    max_rounds = MAX_ROUNDS
-
-    def __init__(self, portal: BlockingPortal, toolbox: MCPClient, must_ask: bool) -> None:
+    def __init__(self, portal: BlockingPortal, client: MCPClient, must_ask: bool) -> None:
         self._portal = portal
-        self._toolbox = toolbox
+        self._client = client
         self._must_ask = must_ask
 
     def declared(self) -> list[dict[str, Any]]:
-        return [{"type": "function", "function": function} for function in self._portal.call(self._toolbox.functions)]
+        return [{"type": "function", "function": function} for function in self._portal.call(self._client.functions)]
 
     def call(self, name: str, arguments: str) -> str:
         """What the model is told."""
@@ -36,7 +33,7 @@ class Tools:
             note(f"Running {shown}")
         elif not _confirm(shown):
             return "The user declined this call."
-        running = self._portal.start_task_soon(self._toolbox.call, name, arguments)
+        running = self._portal.start_task_soon(self._client.call, name, arguments)
         try:
             result: ToolResult = running.result()
         finally:
@@ -51,11 +48,11 @@ def started(config: Path, encoding: str | None, must_ask: bool) -> Iterator[Tool
     """The servers start while the model loads."""
     servers = read_config(config, encoding, note)
     with start_blocking_portal() as portal:
-        toolbox = MCPClient(servers, note)
-        running = portal.wrap_async_context_manager(toolbox.running())
+        client = MCPClient(servers, note)
+        running = portal.wrap_async_context_manager(client.running())
         running.__enter__()
         try:
-            yield Tools(portal, toolbox, must_ask)
+            yield Tools(portal, client, must_ask)
         finally:
             # A task group would wrap the command's own exception, were it given it.
             running.__exit__(None, None, None)

@@ -9,15 +9,16 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
+from omlx.core.service.generation import Generation
 from omlx.core.types.deltas import CallStart
 from omlx.core.types.events import Finished, Token
-from omlx.server.anthropic.errors import error_body
-from omlx.server.anthropic.schema import CountRequest, MessagesRequest
-from omlx.server.blocks import Block, block_opened
-from omlx.server.openai.tokens import tokens_of
-from omlx.server.schema import Json, caller_of, read_body
-from omlx.server.streaming import Frame, ResponseContext, respond
-from omlx.server.transcript import encode_reasoning
+from omlx.server.anthropic.schema import CountTokensRequest, MessagesRequest
+from omlx.server.blocks import Block, new_block
+from omlx.server.errors import anthropic_error
+from omlx.server.messages import encode_reasoning
+from omlx.server.openai.models import prompt_tokens
+from omlx.server.schema import JSONResponse, get_caller, read_body
+from omlx.server.streaming import Frame, respond
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -28,42 +29,43 @@ _DELTAS = {
 
 
 async def create(http: Request) -> Response:
-    caller = caller_of(http)
+    caller = get_caller(http)
     body = await read_body(http, MessagesRequest)
-    query = await run_in_threadpool(body.query)
-    return await respond(http, caller, [query], functools.partial(MessageWriter, body), bool(body.stream))
+    request = await run_in_threadpool(body.to_request)
+    return await respond(http, caller, [request], functools.partial(MessagesSerializer, body), bool(body.stream))
 
 
-async def count_tokens(http: Request) -> Json:
-    body = await read_body(http, CountRequest)
-    _, tokens = await run_in_threadpool(lambda: tokens_of(http, body.model, body.conversation()))
-    return Json({"input_tokens": len(tokens)})
+async def count_tokens(http: Request) -> JSONResponse:
+    body = await read_body(http, CountTokensRequest)
+    _, tokens = await run_in_threadpool(lambda: prompt_tokens(http, body.model, body.conversation()))
+    return JSONResponse({"input_tokens": len(tokens)})
 
 
-class MessageWriter:
-    def __init__(self, request: MessagesRequest, accepted: ResponseContext) -> None:
-        self._accepted = accepted
-        self._expects_thinking = request.thinking is not None and request.thinking.type != "disabled"
-        self._hides_thinking = request.thinking is not None and request.thinking.display == "omitted"
+class MessagesSerializer:
+    def __init__(self, body: MessagesRequest, generation: Generation) -> None:
+        self._id = generation.id
+        self._model = generation.handle.info.name
+        self._expects_thinking = body.thinking is not None and body.thinking.type != "disabled"
+        self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._blocks: list[Block] = []
         self._stop: dict[str, str | None] = {"stop_reason": None, "stop_sequence": None}
-        self._usage: dict[str, Any] = _usage(len(accepted.prompts[0].tokens), 0, 0)
+        self._usage: dict[str, Any] = _usage(len(generation.prompts[0].tokens), 0, 0)
 
     def start(self) -> Iterator[Frame]:
         yield {"type": "message_start", "message": self.body()}
 
     def token(self, choice: int, event: Token) -> Iterator[Frame]:
         for delta in event.deltas:
-            if block := block_opened(delta, self._blocks[-1] if self._blocks else None):
+            if block := new_block(delta, self._blocks[-1] if self._blocks else None):
                 yield from self._open(block)
             if not isinstance(delta, CallStart):
                 yield self._write(delta.text)
 
     def finish(self, choice: int, event: Finished) -> Iterator[Frame]:
         yield from self._close()
-        usage, by_string = event.usage, event.reason == "stop" and event.stop_string
-        reason = "stop_sequence" if by_string else _STOP_REASONS[event.reason]
-        self._stop = {"stop_reason": reason, "stop_sequence": by_string or None}
+        usage, stop_string = event.usage, event.reason == "stop" and event.stop_string
+        reason = "stop_sequence" if stop_string else _STOP_REASONS[event.reason]
+        self._stop = {"stop_reason": reason, "stop_sequence": stop_string or None}
         self._usage = _usage(usage.prompt_tokens, usage.cached_tokens, usage.output_tokens)
         self._usage["output_tokens_details"] = {"thinking_tokens": usage.reasoning_tokens}
         yield {"type": "message_delta", "delta": self._stop, "usage": self._usage}
@@ -80,13 +82,13 @@ class MessageWriter:
         yield {"type": "message_stop"}
 
     def fail(self, error: Exception) -> Iterator[Frame]:
-        yield error_body(error)
+        yield anthropic_error(error)
 
     def body(self) -> dict[str, Any]:
         """A broken call is left out, since to give it an `input` would be to make one up."""
         content = [self._content(index) for index, block in enumerate(self._blocks) if not block.is_broken]
-        head = {"id": f"msg_{self._accepted.id}", "type": "message", "role": "assistant"}
-        return {**head, "model": self._accepted.model, "content": content, **self._stop, "usage": self._usage}
+        head = {"id": f"msg_{self._id}", "type": "message", "role": "assistant"}
+        return {**head, "model": self._model, "content": content, **self._stop, "usage": self._usage}
 
     def _open(self, block: Block) -> Iterator[Frame]:
         yield from self._close()
@@ -105,9 +107,8 @@ class MessageWriter:
         if not self._blocks:
             return
         if self._blocks[-1].kind == "reasoning":
-            yield self._event(
-                "delta", delta={"type": "signature_delta", "signature": encode_reasoning(self._blocks[-1].text)}
-            )
+            signature = encode_reasoning(self._blocks[-1].text)
+            yield self._event("delta", delta={"type": "signature_delta", "signature": signature})
         yield self._event("stop")
 
     def _event(self, name: str, **fields: Any) -> Frame:
@@ -119,12 +120,9 @@ class MessageWriter:
         if block.kind == "text":
             return {"type": "text", "text": text}
         if block.kind == "reasoning":
-            return {
-                "type": "thinking",
-                "thinking": "" if self._hides_thinking else text,
-                "signature": encode_reasoning(text),
-            }
-        id = f"toolu_{self._accepted.id}_{index}"
+            shown = "" if self._hides_thinking else text
+            return {"type": "thinking", "thinking": shown, "signature": encode_reasoning(text)}
+        id = f"toolu_{self._id}_{index}"
         return {"type": "tool_use", "id": id, "name": block.name, "input": orjson.Fragment(text or "{}")}
 
 

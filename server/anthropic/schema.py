@@ -10,21 +10,20 @@ from pydantic import Field, field_validator
 from omlx.core.errors import InvalidRequest
 from omlx.core.types.conversation import Conversation, Thinking, Tool, ToolCall
 from omlx.core.types.requests import GenerateRequest
-from omlx.server.extensions import GenerateBody
-from omlx.server.schema import UNLIMITED, Body, Effort, Stops, Tagged, WireThinking
-from omlx.server.transcript import Attachment, Piece, Transcript, decode_reasoning, describe_tool
+from omlx.server.messages import Attachment, MessageBuilder, Piece, decode_reasoning, describe_tool
+from omlx.server.schema import UNLIMITED, Body, Effort, GenerateBody, StopStrings, TaggedBody, ThinkingConfig
 
 # Claude Code's notes to its vendor. They change between requests, and would cost all the tokens after them.
 _TELEMETRY = re.compile(r"\Ax-anthropic-billing-header:.*\n?|\n{0,2}<total_tokens>\d+ tokens left</total_tokens>\s*\Z")
 # How its system text opens: with that note, or when that is switched off, with one of its two introductions.
-_CLAUDE_CODE = ("x-anthropic-billing-header:", "You are Claude Code, ", "You are a Claude agent, built on ")
-_SUMMARY = "A summary of the conversation so far:"
-# Tools that Anthropic's servers run. No client waits for a call to one, so they are hints.
-_SERVER_RUN = ("web_search", "web_fetch", "code_execution", "tool_search_tool", "mcp_toolset", "advisor", "wait")
+_CLAUDE_CODE_PREFIXES = ("x-anthropic-billing-header:", "You are Claude Code, ", "You are a Claude agent, built on ")
+_SUMMARY_HEADING = "A summary of the conversation so far:"
+# ToolsByName that Anthropic's servers run. No client waits for a call to one, so they are hints.
+_HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search_tool", "mcp_toolset", "advisor", "wait")
 
 
-class MessagesTool(Tagged):
-    needs: ClassVar = {"custom": ("name", "input_schema")}
+class MessagesTool(TaggedBody):
+    required_fields: ClassVar = {"custom": ("name", "input_schema")}
 
     type: str | None = "custom"
     name: str = ""
@@ -39,8 +38,8 @@ class ToolChange(Body):
     definition: MessagesTool | None = None
 
 
-class ContentBlock(Tagged):
-    needs: ClassVar = {
+class ContentBlock(TaggedBody):
+    required_fields: ClassVar = {
         "text": ("text",),
         "tool_use": ("id", "name", "input"),
         "tool_result": ("tool_use_id",),
@@ -77,8 +76,8 @@ class AnthropicMessage(Body):
     images: list[Any] | None = None
 
 
-class MessagesToolChoice(Tagged):
-    needs: ClassVar = {"tool": ("name",)}
+class MessagesToolChoice(TaggedBody):
+    required_fields: ClassVar = {"tool": ("name",)}
 
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
@@ -95,15 +94,15 @@ class OutputConfig(Body):
     format: OutputFormat | None = None
 
 
-class Edit(Body):
+class ContextEdit(Body):
     type: str
 
 
 class ContextManagement(Body):
-    edits: list[Edit] | None = None
+    edits: list[ContextEdit] | None = None
 
 
-class CountRequest(Body):
+class CountTokensRequest(Body):
     """All that decides the prompt."""
 
     model: str | None = None
@@ -111,26 +110,22 @@ class CountRequest(Body):
     system: str | list[ContentBlock] | None = None
     tools: list[MessagesTool] | None = None
     tool_choice: MessagesToolChoice | None = None
-    thinking: WireThinking | None = None
+    thinking: ThinkingConfig | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None
     context_management: ContextManagement | None = None
 
     @field_validator("messages")
     @classmethod
-    def _start_at_the_last_summary(cls, messages: list[AnthropicMessage]) -> list[AnthropicMessage]:
+    def _apply_compaction(cls, messages: list[AnthropicMessage]) -> list[AnthropicMessage]:
         """A `compaction` block stands for all that came before it. One with no content failed, and stands for none."""
         for number, message in reversed(list(enumerate(messages))):
             for at, part in reversed(list(enumerate(_parts(message.content)))):
                 if part.type == "compaction" and part.content:
-                    summary = [
-                        ContentBlock(type="text", text=_SUMMARY),
-                        *_parts(part.content),
-                        *(part.tool_changes or ()),
-                    ]
+                    summary = [*_parts(_SUMMARY_HEADING), *_parts(part.content), *(part.tool_changes or ())]
                     rest = _parts(message.content)[at + 1 :]
-                    onward = [AnthropicMessage(role=message.role, content=rest)] * bool(rest)
-                    return [AnthropicMessage(role="user", content=summary), *onward, *messages[number + 1 :]]
+                    remainder = [AnthropicMessage(role=message.role, content=rest)] * bool(rest)
+                    return [AnthropicMessage(role="user", content=summary), *remainder, *messages[number + 1 :]]
         return messages
 
     def conversation(self) -> Conversation:
@@ -139,15 +134,15 @@ class CountRequest(Body):
             if not edit.type.startswith("clear_thinking"):
                 problem = f"omlx never cuts a prompt, so it lacks the edit {edit.type!r}. Leave that out."
                 raise InvalidRequest(f"context_management: {problem}", "context_management")
-        tools, transcript = self._tools(), Transcript()
-        _add_system(transcript, self.system, "system", tools)
-        for number, message in self._in_order():
+        tools, builder = self._tools(), MessageBuilder()
+        _add_system(builder, self.system, "system", tools)
+        for number, message in self._ordered_messages():
             add = {"system": _add_system, "user": _add_user, "assistant": _add_assistant}[message.role]
-            add(transcript, message.content, f"messages[{number}].content", tools)
+            add(builder, message.content, f"messages[{number}].content", tools)
         choice, config = self.tool_choice or MessagesToolChoice(type="auto"), self.output_config or OutputConfig()
         form, thinking = config.format or self.output_format, self.thinking
         return Conversation(
-            messages=transcript.messages(),
+            messages=builder.messages(),
             tools=tuple(tools.values()),
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
             required_tool=choice.name if choice.type == "tool" else None,
@@ -158,15 +153,15 @@ class CountRequest(Body):
             else Thinking(effort=config.effort),
         )
 
-    def _in_order(self) -> list[tuple[int, AnthropicMessage]]:
+    def _ordered_messages(self) -> list[tuple[int, AnthropicMessage]]:
         """Every message keeps its place, but for the system text that Claude Code sends after its first question.
 
         That describes its environment, in thousands of tokens that the sessions in a folder share if it goes first.
         """
         numbered = list(enumerate(self.messages))
         for number, message in numbered:
-            message.refuse("images", "Send text only.", within=f"messages[{number}].")
-        is_claude_code = any(part.text.startswith(_CLAUDE_CODE) for part in _parts(self.system)[:1])
+            message.reject_if_set("images", "Send text only.", within=f"messages[{number}].")
+        is_claude_code = any(part.text.startswith(_CLAUDE_CODE_PREFIXES) for part in _parts(self.system)[:1])
         roles = [message.role for message in self.messages[:2]]
         if is_claude_code and roles == ["user", "system"] and _is_text(self.messages[1].content):
             numbered[:2] = numbered[1], numbered[0]
@@ -177,22 +172,18 @@ class CountRequest(Body):
         # A deferred tool must be shown at once if nothing here could ever load it.
         can_load = any(not tool.defer_loading for tool in declared.values() if tool.input_schema is not None)
         can_load &= not any((tool.type or "").startswith("tool_search_tool") for tool in declared.values())
-        tools = [_tool(tool, field, can_load and bool(tool.defer_loading)) for field, tool in declared.items()]
+        tools = [_convert_tool(tool, field, can_load and bool(tool.defer_loading)) for field, tool in declared.items()]
         for number, message in enumerate(self.messages):
             added = (part.tool.definition for part in _parts(message.content) if part.tool.definition)
-            tools[:0] = [_tool(tool, f"messages[{number}]", deferred=True) for tool in added]
+            tools[:0] = [_convert_tool(tool, f"messages[{number}]", deferred=True) for tool in added]
         return {tool.name: tool for tool in tools if tool}
 
 
-class MessagesRequest(CountRequest, GenerateBody):
+class MessagesRequest(CountTokensRequest, GenerateBody):
     max_tokens: Annotated[int, Field(ge=0), UNLIMITED] | None = None
-    stream: bool | None = None
-    stop_sequences: Stops | None = None
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
+    stop_sequences: StopStrings | None = None
 
-    def query(self) -> GenerateRequest:
+    def to_request(self) -> GenerateRequest:
         if self.messages[-1].role == "assistant":
             field = f"messages[{len(self.messages) - 1}]"
             raise InvalidRequest(
@@ -208,17 +199,17 @@ class MessagesRequest(CountRequest, GenerateBody):
 
 
 Content = str | list[ContentBlock] | ContentBlock | None
-Tools = Mapping[str, Tool]
+ToolsByName = Mapping[str, Tool]
 
 
 def _is_text(content: Content) -> bool:
     return all(part.type == "text" for part in _parts(content))
 
 
-def _tool(tool: MessagesTool, field: str, deferred: bool) -> Tool | None:
+def _convert_tool(tool: MessagesTool, field: str, deferred: bool) -> Tool | None:
     if tool.name and tool.input_schema is not None:
         return Tool(tool.name, tool.description or "", tool.input_schema, bool(tool.strict), deferred)
-    if (tool.type or "").startswith(_SERVER_RUN):
+    if (tool.type or "").startswith(_HOSTED_TOOLS):
         return None
     raise InvalidRequest(
         f"{field}: a local model does not know the built-in tool {tool.type!r}. Give it a name and an input_schema.",
@@ -226,32 +217,32 @@ def _tool(tool: MessagesTool, field: str, deferred: bool) -> Tool | None:
     )
 
 
-def _add_system(transcript: Transcript, content: Content, field: str, tools: Tools) -> None:
+def _add_system(builder: MessageBuilder, content: Content, field: str, tools: ToolsByName) -> None:
     pieces = [_TELEMETRY.sub("", each) if isinstance(each, str) else each for each in _pieces(content, field, tools)]
     if any(pieces):
-        transcript.add("system", pieces)
+        builder.add("system", pieces)
 
 
-def _add_user(transcript: Transcript, content: Content, field: str, tools: Tools) -> None:
+def _add_user(builder: MessageBuilder, content: Content, field: str, tools: ToolsByName) -> None:
     """Results come first, each as a message of its own, as templates expect them right after the calls."""
     parts = _parts(content)
     results = [part for part in parts if part.type == "tool_result"]
     for result in results:
         pieces = ["Error:" if result.is_error else "", *_pieces(result.content, field, tools)]
-        transcript.add("tool", pieces, result.tool_use_id)
+        builder.add("tool", pieces, result.tool_use_id)
     if len(parts) > len(results) or not results:
-        transcript.add("user", list(_pieces(parts, field, tools)))
+        builder.add("user", list(_pieces(parts, field, tools)))
 
 
-def _add_assistant(transcript: Transcript, content: Content, field: str, tools: Tools) -> None:
+def _add_assistant(builder: MessageBuilder, content: Content, field: str, tools: ToolsByName) -> None:
     """Other kinds of block record what another server did, and mean nothing to this model."""
     for part in _parts(content):
         if part.type == "thinking":
-            transcript.extend_reply(reasoning=part.thinking or decode_reasoning(part.signature))
+            builder.extend_reply(reasoning=part.thinking or decode_reasoning(part.signature))
         elif part.type == "tool_use":
-            transcript.extend_reply(calls=[ToolCall(part.id, part.name, orjson.dumps(part.input).decode())])
+            builder.extend_reply(calls=[ToolCall(part.id, part.name, orjson.dumps(part.input).decode())])
         else:
-            transcript.extend_reply([part.text])
+            builder.extend_reply([part.text])
 
 
 def _parts(content: Content) -> list[ContentBlock]:
@@ -260,7 +251,7 @@ def _parts(content: Content) -> list[ContentBlock]:
     return [content] if isinstance(content, ContentBlock) else content or []
 
 
-def _pieces(content: Content, field: str, tools: Tools) -> Iterator[Piece]:
+def _pieces(content: Content, field: str, tools: ToolsByName) -> Iterator[Piece]:
     for number, part in enumerate(_parts(content)):
         source = part.source if part.type == "document" and isinstance(part.source, BlockSource) else None
         if part.type == "text":

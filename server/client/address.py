@@ -1,6 +1,5 @@
 """Where the engine listens, and the locks that make it the only one."""
 
-import fcntl
 import os
 import socket
 import stat
@@ -20,12 +19,12 @@ def socket_path(state_dir: Path | None = None) -> Path:
     path = (state_dir or paths.state_dir()) / "engine.sock"
     if len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
         return path
-    return _private(Path(f"/tmp/omlx-{os.getuid()}")) / f"{zlib.crc32(os.fsencode(path)):08x}.sock"
+    return _ensure_private(Path(f"/tmp/omlx-{os.getuid()}")) / f"{zlib.crc32(os.fsencode(path)):08x}.sock"
 
 
 def listen(path: Path) -> socket.socket:
     """Bind here, since uvicorn would make the socket writable for everyone. The caller must hold the engine lock."""
-    _private(path.parent)
+    _ensure_private(path.parent)
     path.unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(str(path))
@@ -34,21 +33,15 @@ def listen(path: Path) -> socket.socket:
     return listener
 
 
-def lock(name: str, wait: bool) -> BinaryIO | None:
-    """An open file that holds the lock until it is closed, in every process that inherits it.
+def lock(name: str) -> BinaryIO:
+    """Wait for a lock, and return the open file that holds it until every process that has the file closes it.
 
-    `engine` is held by an engine for its life, and `start` by whoever is starting or replacing one.
+    An engine holds the lock `engine` for its lifetime. A command holds `start` while it starts or replaces an engine.
     """
     try:
-        file = (_private(paths.state_dir()) / f"{name}.lock").open("ab")
+        return os.fdopen(fs.lock(_ensure_private(paths.state_dir()) / f"{name}.lock"), "r+b")
     except OSError as error:
         raise OmlxError(f"Cannot write in {paths.state_dir()}: {error.strerror}. Set OMLX_HOME to a folder.") from None
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except BlockingIOError:
-        file.close()
-        return None
-    return file
 
 
 def build() -> str:
@@ -56,7 +49,7 @@ def build() -> str:
     return f"{omlx.core.VERSION} {Path(omlx.core.__file__).stat().st_mtime_ns}"
 
 
-def _private(folder: Path) -> Path:
+def _ensure_private(folder: Path) -> Path:
     found = fs.make_private(folder).lstat()
     if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
         raise OmlxError(f"{folder} is not a folder of your own, so it is no place for the engine. Remove it.")

@@ -68,7 +68,7 @@ class Client:
         with closing(connection), closing(response):
             try:
                 if response.status >= 400:
-                    raise Refused(_complaint(response), response.status)
+                    raise Refused(_error_message(response), response.status)
                 yield response
             except (OSError, orjson.JSONDecodeError, http.client.HTTPException) as error:
                 where = f"Its log is {paths.log_file()}." if isinstance(self._target, Path) else "See its log."
@@ -90,7 +90,7 @@ class Client:
         return kind(url.netloc, timeout=self._timeout), url.path.rstrip("/").removesuffix("/v1")
 
 
-def _complaint(response: http.client.HTTPResponse) -> str:
+def _error_message(response: http.client.HTTPResponse) -> str:
     try:
         return str(orjson.loads(response.read())["error"]["message"])
     except (ValueError, LookupError, TypeError):

@@ -1,29 +1,113 @@
-"""The tools of all configured servers, under names that a model can call."""
+"""The connection to one MCP server. Its failures are results and states, never exceptions."""
 
 import contextlib
 import hashlib
+import logging
+import math
+import os
 import re
+import sys
+import tempfile
 from collections.abc import AsyncIterator, Callable
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, Self, TextIO
 
 import anyio
+import httpx2
 import orjson
-from mcp import types
+from anyio.abc import TaskGroup
+from mcp import Client, StdioServerParameters, stdio_client, types
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError
 
+from omlx.core import VERSION
+from omlx.core.text import last_line
+from omlx.server.mcp import supervisor
 from omlx.server.mcp.config import ServerConfig
-from omlx.server.mcp.connection import MCPConnection, ToolResult
 
-# After this many replies with calls, the model must answer without tools.
-MAX_ROUNDS = 10
+# The SDK logs a traceback for what we report in a sentence, and its lines can quote a tool's data.
+logging.getLogger("mcp").setLevel(logging.CRITICAL)
 
 _MAX_NAME = 64
 
 
-class MCPClient:
-    """`tell` is given the reason when a server fails to start or goes away."""
+@dataclass(frozen=True)
+class ToolResult:
+    content: str
+    is_error: bool = False
 
-    def __init__(self, configs: dict[str, ServerConfig], tell: Callable[[str], None]) -> None:
-        self.links = [MCPConnection(name, config, tell) for name, config in configs.items()]
+
+class MCPConnection:
+    def __init__(self, name: str, config: ServerConfig, notify: Callable[[str], None]) -> None:
+        self.name = name
+        self.config = config
+        self.tools: list[types.Tool] = []
+        self.problem: str | None = None
+        self._notify = notify
+        self._client: Client | None = None
+        self._lost = anyio.Event()
+        self._connecting = anyio.Lock()
+
+    @property
+    def state(self) -> str:
+        return "connected" if self._client else "failed" if self.problem else "starting"
+
+    async def connect(self, tasks: TaskGroup) -> None:
+        """Returns once the server is connected or has failed. The connection lasts until `tasks` is cancelled."""
+        async with self._connecting:
+            if not self._client:
+                attempted = anyio.Event()
+                tasks.start_soon(self._maintain, attempted)
+                await attempted.wait()
+
+    async def call(self, tool: str, arguments: dict[str, Any]) -> ToolResult:
+        client, lost = self._client, self._lost
+        if not client:
+            return ToolResult(self._failure_message(self.problem), is_error=True)
+        try:
+            with anyio.fail_after(self.config.timeout):
+                return _convert_result(await client.call_tool(tool, arguments))
+        except Exception as error:  # noqa: BLE001 (whatever a server does fails this call alone)
+            if isinstance(error, ConnectionClosedError) and self._client is client:
+                self._client, self.problem = None, self._describe_error(error)
+                lost.set()
+            return ToolResult(self._failure_message(self._describe_error(error)), is_error=True)
+
+    async def _maintain(self, attempted: anyio.Event) -> None:
+        """The SDK's contexts must be entered and left in one task."""
+        self._lost = lost = anyio.Event()
+        with tempfile.TemporaryFile("w") as stderr:
+            try:
+                with anyio.fail_after(self.config.timeout) as timeout:
+                    async with _open_client(self.config, stderr) as client:
+                        self.tools = await _list_tools(client)
+                        self._client, self.problem, timeout.deadline = client, None, math.inf
+                        attempted.set()
+                        await lost.wait()
+            except Exception as error:  # noqa: BLE001 (one server's failure is no other's)
+                if not lost.is_set():
+                    self._client, self.problem = None, self._describe_error(error) + _stderr_note(stderr)
+                    self._notify(self._failure_message(self.problem))
+            finally:
+                attempted.set()
+
+    def _failure_message(self, reason: str | None) -> str:
+        return f"The MCP server {self.name!r} failed: {reason}"
+
+    def _describe_error(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, TimeoutError):
+            return f'It gave no answer in {self.config.timeout:g} s. Its "timeout" in the config sets that limit.'
+        return f"{str(error).rstrip('.') or type(error).__name__}."
+
+
+class MCPClient:
+    """`notify` is given the reason when a server fails to start or goes away."""
+
+    def __init__(self, configs: dict[str, ServerConfig], notify: Callable[[str], None]) -> None:
+        self.connections = [MCPConnection(name, config, notify) for name, config in configs.items()]
         self._started = anyio.Event()
 
     @contextlib.asynccontextmanager
@@ -37,7 +121,7 @@ class MCPClient:
     async def tools(self) -> dict[str, tuple[MCPConnection, types.Tool]]:
         """Waits until each server has started or failed, so that a prompt does not depend on which was quicker."""
         await self._started.wait()
-        return {_full_name(link.name, tool.name): (link, tool) for link in self.links for tool in link.tools}
+        return {_qualified_name(each.name, tool.name): (each, tool) for each in self.connections for tool in each.tools}
 
     async def functions(self) -> list[dict[str, Any]]:
         """The tools as Chat Completions describes a function."""
@@ -55,18 +139,65 @@ class MCPClient:
             arguments = orjson.loads(arguments or "{}") if isinstance(arguments, str) else arguments
         if not isinstance(arguments, dict):
             return ToolResult("The arguments must be a JSON object.", is_error=True)
-        link, tool = tools[name]
-        await link.connect(self._tasks)
-        return await link.call(tool.name, arguments)
+        connection, tool = tools[name]
+        await connection.connect(self._tasks)
+        return await connection.call(tool.name, arguments)
 
     async def _start(self) -> None:
         async with anyio.create_task_group() as starting:
-            for link in self.links:
-                starting.start_soon(link.connect, self._tasks)
+            for connection in self.connections:
+                starting.start_soon(connection.connect, self._tasks)
         self._started.set()
 
 
-def _full_name(server: str, tool: str) -> str:
+@contextlib.asynccontextmanager
+async def _open_client(config: ServerConfig, stderr: TextIO) -> AsyncIterator[Client]:
+    async with contextlib.AsyncExitStack() as stack:
+        if config.transport == "stdio":
+            args = ["-I", "-S", supervisor.__file__, str(os.getpid()), config.command, *config.args]
+            process = StdioServerParameters(command=sys.executable, args=args, env=config.env, cwd=config.cwd)
+            transport = stdio_client(process, stderr)
+        elif config.transport == "sse":
+            transport = sse_client(config.url, config.headers)
+        else:
+            http = await stack.enter_async_context(httpx2.AsyncClient(headers=config.headers, timeout=None))
+            transport = streamable_http_client(config.url, http_client=http)
+        info = types.Implementation(name="omlx", version=VERSION)
+        yield await stack.enter_async_context(Client(transport, client_info=info))
+
+
+async def _list_tools(client: Client) -> list[types.Tool]:
+    if not client.server_capabilities.tools:
+        return []
+    pages = [await client.list_tools()]
+    while cursor := pages[-1].next_cursor:
+        pages.append(await client.list_tools(cursor=cursor))
+    return [tool for page in pages for tool in page.tools]
+
+
+def _convert_result(result: types.CallToolResult) -> ToolResult:
+    if not result.content and result.structured_content is not None:
+        return ToolResult(orjson.dumps(result.structured_content).decode(), result.is_error)
+    return ToolResult("\n".join(map(_block_text, result.content)), result.is_error)
+
+
+def _block_text(block: types.ContentBlock) -> str:
+    part = block.resource if isinstance(block, types.EmbeddedResource) else block
+    if isinstance(part, types.TextContent | types.TextResourceContents):
+        return part.text
+    if isinstance(part, types.ResourceLink):
+        return str(part.uri)
+    return f"[{part.mime_type or 'binary'} content, which the model cannot read]"
+
+
+def _stderr_note(stderr: TextIO) -> str:
+    """Return a sentence that quotes the last line of a server's stderr, or "" if the server wrote nothing."""
+    start = max(0, os.fstat(stderr.fileno()).st_size - 500)
+    line = last_line(os.pread(stderr.fileno(), 500, start).decode(errors="replace"))
+    return line and f" Its stderr ends with: {line}"
+
+
+def _qualified_name(server: str, tool: str) -> str:
     """`server__tool`. One that must be respelt or cut, or that could be read two ways, ends in a hash of both."""
     name = f"{server}__{tool}"
     safe = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:_MAX_NAME]

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -11,10 +12,10 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError, Validati
 from omlx.core import text
 from omlx.core.errors import OmlxError
 
-_FORM = '{"mcpServers": {"NAME": {"command": "PROGRAM", "args": []}}}'
+_EXAMPLE = '{"mcpServers": {"NAME": {"command": "PROGRAM", "args": []}}}'
 
 
-def _expanded(written: str, info: ValidationInfo) -> str:
+def _expand_variables(template: str, info: ValidationInfo) -> str:
     """Fill in `${NAME}`, `${NAME:-default}` and VS Code's variables, so that the file need hold no secret."""
 
     def value(match: re.Match[str]) -> str:
@@ -25,10 +26,10 @@ def _expanded(written: str, info: ValidationInfo) -> str:
             raise ValueError(f"The variable {name} is not set")
         return found
 
-    return re.sub(r"\$\{(?:input:(?P<input>[^}]+)|(?:env:)?(?P<name>\w+)(?::-(?P<default>[^}]*))?)\}", value, written)
+    return re.sub(r"\$\{(?:input:(?P<input>[^}]+)|(?:env:)?(?P<name>\w+)(?::-(?P<default>[^}]*))?)\}", value, template)
 
 
-Expanded = Annotated[str, AfterValidator(_expanded)]
+Expanded = Annotated[str, AfterValidator(_expand_variables)]
 
 
 class ServerConfig(BaseModel, coerce_numbers_to_str=True):
@@ -57,17 +58,19 @@ class ServerConfig(BaseModel, coerce_numbers_to_str=True):
         return "stdio" if self.command else "sse" if self.type == "sse" else "http"
 
 
-def read_config(file: Path, encoding: str | None = None, tell: text.Tell | None = None) -> dict[str, ServerConfig]:
+def read_config(
+    file: Path, encoding: str | None = None, notify: Callable[[str], object] | None = None
+) -> dict[str, ServerConfig]:
     """The servers that are not disabled."""
     import json5  # It reads comments and trailing commas. Every engine imports this module, and few have a config.
 
     try:
-        document = json5.loads(text.read(file, encoding, tell))
+        document = json5.loads(text.read(file, encoding, notify))
     except OSError as error:
         raise OmlxError(f"Cannot read the MCP config {file}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         problem = str(error).replace("<string>:", "line ")
-        raise OmlxError(f"The MCP config {file} is not JSON: {problem}. Its form is {_FORM}.") from None
+        raise OmlxError(f"The MCP config {file} is not JSON: {problem}. Its form is {_EXAMPLE}.") from None
     match document:
         case {"mcpServers": dict(entries)}:
             key = "mcpServers"
@@ -76,11 +79,13 @@ def read_config(file: Path, encoding: str | None = None, tell: text.Tell | None 
         case _:
             key, entries = "", {}
     if not (key and all(isinstance(entry, dict) for entry in entries.values())):
-        raise OmlxError(f"The MCP config {file} must have the form {_FORM}.")
-    return {name: _checked(each, f"{key}.{name}", file) for name, each in entries.items() if not each.get("disabled")}
+        raise OmlxError(f"The MCP config {file} must have the form {_EXAMPLE}.")
+    return {
+        name: _parse_server(each, f"{key}.{name}", file) for name, each in entries.items() if not each.get("disabled")
+    }
 
 
-def _checked(entry: dict[str, Any], place: str, file: Path) -> ServerConfig:
+def _parse_server(entry: dict[str, Any], location: str, file: Path) -> ServerConfig:
     folder = file.absolute().parent
     workspace = folder.parent if folder.name in (".vscode", ".cursor") else folder
     variables = {"workspaceFolder": str(workspace), "userHome": str(Path.home())}
@@ -88,17 +93,17 @@ def _checked(entry: dict[str, Any], place: str, file: Path) -> ServerConfig:
         server = ServerConfig.model_validate(entry, context=variables)
     except ValidationError as error:
         first = error.errors()[0]
-        field = ".".join(map(str, (place, *first["loc"])))
+        field = ".".join(map(str, (location, *first["loc"])))
         raise OmlxError(f"{field} in {file}: {first['msg'].removeprefix('Value error, ')}.") from None
     if server.env_file:
-        server.env = _read_variables(workspace / server.env_file, f"{place}.envFile in {file}") | server.env
+        server.env = _read_env_file(workspace / server.env_file, f"{location}.envFile in {file}") | server.env
     return server
 
 
-def _read_variables(file: Path, place: str) -> dict[str, str]:
+def _read_env_file(file: Path, location: str) -> dict[str, str]:
     from dotenv import dotenv_values
 
     try:
         return {name: value or "" for name, value in dotenv_values(stream=io.StringIO(text.read(file))).items()}
     except OSError as error:
-        raise OmlxError(f"{place}: Cannot read {file}: {error.strerror}.") from None
+        raise OmlxError(f"{location}: Cannot read {file}: {error.strerror}.") from None

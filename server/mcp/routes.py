@@ -1,6 +1,5 @@
 """The routes under /v1/mcp/."""
 
-import contextlib
 import dataclasses
 import logging
 from typing import TYPE_CHECKING, Any
@@ -9,9 +8,10 @@ from starlette.requests import Request
 
 from omlx.core.config.settings import Settings
 from omlx.core.errors import InvalidRequest, NotFound
+from omlx.server.errors import HTTPError
 from omlx.server.lifecycle import Lifecycle
 from omlx.server.mcp.config import read_config
-from omlx.server.schema import Body, HTTPError, Json, is_owner, read_body, service_of
+from omlx.server.schema import Body, JSONResponse, get_service, is_owner, read_body
 
 if TYPE_CHECKING:
     from omlx.server.mcp.client import MCPClient
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Execute(Body):
+class ExecuteRequest(Body):
     name: str
     arguments: str | dict[str, Any] = "{}"
 
 
-def toolbox_for(settings: Settings, lifecycle: Lifecycle, encoding: str | None) -> "MCPClient | None":
+def create_client(settings: Settings, lifecycle: Lifecycle, encoding: str | None) -> "MCPClient | None":
     """Only `omlx serve` has one. The other engines read the same settings, but `omlx run` starts its own servers."""
     if not (settings.mcp_config and lifecycle.mode == "serve"):
         return None
@@ -33,54 +33,52 @@ def toolbox_for(settings: Settings, lifecycle: Lifecycle, encoding: str | None) 
     return MCPClient(read_config(settings.mcp_config, encoding, log.warning), log.warning)
 
 
-def running(toolbox: "MCPClient | None") -> contextlib.AbstractAsyncContextManager[object]:
-    return toolbox.running() if toolbox else contextlib.nullcontext()
-
-
-def toolbox_of(http: Request) -> "MCPClient":
-    toolbox: MCPClient | None = http.app.state.toolbox
-    if not toolbox:
+def _client(http: Request) -> "MCPClient":
+    client: MCPClient | None = http.app.state.mcp_client
+    if not client:
         raise InvalidRequest("This server has no MCP servers. Start it with `omlx serve --mcp-config FILE`.")
-    return toolbox
+    return client
 
 
-def toolbox_to_run(http: Request) -> "MCPClient":
+def authorized_client(http: Request) -> "MCPClient":
     """The tools act as the server's owner, and a port without a key is open to every process on the machine."""
-    toolbox = toolbox_of(http)
+    client = _client(http)
     if not _is_trusted(http):
         fix = "Restart `omlx serve` with OMLX_API_KEY set, and send that key."
         raise HTTPError(403, f"A server without a key runs MCP tools only for its owner's Unix socket. {fix}")
-    return toolbox
+    return client
 
 
 def _is_trusted(http: Request) -> bool:
     """A server that has a key has checked it before any route runs."""
-    return is_owner(http) or service_of(http).settings.api_key is not None
+    return is_owner(http) or get_service(http).settings.api_key is not None
 
 
-async def servers(http: Request) -> Json:
+async def servers(http: Request) -> JSONResponse:
     rows = [
         {
-            "name": link.name,
-            "transport": link.config.transport,
-            "state": link.state,
-            "num_tools": len(link.tools),
+            "name": server.name,
+            "transport": server.config.transport,
+            "state": server.state,
+            "num_tools": len(server.tools),
             # A server's last words may hold a secret from its environment.
-            "error": link.problem if _is_trusted(http) else link.problem and "It failed. The log has the reason.",
+            "error": server.problem if _is_trusted(http) else server.problem and "It failed. The log has the reason.",
         }
-        for link in toolbox_of(http).links
+        for server in _client(http).connections
     ]
-    return Json({"servers": rows})
+    return JSONResponse({"servers": rows})
 
 
-async def tools(http: Request) -> Json:
-    toolbox = toolbox_of(http)
-    known = await toolbox.tools()
-    return Json({"tools": [{**each, "server": known[each["name"]][0].name} for each in await toolbox.functions()]})
+async def tools(http: Request) -> JSONResponse:
+    client = _client(http)
+    known = await client.tools()
+    return JSONResponse(
+        {"tools": [{**each, "server": known[each["name"]][0].name} for each in await client.functions()]}
+    )
 
 
-async def execute(http: Request) -> Json:
-    body, toolbox = await read_body(http, Execute), toolbox_to_run(http)
-    if body.name not in await toolbox.tools():
+async def execute(http: Request) -> JSONResponse:
+    body, client = await read_body(http, ExecuteRequest), authorized_client(http)
+    if body.name not in await client.tools():
         raise NotFound(f"There is no tool {body.name[:200]!r}. GET /v1/mcp/tools lists them.")
-    return Json({"name": body.name, **dataclasses.asdict(await toolbox.call(body.name, body.arguments))})
+    return JSONResponse({"name": body.name, **dataclasses.asdict(await client.call(body.name, body.arguments))})

@@ -1,9 +1,10 @@
 """POST /v1/chat/completions."""
 
+import contextlib
+import dataclasses
 import functools
 import secrets
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,33 +12,52 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
-from omlx.core.types.deltas import CallArguments, CallStart, Delta, Text
+from omlx.core.errors import InvalidRequest
+from omlx.core.service.generation import Generation
+from omlx.core.types.conversation import Conversation, Message, Tool, ToolCall
+from omlx.core.types.deltas import CallArguments, CallStart, Delta, Reasoning, Text
 from omlx.core.types.events import Finished, Token
+from omlx.core.types.requests import GenerateRequest
+from omlx.server import streaming
 from omlx.server.blocks import Block
+from omlx.server.mcp.routes import authorized_client
+from omlx.server.mcp.tool_loop import ToolLoop
 from omlx.server.openai.chat_schema import ChatRequest
-from omlx.server.openai.common import error_body, logprob_body, usage_body
-from omlx.server.openai.custom import RawInput
-from omlx.server.schema import caller_of, read_body
-from omlx.server.streaming import Frame, ResponseContext, respond
+from omlx.server.openai.common import ChoiceSerializer, CustomInputParser, logprob_body
+from omlx.server.schema import get_caller, read_body
+from omlx.server.streaming import Frame, Frames
+
+_SUMMED = ("prompt_tokens", "cached_tokens", "output_tokens", "reasoning_tokens", "drafted_tokens", "accepted_tokens")
 
 
 async def create(http: Request) -> Response:
-    caller = caller_of(http)
+    caller = get_caller(http)
     body = await read_body(http, ChatRequest)
     if body.mcp:
-        # The loop is built on this module, and brings in the SDK.
-        from omlx.server.mcp import tool_loop
+        return await _respond_with_mcp(http, body)
+    request = await run_in_threadpool(body.to_request)
+    return await streaming.respond(http, caller, [request], functools.partial(ChatSerializer, body), bool(body.stream))
 
-        return await tool_loop.respond(http, body)
-    query = await run_in_threadpool(body.query)
-    return await respond(http, caller, [query], functools.partial(ChatWriter, body), bool(body.stream))
+
+async def _respond_with_mcp(http: Request, body: ChatRequest) -> Response:
+    """Answer a request with `"mcp": true`. The first round is validated before any header is sent."""
+    for name, is_given in (("tools", body.tools), ("logprobs", body.logprobs), ("n", (body.n or 1) > 1)):
+        if is_given:
+            advice = "Leave it out, or run the loop yourself with /v1/mcp/tools and /v1/mcp/execute."
+            raise InvalidRequest(f"{name} cannot be combined with mcp. {advice}", name)
+    tools = tuple(Tool(**function) for function in await authorized_client(http).functions())
+    request = await run_in_threadpool(body.to_request, tools)
+    generation = await streaming.prepare(http, get_caller(http), [request])
+    serializer = MCPChatSerializer(body, generation)
+    frames = serializer.run(http, request, generation)
+    return await streaming.make_response(http, frames, serializer, bool(body.stream), ping=streaming.HEARTBEAT_SECONDS)
 
 
 class _Call:
     def __init__(self, name: str, is_custom: bool) -> None:
         self.id = f"call_{secrets.token_hex(12)}"
         self.block = Block("call", name)
-        self.input = RawInput() if is_custom else None
+        self.input = CustomInputParser() if is_custom else None
 
     def write(self, text: str) -> dict[str, Any]:
         self.block.pieces.append(text)
@@ -57,17 +77,16 @@ class _Choice:
     reasoning: list[str] = field(default_factory=list)
     calls: list[_Call] = field(default_factory=list)
     logprobs: list[dict[str, Any]] = field(default_factory=list)
-    finished: Finished | None = None
 
     def add(self, delta: Delta) -> Iterator[dict[str, Any]]:
         """Remember the delta, and give it as the stream shows it."""
         if isinstance(delta, CallArguments):
-            yield self._of_call(self.calls[-1].write(delta.text))
+            yield self._call_delta(self.calls[-1].write(delta.text))
             return
         yield from self.close_call()
         if isinstance(delta, CallStart):
             self.calls.append(_Call(delta.name, delta.name in self.custom_names))
-            yield self._of_call(self.calls[-1].body())
+            yield self._call_delta(self.calls[-1].body())
         elif isinstance(delta, Text):
             self.text.append(delta.text)
             yield {"content": delta.text}
@@ -76,13 +95,12 @@ class _Choice:
             yield {"reasoning_content": delta.text}
 
     def close_call(self) -> Iterator[dict[str, Any]]:
-        if self.calls and (input := self.calls[-1].input) and (rest := input.rest()):
-            yield self._of_call({"custom": {"input": rest}})
+        if self.calls and (input := self.calls[-1].input) and (rest := input.flush()):
+            yield self._call_delta({"custom": {"input": rest}})
 
-    def message(self) -> dict[str, Any]:
+    def message(self, is_cut: bool) -> dict[str, Any]:
         text = "".join(self.text)
         # What the model wrote of a malformed call follows it as text, so only a call that was cut short is kept.
-        is_cut = self.finished and self.finished.reason == "length"
         calls = [call.body() for call in self.calls if is_cut or not call.block.is_broken]
         message: dict[str, Any] = {"role": "assistant", "content": None if calls and not text else text}
         if self.reasoning:
@@ -91,63 +109,126 @@ class _Choice:
             message["tool_calls"] = calls
         return message
 
-    def _of_call(self, fields: dict[str, Any]) -> dict[str, Any]:
+    def _call_delta(self, fields: dict[str, Any]) -> dict[str, Any]:
         return {"tool_calls": [{"index": len(self.calls) - 1, **fields}]}
 
 
-class ChatWriter:
-    def __init__(self, request: ChatRequest, accepted: ResponseContext) -> None:
-        self._request = request
-        self._chat = accepted.chat
-        self._head = {"id": f"chatcmpl-{accepted.id}", "created": int(time.time()), "model": accepted.model}
-        custom_names = {tool.read().name for tool in request.tools or () if tool.type == "custom"}
-        self._choices = [_Choice(custom_names) for _ in range(request.n or 1)]
+class ChatSerializer(ChoiceSerializer):
+    id_prefix = "chatcmpl-"
+    chunk_object = "chat.completion.chunk"
+    body_object = "chat.completion"
 
-    def start(self) -> Iterator[Frame]:
+    def __init__(self, body: ChatRequest, generation: Generation) -> None:
+        super().__init__(body, generation)
+        self._body = body
+        custom_names = {tool.to_tool().name for tool in body.tools or () if tool.type == "custom"}
+        self._choices = [_Choice(custom_names) for _ in generation.prompts]
+
+    def start(self) -> Iterable[Frame]:
         for choice in range(len(self._choices)):
-            yield self.chunk(choice, {"role": "assistant", "content": ""})
+            yield self._chunk(choice, delta={"role": "assistant", "content": ""})
 
     def token(self, choice: int, event: Token) -> Iterator[Frame]:
-        logprobs = None
+        state, logprobs = self._choices[choice], None
         if event.logprob:
-            self._choices[choice].logprobs.append(logprob_body(self._chat, event.logprob))
-            logprobs = {"content": self._choices[choice].logprobs[-1:]}
-        for delta in [shown for each in event.deltas for shown in self._choices[choice].add(each)] or [{}]:
-            yield self.chunk(choice, delta, logprobs=logprobs)
+            state.logprobs.append(logprob_body(self._handle, event.logprob))
+            logprobs = {"content": state.logprobs[-1:]}
+        for delta in [shown for each in event.deltas for shown in state.add(each)] or [{}]:
+            yield self._chunk(choice, delta=delta, logprobs=logprobs)
             logprobs = None
 
     def finish(self, choice: int, event: Finished) -> Iterator[Frame]:
         for delta in self._choices[choice].close_call():
-            yield self.chunk(choice, delta)
-        self._choices[choice].finished = event
-        yield self.chunk(choice, {}, finish_reason=event.reason)
+            yield self._chunk(choice, delta=delta)
+        yield from super().finish(choice, event)
 
-    def heartbeat(self) -> Iterator[Frame]:
-        yield self.chunk(next(number for number, choice in enumerate(self._choices) if not choice.finished), {})
+    def _empty_delta(self) -> dict[str, Any]:
+        return {"delta": {}, "logprobs": None}
+
+    def _content(self, choice: int) -> dict[str, Any]:
+        state, finished = self._choices[choice], self._finished[choice]
+        message = state.message(is_cut=finished is not None and finished.reason == "length")
+        return {"message": message, "logprobs": {"content": state.logprobs} if self._body.logprobs else None}
+
+
+class MCPChatSerializer(ChatSerializer):
+    """Runs the tool loop on the server, and shows the text and reasoning of all its rounds as one reply."""
+
+    def __init__(self, body: ChatRequest, generation: Generation) -> None:
+        super().__init__(body, generation)
+        self._reply = _Choice(set())
+        self._rounds: list[Finished] = []
+        self._mcp_calls: list[dict[str, Any]] = []
+
+    async def run(self, http: Request, request: GenerateRequest, generation: Generation) -> Frames:
+        """Yield the frames of the whole response. `generation` is the first round, already prepared."""
+        loop = ToolLoop()
+        for call in loop.steps():
+            if call:
+                result = await authorized_client(http).call(call.name, call.arguments)
+                loop.add_result(result.content)
+                record = {"index": len(self._mcp_calls), "name": call.name, "arguments": call.arguments}
+                self._mcp_calls.append(record | dataclasses.asdict(result))
+                yield [self._chunk(0, delta={"mcp_calls": self._mcp_calls[-1:]})]
+                continue
+            if self._rounds:
+                generation = await streaming.prepare(http, get_caller(http), [self._next_request(request, loop)])
+            async with contextlib.aclosing(streaming.serialize(generation, self, bool(self._body.stream))) as frames:
+                async for group in frames:
+                    yield group
+            loop.add_reply(self._take_reply(request))
+        yield [*super().finish(0, self._total()), *super().end()]
+
+    def start(self) -> Iterable[Frame]:
+        return () if self._rounds else super().start()
+
+    def token(self, choice: int, event: Token) -> Iterator[Frame]:
+        for delta in event.deltas:
+            if isinstance(delta, Text | Reasoning):
+                kind = "text" if isinstance(delta, Text) else "reasoning"
+                # A blank line separates this round's text, or its reasoning, from that of earlier rounds.
+                needs_break = getattr(self._choices[0], kind) and not getattr(self._reply, kind)
+                yield from super().token(choice, Token([type(delta)("\n\n" + delta.text) if needs_break else delta]))
+            list(self._reply.add(delta))
+
+    def finish(self, choice: int, event: Finished) -> Iterator[Frame]:
+        self._rounds.append(event)
+        yield from ()
 
     def end(self) -> Iterator[Frame]:
-        if self._request.streams_usage:
-            yield {**self._head, "object": "chat.completion.chunk", "choices": [], "usage": self._usage()}
-        yield "[DONE]"
+        yield from ()
 
-    def fail(self, error: Exception) -> Iterator[Frame]:
-        yield error_body(error)
+    def _content(self, choice: int) -> dict[str, Any]:
+        content = super()._content(choice)
+        content["message"]["mcp_calls"] = self._mcp_calls
+        return content
 
-    def body(self) -> dict[str, Any]:
-        choices = [
-            {
-                "index": number,
-                "message": choice.message(),
-                "logprobs": {"content": choice.logprobs} if self._request.logprobs else None,
-                "finish_reason": choice.finished and choice.finished.reason,
-            }
-            for number, choice in enumerate(self._choices)
-        ]
-        return {**self._head, "object": "chat.completion", "choices": choices, "usage": self._usage()}
+    def _take_reply(self, request: GenerateRequest) -> Message:
+        """Return the reply of the round that has ended. It has tool calls only if another round can follow."""
+        reply, self._reply = self._reply, _Choice(set())
+        can_continue = self._rounds[-1].reason == "tool_calls" and self._num_tokens_left(request) != 0
+        calls = [call for call in reply.calls if can_continue and not call.block.is_broken]
+        tool_calls = tuple(ToolCall(call.id, call.block.name, call.block.text) for call in calls)
+        return Message("assistant", "".join(reply.text), "".join(reply.reasoning), tool_calls)
 
-    def chunk(self, choice: int, delta: dict[str, Any], **rest: Any) -> Frame:
-        body = {"index": choice, "delta": delta, "logprobs": None, "finish_reason": None, **rest}
-        return {**self._head, "object": "chat.completion.chunk", "choices": [body]}
+    def _next_request(self, first: GenerateRequest, loop: ToolLoop) -> GenerateRequest:
+        """Return the request of a later round. It forces no call, but `allowed_tools` still applies."""
+        assert isinstance(first.source, Conversation)
+        conversation = dataclasses.replace(
+            first.source,
+            messages=(*first.source.messages, *loop.messages),
+            tool_choice="none" if loop.must_answer else "auto",
+            required_tool=None,
+            allowed_tools=None if loop.must_answer else first.source.allowed_tools,
+        )
+        return dataclasses.replace(first, source=conversation, max_tokens=self._num_tokens_left(first))
 
-    def _usage(self) -> dict[str, Any]:
-        return usage_body([choice.finished.usage for choice in self._choices if choice.finished], len(self._choices))
+    def _num_tokens_left(self, first: GenerateRequest) -> int | None:
+        return first.max_tokens and max(0, first.max_tokens - sum(each.usage.output_tokens for each in self._rounds))
+
+    def _total(self) -> Finished:
+        """Return the final event of the loop. Token counts are summed, and times and speeds are the first round's."""
+        sums = {name: sum(getattr(each.usage, name) for each in self._rounds) for name in _SUMMED}
+        reason = self._rounds[-1].reason
+        usage = dataclasses.replace(self._rounds[0].usage, **sums)
+        return Finished("length" if reason == "tool_calls" else reason, usage)

@@ -1,27 +1,104 @@
-"""A Chat Completions request, and its translation into a GenerateRequest."""
+"""The tools of Chat Completions: how a request declares them, chooses among them and tells of earlier calls."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
+import orjson
 from pydantic import Field, model_validator
 
 from omlx.core.errors import InvalidRequest
 from omlx.core.parsing.json_schema import unwrapped
-from omlx.core.types.conversation import Conversation, Message, Thinking
+from omlx.core.types.conversation import Conversation, Message, Thinking, Tool, ToolCall
 from omlx.core.types.requests import GenerateRequest
-from omlx.server.openai.chat_tools import ChatTool, ChatToolCall, ChatToolChoice
-from omlx.server.openai.common import CompletionFields, Part, ReasoningOptions, pieces_of, thoughts_of
-from omlx.server.schema import Body, Effort, OutputLimit, WireThinking
-from omlx.server.transcript import Attachment, Transcript
+from omlx.server.messages import Attachment, MessageBuilder
+from omlx.server.openai.common import (
+    CompletionFields,
+    ContentPart,
+    CustomGrammar,
+    NumLogprobs,
+    ReasoningOptions,
+    content_pieces,
+    content_reasoning,
+    to_custom_tool,
+)
+from omlx.server.schema import Body, Effort, OutputLimit, TaggedBody, ThinkingConfig
 
-_UNSUPPORTED = {
+_UNSUPPORTED_MESSAGE_FIELDS = {
     **dict.fromkeys(("prefix", "partial"), "To continue a reply, send the prompt as text to /v1/completions."),
     "function_call": "Use tool_calls.",
 }
 
 
+class CustomFormat(TaggedBody):
+    required_fields: ClassVar = {"grammar": ("grammar",)}
+
+    type: Literal["text", "grammar"]
+    grammar: CustomGrammar | None = None
+
+
+class ToolDefinition(Body):
+    name: Annotated[str, Field(min_length=1)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    format: CustomFormat | None = None
+
+
+class _ToolWrapper(TaggedBody):
+    """It holds a definition under the name of its type."""
+
+    required_fields: ClassVar = {"function": ("function",), "custom": ("custom",)}
+
+    function: ToolDefinition | None = None
+    custom: ToolDefinition | None = None
+
+    def to_tool(self) -> Tool:
+        definition: ToolDefinition = getattr(self, str(self.type))
+        tool = Tool(definition.name, definition.description or "", definition.parameters or {}, bool(definition.strict))
+        return (
+            to_custom_tool(tool, definition.format.grammar if definition.format else None)
+            if self.type == "custom"
+            else tool
+        )
+
+
+class ChatTool(_ToolWrapper):
+    type: Literal["function", "custom"] = "function"
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: list[ChatTool]
+
+
+class ChatToolChoice(_ToolWrapper):
+    required_fields: ClassVar = {**_ToolWrapper.required_fields, "allowed_tools": ("allowed_tools",)}
+
+    type: Literal["function", "custom", "allowed_tools"] = "function"
+    allowed_tools: AllowedTools | None = None
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+    input: str = ""
+
+
+class ChatToolCall(Body):
+    id: str = ""
+    function: FunctionCall | None = None
+    custom: FunctionCall | None = None
+
+    def to_tool_call(self, field: str) -> ToolCall:
+        if not (called := self.custom or self.function):
+            raise InvalidRequest(f"{field}.function: Field required.", f"{field}.function")
+        arguments = {"input": called.input} if self.custom else called.arguments
+        text = arguments if isinstance(arguments, str) else orjson.dumps(arguments or {}).decode()
+        return ToolCall(self.id, called.name, text)
+
+
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[ChatToolCall] | None = None
@@ -38,7 +115,7 @@ class JsonSchema(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _holds_no_bare_schema(cls, data: Any) -> Any:
+    def _reject_bare_schema(cls, data: Any) -> Any:
         if isinstance(data, dict) and "schema" not in data and unwrapped(data):
             raise ValueError('Put the schema under the key "schema"')
         return data
@@ -63,14 +140,14 @@ class ChatRequest(CompletionFields):
     messages: Annotated[list[ChatMessage], Field(min_length=1)]
     max_completion_tokens: OutputLimit | None = None
     logprobs: bool | None = None
-    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    top_logprobs: NumLogprobs | None = None
     tools: list[ChatTool] | None = None
     tool_choice: Literal["auto", "none", "required"] | ChatToolChoice | None = None
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
     reasoning_effort: Effort | None = None
     reasoning: ChatReasoning | None = None
-    thinking: WireThinking | None = None
+    thinking: ThinkingConfig | None = None
     enable_thinking: bool | None = None
     thinking_budget: Annotated[int, Field(ge=0)] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -78,43 +155,49 @@ class ChatRequest(CompletionFields):
     add_special_tokens: bool | None = None
     modalities: list[Literal["text"]] | None = None
 
-    def query(self) -> GenerateRequest:
+    def to_request(self, mcp_tools: tuple[Tool, ...] = ()) -> GenerateRequest:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
         sampling = self.sampling((self.top_logprobs or 0) if self.logprobs else None)
         max_tokens = self.max_completion_tokens or self.max_tokens
         return GenerateRequest(
-            self.model or "", self.conversation(), max_tokens, sampling, self.stops(), self.n or 1, self.no_store
+            self.model or "",
+            self.conversation(mcp_tools),
+            max_tokens,
+            sampling,
+            self.stops(),
+            self.n or 1,
+            self.no_store,
         )
 
-    def conversation(self) -> Conversation:
-        self.refuse("add_special_tokens", "The chat template writes all that the model needs.")
+    def conversation(self, mcp_tools: tuple[Tool, ...] = ()) -> Conversation:
+        self.reject_if_set("add_special_tokens", "The chat template writes all that the model needs.")
         options = dict(self.chat_template_kwargs or {})
         return Conversation(
-            messages=_messages(self.messages),
-            tools=tuple(tool.read() for tool in self.tools or ()),
+            messages=_convert_messages(self.messages),
+            tools=mcp_tools or tuple(tool.to_tool() for tool in self.tools or ()),
             parallel_tool_calls=self.parallel_tool_calls is not False,
             schema=self._schema(),
             thinking=self._thinking(options.pop("enable_thinking", None)),
             template_options=options,
-            **self._choice(),
+            **self._tool_choice(),
         )
 
-    def _choice(self) -> dict[str, Any]:
+    def _tool_choice(self) -> dict[str, Any]:
         if not isinstance(choice := self.tool_choice, ChatToolChoice):
             return {"tool_choice": choice or "auto"}
         if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
-            return {"tool_choice": allowed.mode, "allowed_tools": tuple(tool.read().name for tool in allowed.tools)}
-        return {"tool_choice": "required", "required_tool": choice.read().name}
+            return {"tool_choice": allowed.mode, "allowed_tools": tuple(tool.to_tool().name for tool in allowed.tools)}
+        return {"tool_choice": "required", "required_tool": choice.to_tool().name}
 
     def _schema(self) -> dict[str, Any] | None:
-        if not (form := self.response_format) or form.type == "text":
+        if not (response_format := self.response_format) or response_format.type == "text":
             return None
-        if form.json_schema:
-            return form.json_schema.schema_
-        if form.type == "json_schema" and form.schema_ is None:
+        if response_format.json_schema:
+            return response_format.json_schema.schema_
+        if response_format.type == "json_schema" and response_format.schema_ is None:
             raise InvalidRequest("response_format.json_schema: Field required.", "response_format.json_schema")
-        return form.schema_ or {"type": "object"}
+        return response_format.schema_ or {"type": "object"}
 
     def _thinking(self, template_switch: object) -> Thinking:
         """Of several spellings, the first that is given counts."""
@@ -127,23 +210,24 @@ class ChatRequest(CompletionFields):
         return Thinking(enabled, effort, next((each for each in budgets if isinstance(each, int)), None))
 
 
-def _messages(messages: list[ChatMessage]) -> tuple[Message, ...]:
-    transcript = Transcript()
+def _convert_messages(messages: list[ChatMessage]) -> tuple[Message, ...]:
+    builder = MessageBuilder()
     for number, message in enumerate(messages):
         field = f"messages[{number}].content"
         if message.content is None and message.role not in ("assistant", "tool"):
             raise InvalidRequest(f"{field}: a {message.role} message needs content.", field)
-        for name, advice in _UNSUPPORTED.items():
-            message.refuse(name, advice, within=f"messages[{number}].")
-        pieces = pieces_of(message.content, field)
+        for name, advice in _UNSUPPORTED_MESSAGE_FIELDS.items():
+            message.reject_if_set(name, advice, within=f"messages[{number}].")
+        pieces = content_pieces(message.content, field)
         pieces += [Attachment("image", f"messages[{number}].images")] * len(message.images or ())
         if message.role == "assistant":
             calls = (
-                call.read(f"messages[{number}].tool_calls[{at}]") for at, call in enumerate(message.tool_calls or ())
+                call.to_tool_call(f"messages[{number}].tool_calls[{at}]")
+                for at, call in enumerate(message.tool_calls or ())
             )
-            transcript.reply(
-                pieces, message.reasoning_content or message.reasoning or thoughts_of(message.content), calls
+            builder.reply(
+                pieces, message.reasoning_content or message.reasoning or content_reasoning(message.content), calls
             )
         else:
-            transcript.add(message.role, pieces, message.tool_call_id or "")
-    return transcript.messages()
+            builder.add(message.role, pieces, message.tool_call_id or "")
+    return builder.messages()

@@ -1,51 +1,70 @@
 """What OpenAI's protocols share: content parts, sampling fields, errors, log-probabilities and usage."""
 
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
 from operator import attrgetter
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
+import orjson
 from pydantic import Field, StringConstraints
 
-from omlx.core.errors import ContextOverflow, InvalidRequest, ModelNotFound
-from omlx.core.types.events import Logprob, Usage
-from omlx.server.extensions import GenerateBody
-from omlx.server.schema import Body, Effort, HTTPError, OutputLimit, Stop, Stops, Tagged, message_of, status_of
-from omlx.server.transcript import Attachment, Piece
-
-if TYPE_CHECKING:
-    from omlx.core.tokenization.chat_model import ChatModel
+from omlx.core.service.generation import Generation
+from omlx.core.service.handle import ModelHandle
+from omlx.core.types.conversation import Tool
+from omlx.core.types.events import Finished, Logprob, Usage
+from omlx.core.types.sampling import SAMPLING_RANGES, SEED_RANGE
+from omlx.server.errors import openai_error
+from omlx.server.messages import Attachment, Piece
+from omlx.server.schema import (
+    Body,
+    Effort,
+    GenerateBody,
+    OutputLimit,
+    StopString,
+    StopStrings,
+    TaggedBody,
+    sampling_bounds,
+)
+from omlx.server.streaming import Frame
 
 MAX_CHOICES = 128
 # JSON has no -Infinity. This is what OpenAI sends for a token that cannot be.
-_LEAST_LOGPROB = -9999.0
+_MIN_LOGPROB = -9999.0
 
+NumLogprobs = Annotated[int, Field(ge=0, le=20)]
 TokenId = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,9}$")]
 
+_CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
-class Part(Tagged):
-    needs: ClassVar = dict.fromkeys(("text", "input_text", "output_text"), ("text",))
+
+class ContentPart(TaggedBody):
+    required_fields: ClassVar = dict.fromkeys(("text", "input_text", "output_text"), ("text",))
 
     type: str
     text: str | None = None
     refusal: str | None = None
-    thinking: "str | list[Part] | None" = None
+    thinking: "str | list[ContentPart] | None" = None
 
     @property
-    def is_thought(self) -> bool:
+    def is_reasoning(self) -> bool:
         return self.type in ("thinking", "redacted_thinking", "reasoning", "reasoning_text")
 
 
-def thoughts_of(content: str | list[Part] | None) -> str:
+def content_reasoning(content: str | list[ContentPart] | None) -> str:
     """The reasoning among an assistant's parts. Mistral's form holds parts of its own."""
-    thoughts = (
-        (part.thinking or part.text or "" for part in content if part.is_thought) if isinstance(content, list) else ()
+    parts = (
+        (part.thinking or part.text or "" for part in content if part.is_reasoning) if isinstance(content, list) else ()
     )
-    return "\n".join(each if isinstance(each, str) else "".join(p.text or "" for p in each) for each in thoughts)
+    return "\n".join(each if isinstance(each, str) else "".join(p.text or "" for p in each) for each in parts)
 
 
-def pieces_of(content: str | list[Part] | None, field: str) -> list[Piece]:
+def content_pieces(content: str | list[ContentPart] | None, field: str) -> list[Piece]:
     if not isinstance(content, list):
         return [content or ""]
-    texts = ("" if part.is_thought else part.refusal if part.type == "refusal" else part.text for part in content)
+    texts = ("" if part.is_reasoning else part.refusal if part.type == "refusal" else part.text for part in content)
     return [Attachment(content[at].type, f"{field}[{at}]") if text is None else text for at, text in enumerate(texts)]
 
 
@@ -53,32 +72,24 @@ class SamplingFields(GenerateBody):
     """The fields of every request that generates, with those that local servers add."""
 
     model: str | None = None
-    stream: bool | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    # llama.cpp's name for it.
-    repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
-    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
+    seed: Annotated[int, Field(ge=SEED_RANGE.low, le=SEED_RANGE.high)] | None = None
+    min_p: Annotated[float, sampling_bounds("min_p")] | None = None
+    repetition_penalty: Annotated[float, sampling_bounds("repetition_penalty")] | None = None
+    # llama.cpp's name for repetition_penalty.
+    repeat_penalty: Annotated[float, sampling_bounds("repetition_penalty")] | None = None
+    presence_penalty: Annotated[float, sampling_bounds("presence_penalty")] | None = None
+    frequency_penalty: Annotated[float, sampling_bounds("frequency_penalty")] | None = None
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = None
     ignore_eos: bool | None = None
     min_tokens: Annotated[int, Field(ge=0)] | None = None
 
     def sampling(self, logprobs: int | None) -> dict[str, Any]:
-        names = ("seed", "temperature", "top_p", "top_k", "min_p")
-        penalties = ("presence_penalty", "frequency_penalty")
         bias = {int(token): value for token, value in (self.logit_bias or {}).items()}
         return {
-            **{name: getattr(self, name) for name in (*names, *penalties)},
+            **{name: getattr(self, name) for name in (*SAMPLING_RANGES, "seed", "ignore_eos", "min_tokens")},
             "repetition_penalty": self.repetition_penalty or self.repeat_penalty,
             "logit_bias": bias,
             "logprobs": logprobs,
-            "ignore_eos": self.ignore_eos,
-            "min_tokens": self.min_tokens,
         }
 
 
@@ -96,48 +107,77 @@ class CompletionFields(SamplingFields):
     stream_options: StreamOptions | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     max_tokens: OutputLimit | None = None
-    stop: Stop | Stops | None = None
+    stop: StopString | StopStrings | None = None
 
     def stops(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
-    @property
-    def streams_usage(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_usage)
 
+class ChoiceSerializer(ABC):
+    """The base of the Chat Completions and Completions serializers, whose responses are lists of choices."""
 
-def error_body(error: Exception) -> dict[str, Any]:
-    message, code = message_of(error), None
-    if isinstance(error, ContextOverflow):
-        # Agents look for these words, and compact when they find them.
-        code = "context_length_exceeded"
-        message = (
-            f"This model's maximum context length is {error.limit} tokens. However, your messages resulted in "
-            f"{error.num_tokens} tokens, which leaves no room for a reply. {error.advice}"
-        )
-    elif isinstance(error, ModelNotFound):
-        code = "model_not_found"
-    elif isinstance(error, HTTPError):
-        code = error.code
-    return {
-        "error": {
-            "message": message,
-            "type": "invalid_request_error" if status_of(error) < 500 else "server_error",
-            "param": error.field if isinstance(error, InvalidRequest) else None,
-            "code": code,
+    id_prefix: str
+    chunk_object: str
+    body_object: str
+
+    def __init__(self, fields: CompletionFields, generation: Generation) -> None:
+        self._fields = fields
+        self._handle = generation.handle
+        self._head = {
+            "id": self.id_prefix + generation.id,
+            "created": int(time.time()),
+            "model": self._handle.info.name,
         }
-    }
+        self._finished: list[Finished | None] = [None] * len(generation.prompts)
+
+    @abstractmethod
+    def _empty_delta(self) -> dict[str, Any]:
+        """Return a choice's fields in a chunk that adds nothing."""
+
+    @abstractmethod
+    def _content(self, choice: int) -> dict[str, Any]:
+        """Return a choice's fields in the non-streaming response."""
+
+    def finish(self, choice: int, event: Finished) -> Iterator[Frame]:
+        self._finished[choice] = event
+        yield self._chunk(choice)
+
+    def heartbeat(self) -> Iterator[Frame]:
+        yield self._chunk(self._finished.index(None))
+
+    def end(self) -> Iterator[Frame]:
+        if (options := self._fields.stream_options) and options.include_usage:
+            yield {**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}
+        yield "[DONE]"
+
+    def fail(self, error: Exception) -> Iterator[Frame]:
+        yield openai_error(error)
+
+    def body(self) -> dict[str, Any]:
+        choices = [self._choice(choice, self._content(choice)) for choice in range(len(self._finished))]
+        return {**self._head, "object": self.body_object, "choices": choices, "usage": self._usage()}
+
+    def _chunk(self, choice: int, **fields: Any) -> Frame:
+        choices = [self._choice(choice, self._empty_delta() | fields)]
+        return {**self._head, "object": self.chunk_object, "choices": choices}
+
+    def _choice(self, choice: int, fields: dict[str, Any]) -> dict[str, Any]:
+        finished = self._finished[choice]
+        return {"index": choice, **fields, "finish_reason": finished and finished.reason}
+
+    def _usage(self) -> dict[str, Any]:
+        return _usage_body([finished.usage for finished in self._finished if finished], self._fields.n or 1)
 
 
-def logprob_body(chat: "ChatModel", logprob: Logprob) -> dict[str, Any]:
+def logprob_body(handle: ModelHandle, logprob: Logprob) -> dict[str, Any]:
     def entry(token: int, value: float) -> dict[str, Any]:
-        data = chat.token_bytes(token)
-        return {"token": data.decode(errors="replace"), "logprob": max(value, _LEAST_LOGPROB), "bytes": list(data)}
+        data = handle.chat.token_bytes(token)
+        return {"token": data.decode(errors="replace"), "logprob": max(value, _MIN_LOGPROB), "bytes": list(data)}
 
     return {**entry(logprob.token, logprob.value), "top_logprobs": [entry(*pair) for pair in logprob.top]}
 
 
-def usage_body(choices: list[Usage], per_prompt: int) -> dict[str, Any]:
+def _usage_body(choices: list[Usage], per_prompt: int) -> dict[str, Any]:
     """Each prompt counts once, with the figures of its choice that answered first."""
     wait = attrgetter("time_to_first_token")
     prompts = [min(choices[start : start + per_prompt], key=wait) for start in range(0, len(choices), per_prompt)]
@@ -161,3 +201,51 @@ def usage_body(choices: list[Usage], per_prompt: int) -> dict[str, Any]:
         "prompt_tokens_per_second": round(first.prefill_tokens_per_second, 2),
         "generation_tokens_per_second": round(first.decode_tokens_per_second, 2),
     }
+
+
+class CustomGrammar(Body):
+    type: str = "text"
+    syntax: str = ""
+    definition: str = ""
+
+
+def to_custom_tool(tool: Tool, grammar: CustomGrammar | None) -> Tool:
+    lines = [tool.description]
+    if grammar and grammar.definition:
+        lines.append(f"The input must follow this {grammar.syntax} grammar:\n{grammar.definition}")
+    return replace(tool, description="\n".join(filter(None, lines)), parameters=_CUSTOM_PARAMETERS)
+
+
+class CustomInputParser:
+    """Takes the input out of the arguments that the model writes, as they stream. `pieces` is all that it gave."""
+
+    _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+    # Whole characters of a JSON string. Half a surrogate pair waits for the other.
+    _CHARACTERS = re.compile(r'(?:[^"\\\x00-\x1f]|\\[^u]|\\u(?![dD][89abAB])\w{4}|\\u\w{4}\\u\w{4})*+')
+
+    def __init__(self) -> None:
+        self.pieces: list[str] = []
+        self._buffer = ""
+        self._is_open = False
+
+    def feed(self, arguments: str) -> str:
+        self._buffer += arguments
+        if not self._is_open and (opening := self._OPENING.match(self._buffer)):
+            self._buffer, self._is_open = self._buffer[opening.end() :], True
+        if not (self._is_open and (whole := self._CHARACTERS.match(self._buffer))):
+            return ""
+        self._buffer = self._buffer[whole.end() :]
+        self.pieces.append(orjson.loads(f'"{whole[0]}"'))
+        return self.pieces[-1]
+
+    def flush(self) -> str:
+        """If the model gave the input another name, its one argument, or failing that, all that it wrote. Once."""
+        if self._is_open:
+            return ""
+        buffer, self._is_open = self._buffer, True
+        try:
+            (value,) = orjson.loads(buffer).values()
+        except ValueError:
+            value = buffer
+        self.pieces.append(value if isinstance(value, str) else buffer)
+        return self.pieces[-1]

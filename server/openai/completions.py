@@ -1,22 +1,21 @@
 """POST /v1/completions: raw text in and out, with no template."""
 
 import functools
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
 from omlx.core.errors import InvalidRequest
+from omlx.core.service.generation import Generation
 from omlx.core.types.deltas import Text
-from omlx.core.types.events import Finished, Token
+from omlx.core.types.events import Token
 from omlx.core.types.requests import GenerateRequest
-from omlx.server.openai.common import MAX_CHOICES, CompletionFields, error_body, logprob_body, usage_body
-from omlx.server.schema import caller_of, read_body
-from omlx.server.streaming import Frame, ResponseContext, respond
+from omlx.server.openai.common import MAX_CHOICES, ChoiceSerializer, CompletionFields, NumLogprobs, logprob_body
+from omlx.server.schema import get_caller, read_body
+from omlx.server.streaming import Frame, respond
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -24,15 +23,15 @@ _DEFAULT_MAX_TOKENS = 16
 class CompletionRequest(CompletionFields):
     prompt: str | list[int] | list[str] | list[list[int]]
     echo: bool | None = None
-    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    logprobs: NumLogprobs | None = None
     suffix: str | None = None
     best_of: int | None = None
 
-    def queries(self) -> list[GenerateRequest]:
+    def to_requests(self) -> list[GenerateRequest]:
         num_choices, prompts = self.n or 1, self._prompts()
-        self.refuse("suffix", "Put the model's own fill-in-the-middle tokens in the prompt.")
+        self.reject_if_set("suffix", "Put the model's own fill-in-the-middle tokens in the prompt.")
         if self.best_of not in (None, 1, num_choices):
-            self.refuse("best_of", "Ask for n choices with logprobs, and pick one.")
+            self.reject_if_set("best_of", "Ask for n choices with logprobs, and pick one.")
         if self.echo and self.logprobs is not None:
             raise InvalidRequest("echo: omlx has no log-probabilities for a prompt. Drop echo or logprobs.", "echo")
         if len(prompts) * num_choices > MAX_CHOICES:
@@ -47,79 +46,56 @@ class CompletionRequest(CompletionFields):
 
 
 async def create(http: Request) -> Response:
-    caller = caller_of(http)
+    caller = get_caller(http)
     body = await read_body(http, CompletionRequest)
-    return await respond(http, caller, body.queries(), functools.partial(CompletionWriter, body), bool(body.stream))
+    return await respond(
+        http, caller, body.to_requests(), functools.partial(CompletionSerializer, body), bool(body.stream)
+    )
 
 
 @dataclass
 class _TextChoice:
-    """`offset` is where the next token starts, in characters from the start of the prompt."""
+    """The output of one choice so far. `offset` is the next token's position, in characters from the prompt's start."""
 
     offset: int
     text: list[str] = field(default_factory=list)
     logprobs: list[dict[str, Any]] = field(default_factory=list)
-    finished: Finished | None = None
 
 
-class CompletionWriter:
-    def __init__(self, request: CompletionRequest, accepted: ResponseContext) -> None:
-        self._request = request
-        self._chat = accepted.chat
-        self._prompts = [prompt.text or accepted.chat.decode(prompt.tokens) for prompt in accepted.prompts]
+class CompletionSerializer(ChoiceSerializer):
+    id_prefix = "cmpl-"
+    chunk_object = body_object = "text_completion"
+
+    def __init__(self, body: CompletionRequest, generation: Generation) -> None:
+        super().__init__(body, generation)
+        self._body = body
+        self._prompts = [prompt.text or self._handle.chat.decode(prompt.tokens) for prompt in generation.prompts]
         self._choices = [_TextChoice(len(prompt)) for prompt in self._prompts]
-        self._head = {
-            "id": f"cmpl-{accepted.id}",
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": accepted.model,
-        }
 
     def start(self) -> Iterator[Frame]:
-        for number, prompt in enumerate(self._prompts if self._request.echo else ()):
-            self._choices[number].text.append(prompt)
-            yield self._chunk(number, prompt)
+        for choice, prompt in enumerate(self._prompts if self._body.echo else ()):
+            self._choices[choice].text.append(prompt)
+            yield self._chunk(choice, text=prompt)
 
     def token(self, choice: int, event: Token) -> Iterator[Frame]:
         state = self._choices[choice]
         state.text.append("".join(delta.text for delta in event.deltas if isinstance(delta, Text)))
         logprobs = []
         if event.logprob:
-            logprobs.append(logprob_body(self._chat, event.logprob) | {"offset": state.offset})
-            # A byte of the form 10xxxxxx starts no character.
-            state.offset += sum(byte >> 6 != 0b10 for byte in self._chat.token_bytes(event.logprob.token))
+            logprobs.append(logprob_body(self._handle, event.logprob) | {"offset": state.offset})
+            # In UTF-8, a byte of the form 10xxxxxx continues a character.
+            state.offset += sum(byte >> 6 != 0b10 for byte in self._handle.chat.token_bytes(event.logprob.token))
         state.logprobs += logprobs
-        yield self._chunk(choice, state.text[-1], logprobs)
+        yield self._chunk(choice, **self._text_fields(state.text[-1], logprobs))
 
-    def finish(self, choice: int, event: Finished) -> Iterator[Frame]:
-        self._choices[choice].finished = event
-        yield self._chunk(choice, "")
+    def _empty_delta(self) -> dict[str, Any]:
+        return self._text_fields("", [])
 
-    def heartbeat(self) -> Iterator[Frame]:
-        yield self._chunk(next(number for number, choice in enumerate(self._choices) if not choice.finished), "")
+    def _content(self, choice: int) -> dict[str, Any]:
+        return self._text_fields("".join(self._choices[choice].text), self._choices[choice].logprobs)
 
-    def end(self) -> Iterator[Frame]:
-        if self._request.streams_usage:
-            yield {**self._head, "choices": [], "usage": self._usage()}
-        yield "[DONE]"
-
-    def fail(self, error: Exception) -> Iterator[Frame]:
-        yield error_body(error)
-
-    def body(self) -> dict[str, Any]:
-        choices = [self._choice(number, "".join(c.text), c.logprobs) for number, c in enumerate(self._choices)]
-        return {**self._head, "choices": choices, "usage": self._usage()}
-
-    def _chunk(self, number: int, text: str, logprobs: list[dict[str, Any]] | None = None) -> Frame:
-        return {**self._head, "choices": [self._choice(number, text, logprobs or [])]}
-
-    def _choice(self, number: int, text: str, logprobs: list[dict[str, Any]]) -> dict[str, Any]:
-        finished = self._choices[number].finished
-        columns = None if self._request.logprobs is None else _columns(logprobs)
-        return {"index": number, "text": text, "logprobs": columns, "finish_reason": finished and finished.reason}
-
-    def _usage(self) -> dict[str, Any]:
-        return usage_body([choice.finished.usage for choice in self._choices if choice.finished], self._request.n or 1)
+    def _text_fields(self, text: str, logprobs: list[dict[str, Any]]) -> dict[str, Any]:
+        return {"text": text, "logprobs": None if self._body.logprobs is None else _columns(logprobs)}
 
 
 def _columns(logprobs: list[dict[str, Any]]) -> dict[str, Any]:

@@ -2,10 +2,12 @@
 
 import base64
 import contextlib
+import secrets
 import threading
+from abc import abstractmethod
 from array import array
-from collections.abc import Callable, Iterable
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -14,48 +16,64 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from omlx.core.embeddings.encoder_text import Tokens
-from omlx.core.errors import InvalidRequest
+from omlx.core.errors import InvalidRequest, UnknownToken
 from omlx.core.service.embedding import EmbeddingRun
 from omlx.core.service.handle import ModelHandle
-from omlx.server.schema import Body, Json, is_owner, read_body, service_of
-from omlx.server.streaming import CLIENT_CLOSED, unless_disconnected
+from omlx.server.schema import Body, JSONResponse, get_service, is_owner, read_body
+from omlx.server.streaming import cancel_on_disconnect
 
 MAX_INPUTS = 2048
 MAX_TOKENS = 2**22
 _SEND_TEXT = "Send text instead: in LangChain, set check_embedding_ctx_length=False."
 
-# Gives the model and its inputs, which are tokenised as they are read.
-Prepare = Callable[[], tuple[ModelHandle, Iterable[Tokens]]]
-
 
 class EmbeddingBody(Body):
-    """What the requests to embed and to rerank share."""
+    """The base of the embedding and reranking requests. `input_field` names the inputs in error messages."""
+
+    input_field: ClassVar[str]
 
     model: str | None = None
     truncate: bool | None = None
     truncate_prompt_tokens: int | None = None
 
-    def open(self, http: Request, kind: Literal["embedding", "reranker"]) -> ModelHandle:
-        self.refuse("truncate_prompt_tokens", "Set `truncate` to cut inputs at the model's limit.")
-        return service_of(http).registry.open(self.model or "", is_owner(http), kind)
+    @abstractmethod
+    def prepare(self, http: Request) -> tuple[ModelHandle, Iterable[Tokens]]:
+        """Return the model and its inputs, which are tokenized lazily."""
+
+    @abstractmethod
+    def convert(self, row: Any) -> Any:
+        """Convert the model's output for one input to its JSON value."""
+
+    @abstractmethod
+    def response(self, values: list[Any]) -> dict[str, Any]:
+        """Return the response for the converted outputs, which are in the order of the inputs."""
+
+    def _open(self, http: Request, kind: Literal["embedding", "reranker"]) -> ModelHandle:
+        self.reject_if_set("truncate_prompt_tokens", "Set `truncate` to cut inputs at the model's limit.")
+        return get_service(http).registry.open(self.model or "", is_owner(http), kind)
 
 
-class Embed(EmbeddingBody):
+class EmbeddingRequest(EmbeddingBody):
+    input_field: ClassVar = "input"
+
     input: str | list[str] | list[int] | list[list[int]]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, Field(ge=1)] | None = None
     own_token_ids: bool | None = None
 
-    def items(self) -> list[Any]:
-        """Either all texts or all lists of token ids."""
-        if not self.input and self.input != "":
-            raise InvalidRequest("input: The list is empty. Send at least one text.", "input")
-        items = [self.input] if isinstance(self.input, str) or isinstance(self.input[0], int) else self.input
-        if len(items) > MAX_INPUTS:
-            raise InvalidRequest(f"input: {len(items)} inputs are too many. Send {MAX_INPUTS} at a time.", "input")
-        return list(items)
+    def prepare(self, http: Request) -> tuple[ModelHandle, Iterable[Tokens]]:
+        items, handle = self._items(), self._open(http, "embedding")
+        if isinstance(items[0], str):
+            return handle, handle.text.inputs(items, truncate=bool(self.truncate))
+        if not (self.own_token_ids or all(handle.text.is_framed(ids) for ids in items if ids)):
+            raise InvalidRequest(
+                f"input: These token ids lack the special tokens of {handle.info.name}, so they probably come from "
+                f"another tokenizer. {_SEND_TEXT} If they are this model's ids, set own_token_ids to true.",
+                "input",
+            )
+        return handle, _from_ids(items, handle, bool(self.truncate))
 
-    def vector(self, row: Any) -> list[float] | str:
+    def convert(self, row: Any) -> list[float] | str:
         if self.dimensions:
             if self.dimensions > len(row):
                 raise InvalidRequest(f"dimensions: This model has only {len(row)}. Ask for no more.", "dimensions")
@@ -65,77 +83,107 @@ class Embed(EmbeddingBody):
             return base64.b64encode(row.astype("<f4").tobytes()).decode()
         return list(row.tolist())
 
-
-async def create(http: Request) -> Response:
-    body = await read_body(http, Embed)
-
-    def reply(vectors: list[Any]) -> dict[str, Any]:
-        data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
+    def response(self, values: list[Any]) -> dict[str, Any]:
+        data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(values)]
         return {"object": "list", "data": data}
 
-    return await respond(http, lambda: _prepare(http, body), "input", body.vector, reply)
+    def _items(self) -> list[Any]:
+        """Either all texts or all lists of token ids."""
+        if not self.input and self.input != "":
+            raise InvalidRequest("input: The list is empty. Send at least one text.", "input")
+        items = [self.input] if isinstance(self.input, str) or isinstance(self.input[0], int) else self.input
+        if len(items) > MAX_INPUTS:
+            raise InvalidRequest(f"input: {len(items)} inputs are too many. Send {MAX_INPUTS} at a time.", "input")
+        return list(items)
 
 
-async def respond(
-    http: Request,
-    prepare: Prepare,
-    field: str,
-    convert: Callable[[Any], Any],
-    reply: Callable[[list[Any]], dict[str, Any]],
-) -> Response:
-    """Tokenise and run the inputs unless the client goes. `reply` is given each input's converted row, in order."""
-    body: dict[str, Any] = {}
-    is_over = threading.Event()
+class RerankRequest(EmbeddingBody):
+    input_field: ClassVar = "documents"
 
-    async def collect() -> None:
-        encoding = await run_in_threadpool(_tokenise, http, prepare, field, is_over)
-        values: list[Any] = [None] * encoding.num_inputs
-        async with contextlib.aclosing(encoding.rows()) as rows:
-            async for index, row in rows:
-                values[index] = convert(row)
-        usage = {"prompt_tokens": encoding.num_tokens, "total_tokens": encoding.num_tokens}
-        body.update(reply(values), model=encoding.name, usage=usage)
+    query: Annotated[str, Field(min_length=1)]
+    documents: Annotated[list[str | dict[str, Any]], Field(max_length=MAX_INPUTS)]
+    top_n: Annotated[int, Field(ge=1)] | None = None
+    return_documents: bool | None = None
+    rank_fields: list[str] | None = None
+    max_tokens_per_doc: int | None = None
+    max_chunks_per_doc: int | None = None
 
+    def prepare(self, http: Request) -> tuple[ModelHandle, Iterable[Tokens]]:
+        self.reject_if_set("max_tokens_per_doc", "Set `truncate` to cut documents at the model's limit.")
+        self.reject_if_set("max_chunks_per_doc", "Split long documents, or set `truncate`.")
+        texts, handle = [self._text(index) for index in range(len(self.documents))], self._open(http, "reranker")
+        return handle, handle.text.pairs(self.query, texts, truncate=bool(self.truncate))
+
+    def convert(self, row: Any) -> float:
+        return float(row)
+
+    def response(self, values: list[Any]) -> dict[str, Any]:
+        best = sorted(range(len(values)), key=lambda index: -values[index])[: self.top_n]
+        return {"id": f"rerank-{secrets.token_hex(6)}", "results": [self._result(at, values[at]) for at in best]}
+
+    def _text(self, index: int) -> str:
+        """An object is ranked by its `text`, or by its `rank_fields`, one to a line."""
+        document, lines = self.documents[index], []
+        if isinstance(document, str):
+            return document
+        for key in self.rank_fields or ["text"]:
+            if not isinstance(value := document.get(key), str):
+                field = f"documents[{index}]"
+                raise InvalidRequest(f"{field}: It has no string {key!r}. Add one, or set rank_fields.", field)
+            lines.append(value)
+        return "\n".join(lines)
+
+    def _result(self, index: int, score: float) -> dict[str, Any]:
+        document, result = self.documents[index], {"index": index, "relevance_score": score}
+        if self.return_documents is False:
+            return result
+        return {**result, "document": {"text": document} if isinstance(document, str) else document}
+
+
+async def embed(http: Request) -> Response:
+    return await cancel_on_disconnect(http, _run(http, await read_body(http, EmbeddingRequest)))
+
+
+async def rerank(http: Request) -> Response:
+    return await cancel_on_disconnect(http, _run(http, await read_body(http, RerankRequest)))
+
+
+async def _run(http: Request, body: EmbeddingBody) -> Response:
+    # Cancelling this task does not stop the tokenizer's thread, so the thread checks this event.
+    cancelled = threading.Event()
     try:
-        is_done = await unless_disconnected(http, collect())
+        run = await run_in_threadpool(_tokenize, http, body, cancelled)
     finally:
-        is_over.set()
-    return await run_in_threadpool(Json, body) if is_done else Response(None, CLIENT_CLOSED)
+        cancelled.set()
+    values: list[Any] = [None] * run.num_inputs
+    async with contextlib.aclosing(run.rows()) as rows:
+        async for index, row in rows:
+            values[index] = body.convert(row)
+    usage = {"prompt_tokens": run.num_tokens, "total_tokens": run.num_tokens}
+    return await run_in_threadpool(JSONResponse, {**body.response(values), "model": run.name, "usage": usage})
 
 
-def _tokenise(http: Request, prepare: Prepare, field: str, is_over: threading.Event) -> EmbeddingRun:
-    (handle, unread), inputs, num_tokens = prepare(), [], 0
-    for tokens in unread:
-        if is_over.is_set():
+def _tokenize(http: Request, body: EmbeddingBody, cancelled: threading.Event) -> EmbeddingRun:
+    handle, lazy_inputs = body.prepare(http)
+    field, inputs, num_tokens = body.input_field, [], 0
+    for tokens in lazy_inputs:
+        if cancelled.is_set():
             break
         if (num_tokens := num_tokens + len(tokens)) > MAX_TOKENS:
             raise InvalidRequest(f"{field}: A request may hold {MAX_TOKENS:,} tokens in all. Split it.", field)
         inputs.append(tokens)
-    return service_of(http).embed(handle, inputs, field)
-
-
-def _prepare(http: Request, body: Embed) -> tuple[ModelHandle, Iterable[Tokens]]:
-    items, handle = body.items(), body.open(http, "embedding")
-    if isinstance(items[0], str):
-        return handle, handle.text.inputs(items, truncate=bool(body.truncate))
-    if not (body.own_token_ids or all(handle.text.is_framed(ids) for ids in items if ids)):
-        raise InvalidRequest(
-            f"input: These token ids lack the special tokens of {handle.info.name}, so they are probably another "
-            f"tokenizer's, and would mean other words. {_SEND_TEXT} If they are its own, set own_token_ids to true.",
-            "input",
-        )
-    return handle, _from_ids(items, handle, bool(body.truncate))
+    return get_service(http).embed(handle, inputs, field)
 
 
 def _from_ids(items: list[list[int]], handle: ModelHandle, truncate: bool) -> list[Tokens]:
-    """The ids are the whole input: no special token is added."""
+    """Validate inputs that are given as token ids. No special token is added to them."""
     size, limit = handle.info.config.get("vocab_size", 0), handle.text.max_length
     for index, ids in enumerate(items):
         if not ids:
-            raise InvalidRequest(f"Input {index} is empty.", "input")
-        if min(ids) < 0 or max(ids) >= size:
-            problem = f"Input {index} has an id that is not a token of this model, whose ids are 0 to {size - 1}."
-            raise InvalidRequest(f"{problem} {_SEND_TEXT}", "input")
+            raise InvalidRequest(f"Input {index} is empty. Remove it.", "input")
+        for token in (min(ids), max(ids)):
+            if not 0 <= token < size:
+                raise UnknownToken(f"Input {index}", token, size, "input", _SEND_TEXT)
         if len(ids) > limit and not truncate:
             problem = f"Input {index} has {len(ids)} tokens, and {handle.info.name} reads at most {limit}."
             raise InvalidRequest(f"{problem} Split it, or set `truncate` to drop its end.", "input")

@@ -2,38 +2,40 @@
 
 import contextlib
 from datetime import UTC, datetime
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
-from omlx.core.errors import OmlxError
-from omlx.core.models.info import ModelInfo
-from omlx.core.service.registry import ModelRegistry
-from omlx.server.schema import Json, is_owner, service_of
+from omlx.core.errors import InvalidRequest, OmlxError, UnknownToken
+from omlx.core.service.handle import ModelHandle
+from omlx.core.types.conversation import Conversation
+from omlx.server.openai.chat_schema import ChatMessage, ChatRequest
+from omlx.server.schema import Body, JSONResponse, get_service, is_owner, read_body
 
 
-def list_models(http: Request) -> Json:
-    library, cards = service_of(http).registry, []
-    for info in library.usable():
+def list_models(http: Request) -> JSONResponse:
+    registry, cards = get_service(http).registry, []
+    for info in registry.usable():
         # A model that cannot be used is left out. Asking for it gives the reason.
         with contextlib.suppress(OmlxError, FileNotFoundError):
-            cards.append(_card(library, info))
-    for alias in library.tables().aliases:
+            cards.append(_model_card(registry.describe(info)))
+    for alias in registry.tables().aliases:
         with contextlib.suppress(OmlxError):
-            card = _card(library, library.find(alias, allow_path=False))
+            card = _model_card(registry.describe(registry.find(alias, allow_path=False)))
             cards.append({**card, "id": alias, "display_name": alias, "alias_of": card["id"]})
     first, last = (cards[0]["id"], cards[-1]["id"]) if cards else (None, None)
-    return Json({"object": "list", "data": cards, "has_more": False, "first_id": first, "last_id": last})
+    return JSONResponse({"object": "list", "data": cards, "has_more": False, "first_id": first, "last_id": last})
 
 
-def retrieve(http: Request) -> Json:
-    library = service_of(http).registry
-    return Json(_card(library, library.find(http.path_params["name"], is_owner(http))))
+def retrieve(http: Request) -> JSONResponse:
+    registry = get_service(http).registry
+    return JSONResponse(_model_card(registry.describe(registry.find(http.path_params["name"], is_owner(http)))))
 
 
-def _card(library: ModelRegistry, info: ModelInfo) -> dict[str, Any]:
-    model = library.describe(info).model
-    info, window, created = model.info, model.window, int(info.path.stat().st_mtime)
+def _model_card(handle: ModelHandle) -> dict[str, Any]:
+    info, window, created = handle.info, handle.model.window, int(handle.info.path.stat().st_mtime)
     return {
         "id": info.name,
         "object": "model",
@@ -49,3 +51,50 @@ def _card(library: ModelRegistry, info: ModelInfo) -> dict[str, Any]:
         "context_length": window,
         "max_model_len": window,
     }
+
+
+class TokenizeRequest(ChatRequest):
+    """Raw text, which vLLM calls `prompt` and llama.cpp `content`, or a request of Chat Completions."""
+
+    messages: list[ChatMessage] = Field(default=[])
+    prompt: str | None = None
+    content: str | None = None
+
+    def source(self) -> Conversation | str:
+        given = [text for text in (self.prompt, self.content) if text is not None]
+        if len(given) + bool(self.messages) != 1:
+            raise InvalidRequest("Send either prompt or messages.", "prompt")
+        if given and self.add_special_tokens is False:
+            raise InvalidRequest("add_special_tokens: raw text always gets them. Leave it out.", "add_special_tokens")
+        return given[0] if given else self.conversation()
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: Annotated[list[Annotated[int, Field(ge=0)]], Field(max_length=2**21)]
+
+
+async def tokenize(http: Request) -> JSONResponse:
+    body = await read_body(http, TokenizeRequest)
+    handle, tokens = await run_in_threadpool(lambda: prompt_tokens(http, body.model, body.source()))
+    return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": handle.model.window})
+
+
+async def detokenize(http: Request) -> JSONResponse:
+    body = await read_body(http, DetokenizeRequest)
+    text = await run_in_threadpool(_decode, http, body)
+    return JSONResponse({"prompt": text, "content": text})
+
+
+def prompt_tokens(http: Request, model: str | None, source: Conversation | str) -> tuple[ModelHandle, list[int]]:
+    """The prompt that a request would be given, whether or not it fits the window."""
+    service = get_service(http)
+    handle = service.registry.open(model or "", is_owner(http))
+    return handle, service.prompt(handle, source).tokens
+
+
+def _decode(http: Request, body: DetokenizeRequest) -> str:
+    chat = get_service(http).registry.open(body.model or "", is_owner(http)).chat
+    if (largest := max(body.tokens, default=0)) >= chat.vocab_size:
+        raise UnknownToken("tokens", largest, chat.vocab_size, "tokens")
+    return chat.decode(body.tokens)

@@ -1,25 +1,120 @@
-"""A Responses request, and its translation into a GenerateRequest."""
+"""The tools of Responses. The model sees each as a plain function, and its calls are turned back."""
 
-from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
 import orjson
 from pydantic import Field, model_validator
 
 from omlx.core.errors import InvalidRequest
-from omlx.core.types.conversation import Conversation, Thinking, ToolCall
+from omlx.core.types.conversation import Conversation, Thinking, Tool, ToolCall
 from omlx.core.types.requests import GenerateRequest
-from omlx.server.openai.common import Part, ReasoningOptions, SamplingFields, pieces_of, thoughts_of
-from omlx.server.openai.responses_tools import SEARCH, Declared, ResponsesTool, ResponsesToolChoice, declare, flat_name
-from omlx.server.schema import Body, OutputLimit, Tagged
-from omlx.server.transcript import Transcript, decode_reasoning, describe_tool
+from omlx.server.messages import MessageBuilder, decode_reasoning, describe_tool
+from omlx.server.openai.common import (
+    ContentPart,
+    CustomGrammar,
+    NumLogprobs,
+    ReasoningOptions,
+    SamplingFields,
+    content_pieces,
+    content_reasoning,
+    to_custom_tool,
+)
+from omlx.server.schema import Body, OutputLimit, TaggedBody
+
+TOOL_SEARCH = "tool_search"
+# Tools that OpenAI's servers run. No client waits for a call to one, so they are hints.
+_HOSTED_TOOLS = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp", "clock", "programmatic")
 
 # Records of what OpenAI's servers did, which mean nothing to this model.
-_SERVER_RUN = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp_")
+_HOSTED_ITEMS = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp_")
 
 
-class Item(Tagged):
-    needs: ClassVar = {
+class ResponsesTool(TaggedBody):
+    required_fields: ClassVar = {"function": ("name",), "custom": ("name",), "namespace": ("name", "tools")}
+
+    type: str
+    name: str = ""
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+    format: CustomGrammar | None = None
+    execution: str | None = None
+    tools: "list[ResponsesTool]" = Field(default=[])
+
+    @property
+    def is_client_search(self) -> bool:
+        return self.type == TOOL_SEARCH and self.execution == "client"
+
+
+@dataclass(frozen=True)
+class DeclaredTool:
+    """A tool as the model sees it, and as the client knows it."""
+
+    tool: Tool
+    type: str
+    name: str
+    namespace: str | None = None
+
+
+class ToolReference(TaggedBody):
+    """A tool, or a namespace of them, as `tool_choice` names it."""
+
+    required_fields: ClassVar = dict.fromkeys(("function", "custom", "namespace"), ("name",))
+
+    type: str
+    name: str = ""
+    namespace: str | None = None
+
+    def names(self, tools: Mapping[str, DeclaredTool]) -> list[str]:
+        """What the model calls them."""
+        if self.type.startswith(_HOSTED_TOOLS) or (self.type == TOOL_SEARCH and TOOL_SEARCH not in tools):
+            return []
+        members = [name for name, each in tools.items() if self.type == "namespace" and each.namespace == self.name]
+        return members or [flat_name(self.namespace, self.name or self.type)]
+
+
+class ResponsesToolChoice(ToolReference):
+    required_fields: ClassVar = {**ToolReference.required_fields, "allowed_tools": ("mode", "tools")}
+
+    type: Literal["function", "custom", "allowed_tools"]
+    mode: Literal["auto", "required"] = "required"
+    tools: list[ToolReference] = Field(default=[])
+
+
+def flat_name(namespace: str | None, name: str) -> str:
+    """Several formats give a dot in a name a meaning of its own."""
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+def _convert_tools(
+    tools: list[ResponsesTool], field: str, deferred: bool | None, parent: ResponsesTool | None = None
+) -> Iterator[DeclaredTool]:
+    """With `deferred` None, each tool says for itself."""
+    for number, wire in enumerate(tools):
+        at = f"{field}[{number}]"
+        if wire.type == "namespace" and not parent:
+            yield from _convert_tools(wire.tools, f"{at}.tools", deferred, wire)
+        elif wire.type in ("function", "custom") or wire.is_client_search:
+            yield _convert_tool(wire, parent, bool(wire.defer_loading if deferred is None else deferred))
+        elif not wire.type.startswith((*_HOSTED_TOOLS, TOOL_SEARCH)):
+            problem = f"a local model does not know the built-in tool {wire.type!r}. Declare it as a function."
+            raise InvalidRequest(f"{at}: {problem}", at)
+
+
+def _convert_tool(wire: ResponsesTool, parent: ResponsesTool | None, deferred: bool) -> DeclaredTool:
+    name, namespace = wire.name or wire.type, parent.name if parent else None
+    description = "\n".join(filter(None, (parent.description if parent else None, wire.description)))
+    tool = Tool(flat_name(namespace, name), description, wire.parameters or {}, bool(wire.strict), deferred)
+    return DeclaredTool(
+        to_custom_tool(tool, wire.format) if wire.type == "custom" else tool, wire.type, name, namespace
+    )
+
+
+class InputItem(TaggedBody):
+    required_fields: ClassVar = {
         "message": ("role", "content"),
         "function_call": ("call_id", "name", "arguments"),
         "custom_tool_call": ("call_id", "name", "input"),
@@ -31,34 +126,34 @@ class Item(Tagged):
     type: str = "message"
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | list[Part] | None = None
-    summary: list[Part] | None = None
+    content: str | list[ContentPart] | None = None
+    summary: list[ContentPart] | None = None
     encrypted_content: str | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
     arguments: str | dict[str, Any] = ""
     input: str = ""
-    output: str | list[Part] | None = None
+    output: str | list[ContentPart] | None = None
     tools: list[ResponsesTool] = Field(default=[])
     images: list[Any] | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _may_be_a_bare_id(cls, data: Any) -> Any:
+    def _accept_bare_id(cls, data: Any) -> Any:
         is_bare = isinstance(data, dict) and {key for key, value in data.items() if value is not None} == {"id"}
         return data | {"type": "item_reference"} if is_bare else data
 
     @model_validator(mode="before")
     @classmethod
-    def _may_be_a_servers_record(cls, data: Any) -> Any:
+    def _strip_hosted_item(cls, data: Any) -> Any:
         """Such a record is never read, and its fields have other forms than their namesakes here."""
-        is_record = isinstance(data, dict) and str(data.get("type")).startswith(_SERVER_RUN)
-        return {"type": data["type"]} if is_record else data
+        is_hosted = isinstance(data, dict) and str(data.get("type")).startswith(_HOSTED_ITEMS)
+        return {"type": data["type"]} if is_hosted else data
 
 
-class TextFormat(Tagged):
-    needs: ClassVar = {"json_schema": ("schema_",)}
+class TextFormat(TaggedBody):
+    required_fields: ClassVar = {"json_schema": ("schema_",)}
 
     type: Literal["text", "json_object", "json_schema"]
     schema_: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
@@ -69,7 +164,7 @@ class TextOptions(Body):
 
 
 class ResponsesRequest(SamplingFields):
-    input: str | list[Item] = Field(default=[])
+    input: str | list[InputItem] = Field(default=[])
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool | None = None
@@ -80,106 +175,108 @@ class ResponsesRequest(SamplingFields):
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
     include: list[str] | None = None
-    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    top_logprobs: NumLogprobs | None = None
     metadata: dict[str, str] | None = None
     background: bool | None = None
     conversation: Any = None
     prompt: Any = None
     context_management: Any = None
 
-    def items(self) -> list[Item]:
-        return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+    def items(self) -> list[InputItem]:
+        return [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
-    def translate(self, earlier: list[Item], items: list[Item]) -> tuple[GenerateRequest, dict[str, Declared]]:
+    def to_request(
+        self, earlier: list[InputItem], items: list[InputItem]
+    ) -> tuple[GenerateRequest, dict[str, DeclaredTool]]:
         """The query for these items after those of earlier responses, and its tools by the model's names for them."""
-        self.refuse("background", "Stream the response instead.")
-        self.refuse("conversation", "Use previous_response_id.")
-        self.refuse("prompt", "Send its text as instructions.")
+        self.reject_if_set("background", "Stream the response instead.")
+        self.reject_if_set("conversation", "Use previous_response_id.")
+        self.reject_if_set("prompt", "Send its text as instructions.")
         # Anthropic's field of that name is an object, which proxies pass on as a hint.
         if isinstance(self.context_management, list):
-            self.refuse("context_management", "Shorten the prompt yourself: omlx never cuts one.")
+            self.reject_if_set("context_management", "Shorten the prompt yourself: omlx never cuts one.")
         tools = self.tools or []
         can_load = any(tool.is_client_search for tool in tools)
-        reader = _ItemReader(declare(tools, "tools", None if can_load else False), self.instructions)
+        reader = _ItemReader(_convert_tools(tools, "tools", None if can_load else False), self.instructions)
         for number, item in enumerate([*earlier, *items], start=-len(earlier)):
             reader.read(item, f"input[{number}]" if number >= 0 else "previous_response_id")
         form = self.text.format if self.text else None
         conversation = Conversation(
-            messages=reader.transcript.messages(),
+            messages=reader.builder.messages(),
             tools=tuple(declared.tool for declared in reader.tools.values()),
             parallel_tool_calls=self.parallel_tool_calls is not False,
             schema=form.schema_ if form and form.type != "text" else None,
             thinking=Thinking(effort=self.reasoning.effort if self.reasoning else None),
-            **self._choice(reader.tools),
+            **self._tool_choice(reader.tools),
         )
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         sampling = self.sampling((self.top_logprobs or 0) if wants_logprobs else None)
-        query = GenerateRequest(
-            self.model or "", conversation, self.max_output_tokens, sampling, no_store=self.no_store
-        )
-        return query, reader.tools
+        max_tokens = self.max_output_tokens
+        return GenerateRequest(
+            self.model or "", conversation, max_tokens, sampling, no_store=self.no_store
+        ), reader.tools
 
-    def _choice(self, tools: dict[str, Declared]) -> dict[str, Any]:
+    def _tool_choice(self, tools: dict[str, DeclaredTool]) -> dict[str, Any]:
         if not isinstance(choice := self.tool_choice, ResponsesToolChoice):
             return {"tool_choice": choice or "auto"}
         if choice.type != "allowed_tools":
             return {"tool_choice": "required", "required_tool": flat_name(choice.namespace, choice.name)}
-        allowed = tuple(name for mention in choice.tools for name in mention.names(tools))
+        allowed = tuple(name for reference in choice.tools for name in reference.names(tools))
         return {"tool_choice": choice.mode, "allowed_tools": allowed}
 
 
 class _ItemReader:
     """Reads items into messages, and gathers the tools that they bring."""
 
-    def __init__(self, tools: Iterator[Declared], instructions: str | None) -> None:
-        self.transcript = Transcript()
-        self.tools: dict[str, Declared] = {}
-        self._learn(tools)
+    def __init__(self, tools: Iterator[DeclaredTool], instructions: str | None) -> None:
+        self.builder = MessageBuilder()
+        self.tools: dict[str, DeclaredTool] = {}
+        self._add_tools(tools)
         if instructions:
-            self.transcript.add("system", [instructions])
+            self.builder.add("system", [instructions])
 
-    def read(self, item: Item, field: str) -> None:
-        transcript = self.transcript
-        item.refuse("images", "Send text only.", within=f"{field}.")
+    def read(self, item: InputItem, field: str) -> None:
+        builder = self.builder
+        item.reject_if_set("images", "Send text only.", within=f"{field}.")
         if item.type == "message" and item.role == "assistant":
-            transcript.extend_reply(pieces_of(item.content, f"{field}.content"), thoughts_of(item.content))
+            builder.extend_reply(content_pieces(item.content, f"{field}.content"), content_reasoning(item.content))
         elif item.type == "message":
-            transcript.add(item.role, pieces_of(item.content, f"{field}.content"))
+            builder.add(item.role, content_pieces(item.content, f"{field}.content"))
         elif item.type == "reasoning":
-            transcript.extend_reply(reasoning=_reasoning(item))
+            builder.extend_reply(reasoning=_reasoning_text(item))
         elif item.type in ("function_call", "custom_tool_call", "tool_search_call"):
-            transcript.extend_reply(calls=[_call(item)])
+            builder.extend_reply(calls=[_convert_call(item)])
         elif item.type in ("function_call_output", "custom_tool_call_output"):
-            transcript.add("tool", pieces_of(item.output, f"{field}.output"), item.call_id or "")
+            builder.add("tool", content_pieces(item.output, f"{field}.output"), item.call_id or "")
         elif item.type == "tool_search_output":
-            transcript.add("tool", self._learn(declare(item.tools, f"{field}.tools", True)), item.call_id or "")
+            builder.add("tool", self._add_tools(_convert_tools(item.tools, f"{field}.tools", True)), item.call_id or "")
         elif item.type == "additional_tools":
             # To put a late one in the header would change the first tokens of the prompt.
-            is_late = transcript.has_begun
-            introductions = self._learn(declare(item.tools, f"{field}.tools", is_late))
-            if is_late and introductions:
-                transcript.add("developer", introductions)
-        elif not item.type.startswith(_SERVER_RUN):
+            is_late = builder.has_started
+            descriptions = self._add_tools(_convert_tools(item.tools, f"{field}.tools", is_late))
+            if is_late and descriptions:
+                builder.add("developer", descriptions)
+        elif not item.type.startswith(_HOSTED_ITEMS):
             raise InvalidRequest(f"{field}: omlx cannot read an item of type {item.type!r}. Leave it out.", field)
 
-    def _learn(self, tools: Iterator[Declared]) -> list[str]:
-        introductions = []
+    def _add_tools(self, tools: Iterator[DeclaredTool]) -> list[str]:
+        descriptions = []
         for new in tools:
             known = self.tools.setdefault(new.tool.name, new)
             if known.name != new.name:
                 raise InvalidRequest(f"tools: two would both be called {new.tool.name!r}. Rename one.", "tools")
-            introductions.append(describe_tool(new.tool))
-        return introductions
+            descriptions.append(describe_tool(new.tool))
+        return descriptions
 
 
-def _reasoning(item: Item) -> str:
+def _reasoning_text(item: InputItem) -> str:
     """Clients differ in which of its three forms they send back."""
     shown = item.content or item.summary or ""
     texts = [shown] if isinstance(shown, str) else [part.text or "" for part in shown]
     return decode_reasoning(item.encrypted_content) or "\n".join(filter(None, texts))
 
 
-def _call(item: Item) -> ToolCall:
+def _convert_call(item: InputItem) -> ToolCall:
     arguments = {"input": item.input} if item.type == "custom_tool_call" else item.arguments
     text = arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
-    return ToolCall(item.call_id or "", flat_name(item.namespace, item.name or SEARCH), text)
+    return ToolCall(item.call_id or "", flat_name(item.namespace, item.name or TOOL_SEARCH), text)

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from omlx.server.openai import responses_store
-from omlx.server.openai.custom import RawInput
+from omlx.server.openai import responses
+from omlx.server.openai.common import CustomInputParser
 from support.protocols import RESPONSES, function
 
 READ = function("read", path="string")
@@ -40,9 +40,9 @@ def test_a_custom_tool_streams_its_raw_input_and_takes_it_back(served, stream, p
 @settings(derandomize=True, max_examples=60, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.text(), st.booleans(), st.integers(1, 9), st.sampled_from(["input", "patch"]))
 def test_raw_input_is_the_same_however_it_is_split(text, ascii, size, key):
-    arguments, reader = json.dumps({key: text}, ensure_ascii=ascii), RawInput()
+    arguments, reader = json.dumps({key: text}, ensure_ascii=ascii), CustomInputParser()
     pieces = [reader.feed(arguments[at : at + size]) for at in range(0, len(arguments), size)]
-    assert "".join(pieces) + reader.rest() == text
+    assert "".join(pieces) + reader.flush() == text
 
 
 def test_a_function_comes_back_with_its_namespace(served, stream):
@@ -112,7 +112,7 @@ def test_retrieve_and_delete(served, prompt_of):
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_RESPONSES", 2), ("MAX_BYTES", 8000)])
 def test_the_store_drops_the_least_used(served, http, monkeypatch, limit, value):
-    monkeypatch.setattr(responses_store, limit, value)
+    monkeypatch.setattr(responses, limit, value)
     used, unused = (served.openai.responses.create(model="plain", input="x" * 2500).id for _ in range(2))
     served.openai.responses.retrieve(used)
     newest = served.openai.responses.create(model="plain", input="x" * 2500).id

@@ -19,7 +19,8 @@ from omlx.cli.main import main
 from omlx.core.errors import OmlxError
 from omlx.server.client import daemon
 from omlx.server.client.http import Client
-from omlx.server.mcp.client import MAX_ROUNDS, _full_name
+from omlx.server.mcp.client import _qualified_name
+from omlx.server.mcp.tool_loop import MAX_ROUNDS
 from support.server import eventually, has_ended, omlx, serving
 from support.terminal import on_terminal
 
@@ -79,7 +80,7 @@ def test_servers_that_fail_are_reported_and_the_rest_are_listed(served):
 def test_tools_run_over_every_transport(served):
     sums = [execute(served, f"{server}__add", a=2, b=3) for server in ("calc", "web", "old")]
     assert sums == [("5 apples", False), ("5", False), ("5", False)]
-    assert execute(served, _full_name("web", "who.am/i")) == ("Ada", False)
+    assert execute(served, _qualified_name("web", "who.am/i")) == ("Ada", False)
     assert "image/png content" in execute(served, "calc__picture")[0]
     assert execute(served, "calc__add", a="two")[1]
     with pytest.raises(OmlxError, match="no tool 'add'"):
@@ -89,9 +90,9 @@ def test_tools_run_over_every_transport(served):
 def test_a_hang_or_a_crash_fails_one_call_and_leaves_no_process(served, monkeypatch):
     grandchild = psutil.Process(int(execute(served, "calc__spawn")[0]))
     with monkeypatch.context() as patch:
-        for link in served.server._toolbox.links[:2]:
-            patch.setattr(link.config, "timeout", 0.1)
-            assert "no answer in 0.1 s" in execute(served, f"{link.name}__hang")[0]
+        for connection in served.server._mcp_client.connections[:2]:
+            patch.setattr(connection.config, "timeout", 0.1)
+            assert "no answer in 0.1 s" in execute(served, f"{connection.name}__hang")[0]
     assert execute(served, "calc__crash") == ("The MCP server 'calc' failed: Connection closed.", True)
     eventually(lambda: has_ended(grandchild))
     assert [execute(served, f"{server}__add", a=1, b=1)[0] for server in ("calc", "web")] == ["2 apples", "2"]
@@ -208,7 +209,7 @@ def test_an_interrupted_call_leaves_a_chat_that_goes_on(models, mcp_config, remo
 
 def test_names_stay_distinct_and_callable():
     pairs = [("a", "b__c"), ("a__b", "c"), ("a_", "b"), ("a", "_b"), ("a", "x.y"), ("a", "x_y"), ("é", "x"), ("è", "x")]
-    names = {_full_name(*pair) for pair in [*pairs, ("a", "x" * 70), ("a", "x" * 71)]}
+    names = {_qualified_name(*pair) for pair in [*pairs, ("a", "x" * 70), ("a", "x" * 71)]}
     assert len(names) == len(pairs) + 2
     assert all(name.isascii() and name.isidentifier() and len(name) <= 64 for name in names)
 

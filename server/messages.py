@@ -1,4 +1,4 @@
-"""What every protocol does alike to the messages that it reads: text parts, attachments and sealed reasoning."""
+"""What every protocol does alike to the messages that it reads: text parts, attachments and encoded reasoning."""
 
 import base64
 import contextlib
@@ -13,9 +13,9 @@ import orjson
 from omlx.core.errors import InvalidRequest
 from omlx.core.types.conversation import Message, Role, Tool, ToolCall
 
-_SEAL = "omlx1."
+_REASONING_PREFIX = "omlx1."
 # Chat Completions has no place for an image in a tool's result, so agents send it next, in a message that says so.
-_OF_A_RESULT = re.compile(r".{0,30}from tool result", re.IGNORECASE)
+_FROM_TOOL_RESULT = re.compile(r".{0,30}from tool result", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -33,57 +33,57 @@ class Attachment:
 Piece = str | Attachment
 
 
-class Transcript:
+class MessageBuilder:
     """Collects messages in order."""
 
     def __init__(self) -> None:
         # Whether there is more than instructions.
-        self.has_begun = False
+        self.has_started = False
         self._messages: list[Message] = []
-        self._unanswered: Attachment | None = None
+        self._newest_attachment: Attachment | None = None
         # What the assistant's open turn is yet to be given. Joining each part at once would take quadratic time.
-        self._more: tuple[list[Piece], list[Piece], list[ToolCall]] = [], [], []
+        self._pending: tuple[list[Piece], list[Piece], list[ToolCall]] = [], [], []
 
     def add(self, role: Role, pieces: Sequence[Piece], tool_call_id: str = "") -> None:
         self._close_reply()
-        text = _text(pieces)
+        text = _join_pieces(pieces)
         if role == "user":
-            is_result = self._last_role == "tool" and _OF_A_RESULT.match(text)
+            is_result = self._last_role == "tool" and _FROM_TOOL_RESULT.match(text)
             attachments = (piece for piece in pieces if isinstance(piece, Attachment) and not is_result)
-            self._unanswered = next(attachments, None)
-        self.has_begun |= role not in ("system", "developer")
+            self._newest_attachment = next(attachments, None)
+        self.has_started |= role not in ("system", "developer")
         self._messages.append(Message(role, text, tool_call_id=tool_call_id))
 
     def reply(self, pieces: Sequence[Piece] = (), reasoning: str = "", calls: Iterable[ToolCall] = ()) -> None:
         """Start a turn of the assistant."""
         self._close_reply()
-        self._unanswered = None
-        self.has_begun = True
-        self._messages.append(Message("assistant", _text(pieces), reasoning, tuple(calls)))
+        self._newest_attachment = None
+        self.has_started = True
+        self._messages.append(Message("assistant", _join_pieces(pieces), reasoning, tuple(calls)))
 
     def extend_reply(self, pieces: Sequence[Piece] = (), reasoning: str = "", calls: Iterable[ToolCall] = ()) -> None:
         """Add to the assistant's turn, for protocols that send one in several parts."""
         if self._last_role != "assistant":
             self.reply()
-        self._more[0].extend(pieces)
-        self._more[1].append(reasoning)
-        self._more[2].extend(calls)
+        self._pending[0].extend(pieces)
+        self._pending[1].append(reasoning)
+        self._pending[2].extend(calls)
 
     def messages(self) -> tuple[Message, ...]:
         """Refuses an attachment in the newest question. To refuse an older one would end the conversation."""
-        if found := self._unanswered:
+        if found := self._newest_attachment:
             raise InvalidRequest(
                 f"{found.field}: omlx does not understand {found.kind} input yet ({found.type}). Send text only.",
                 found.field,
             )
         self._close_reply()
-        return tuple(_results_in_order(self._messages))
+        return tuple(_sort_tool_results(self._messages))
 
     def _close_reply(self) -> None:
-        pieces, thoughts, calls = self._more
-        if pieces or thoughts or calls:
-            turn, self._more = self._messages[-1], ([], [], [])
-            content, reasoning = _text([turn.content, *pieces]), _text([turn.reasoning, *thoughts])
+        pieces, reasoning_parts, calls = self._pending
+        if pieces or reasoning_parts or calls:
+            turn, self._pending = self._messages[-1], ([], [], [])
+            content, reasoning = _join_pieces([turn.content, *pieces]), _join_pieces([turn.reasoning, *reasoning_parts])
             self._messages[-1] = Message("assistant", content, reasoning, (*turn.tool_calls, *calls))
 
     @property
@@ -91,16 +91,16 @@ class Transcript:
         return self._messages[-1].role if self._messages else None
 
 
-def _results_in_order(messages: list[Message]) -> Iterator[Message]:
+def _sort_tool_results(messages: list[Message]) -> Iterator[Message]:
     """Most templates show no ids, so the model pairs results with calls by their order."""
     calls: Sequence[ToolCall] = ()
     for is_result, group in groupby(messages, key=lambda message: message.role == "tool"):
         run = list(group)
-        yield from _by_call(run, calls) if is_result else run
+        yield from _match_to_calls(run, calls) if is_result else run
         calls = run[-1].tool_calls
 
 
-def _by_call(results: list[Message], calls: Sequence[ToolCall]) -> Iterator[Message]:
+def _match_to_calls(results: list[Message], calls: Sequence[ToolCall]) -> Iterator[Message]:
     """A result whose id is missing or unknown takes the place of the first call that has none."""
     by_id: dict[str | None, deque[Message]] = defaultdict(deque)
     ids = {call.id for call in calls}
@@ -114,23 +114,23 @@ def _by_call(results: list[Message], calls: Sequence[ToolCall]) -> Iterator[Mess
 
 def describe_tool(tool: Tool) -> str:
     """A deferred tool, as the model reads of it where it is loaded."""
-    about = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return f"You can now call this tool: {orjson.dumps(about).decode()}"
+    definition = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return f"You can now call this tool: {orjson.dumps(definition).decode()}"
 
 
 def encode_reasoning(reasoning: str) -> str:
     """Reasoning as the opaque text that clients send back. It is encoded and not encrypted, so it needs no key."""
-    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+    return _REASONING_PREFIX + base64.b64encode(reasoning.encode()).decode()
 
 
-def decode_reasoning(sealed: str | None) -> str:
-    """Empty for what another server sealed."""
-    if sealed and sealed.startswith(_SEAL):
+def decode_reasoning(encoded: str | None) -> str:
+    """Empty for what another server encoded."""
+    if encoded and encoded.startswith(_REASONING_PREFIX):
         with contextlib.suppress(ValueError):
-            return base64.b64decode(sealed.removeprefix(_SEAL)).decode()
+            return base64.b64decode(encoded.removeprefix(_REASONING_PREFIX)).decode()
     return ""
 
 
-def _text(pieces: Sequence[Piece]) -> str:
+def _join_pieces(pieces: Sequence[Piece]) -> str:
     note = "[{} omitted: this model reads only text]".format
     return "\n".join(piece if isinstance(piece, str) else note(piece.kind) for piece in pieces if piece)

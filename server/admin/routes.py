@@ -1,0 +1,179 @@
+"""The routes behind the terminal commands, and the health check."""
+
+import time
+from typing import Any
+
+from pydantic import Field
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
+
+from omlx.core.config import settings
+from omlx.core.errors import InvalidRequest
+from omlx.core.models.architectures import Kind
+from omlx.core.types.conversation import Conversation, Message
+from omlx.core.types.requests import GenerateRequest
+from omlx.server.lifecycle import Lifecycle
+from omlx.server.schema import Body, JSONResponse, get_caller, get_service, is_owner, read_body
+from omlx.server.streaming import cancel_on_disconnect
+
+
+class LoadRequest(Body):
+    model: str
+    kind: Kind = "chat"
+    keepalive: float | None = None
+
+
+class HoldRequest(Body):
+    pid: int = Field(gt=0, lt=2**31)
+
+
+class StopRequest(Body):
+    when_idle: bool = False
+
+
+class CancelRequest(Body):
+    id: str
+
+
+class PinRequest(Body):
+    model: str
+    pinned: bool = True
+
+
+class UnloadRequest(Body):
+    model: str
+
+
+class WarmRequest(Body):
+    model: str
+    system: str
+
+
+class PruneRequest(Body):
+    dry_run: bool = False
+
+
+class ForgetRequest(Body):
+    titles: list[str]
+
+
+async def health(http: Request) -> JSONResponse:
+    problem = get_service(http).problem
+    return JSONResponse({"status": "unhealthy", "problem": problem}, 503) if problem else JSONResponse({"status": "ok"})
+
+
+async def status(http: Request) -> JSONResponse:
+    return JSONResponse(status_snapshot(http))
+
+
+async def identity(http: Request) -> JSONResponse:
+    """What a command needs to decide whether this engine will do."""
+    service = get_service(http)
+    _require_owner(http, "see its settings, on its own machine")
+    cache = (str(service.settings.cache_dir), service.settings.paged_ssd_cache_max_size)
+    about = {"problem": service.problem, "settings": settings.of_engine(service.settings), "cache": cache}
+    return JSONResponse({**_lifecycle(http).describe(), **about, "retiring": _lifecycle(http).is_retiring})
+
+
+async def load(http: Request) -> JSONResponse:
+    body, service, started = await read_body(http, LoadRequest), get_service(http), time.monotonic()
+    if body.keepalive is not None and is_owner(http):
+        _lifecycle(http).keepalive = body.keepalive
+    handle = await run_in_threadpool(service.registry.open, body.model, is_owner(http), body.kind)
+    was_loaded = await run_in_threadpool(service.load, handle)
+    facts = {"model": handle.info.name, "was_loaded": was_loaded, "has_draft": handle.model.draft is not None}
+    return JSONResponse({**facts, "seconds": time.monotonic() - started})
+
+
+async def hold(http: Request) -> JSONResponse:
+    """Gives the URL and the key for an agent. There is no URL if it is too late to keep this server."""
+    body, lifecycle = await read_body(http, HoldRequest), _lifecycle(http)
+    _require_owner(http, "keep it running, with `omlx launch` on its machine")
+    lifecycle.hold(body.pid)
+    key = get_service(http).settings.api_key if lifecycle.mode == "launch" else None
+    return JSONResponse({"url": None if lifecycle.is_stopping else lifecycle.url, "key": key})
+
+
+async def stop(http: Request) -> JSONResponse:
+    body = await read_body(http, StopRequest)
+    _require_owner(http, "stop it, with `omlx stop` on its machine")
+    if body.when_idle:
+        _lifecycle(http).retire()
+    else:
+        _lifecycle(http).stop()
+    return JSONResponse({"status": "stopping"})
+
+
+async def cancel(http: Request) -> JSONResponse:
+    body = await read_body(http, CancelRequest)
+    if not await get_service(http).admin.abort(body.id):
+        raise InvalidRequest(f"No request {body.id!r} is running. It may have ended; `omlx ps` lists the others.", "id")
+    return JSONResponse({"id": body.id, "status": "cancelled"})
+
+
+async def pin(http: Request) -> JSONResponse:
+    """A pinned model stays loaded when it is idle and when memory is short. Pinning calls off a pending unload."""
+    body = await read_body(http, PinRequest)
+    name = await get_service(http).admin.pin(body.model, is_owner(http), body.pinned)
+    return JSONResponse({"model": name, "pinned": body.pinned})
+
+
+async def unload(http: Request) -> JSONResponse:
+    """Unload now, or else once the model's requests have ended. The reply's `status` says which."""
+    body = await read_body(http, UnloadRequest)
+    name, num_requests = await get_service(http).admin.unload(body.model, is_owner(http))
+    status = "unloading" if num_requests else "unloaded"
+    return JSONResponse({"model": name, "status": status, "num_requests": num_requests})
+
+
+async def clear_cache(http: Request) -> JSONResponse:
+    """Empty both tiers, so that the next request is cold."""
+    ram_bytes, freed = await get_service(http).admin.clear_cache()
+    return JSONResponse({"ram_bytes": ram_bytes, "disk_bytes": freed.bytes, "files": freed.files})
+
+
+async def forget_conversations(http: Request) -> JSONResponse:
+    """Drop these conversations from RAM, with every excerpt. The command that asks then tidies the disk."""
+    body = await read_body(http, ForgetRequest)
+    _require_owner(http, "remove a conversation, with `omlx chats rm` on its machine")
+    return JSONResponse({"ram_bytes": await get_service(http).admin.forget(body.titles)})
+
+
+async def prune_cache(http: Request) -> JSONResponse:
+    """Enforce the cap and remove what can never be used again, as `omlx cache prune` does with no options."""
+    body = await read_body(http, PruneRequest)
+    freed = await get_service(http).admin.prune_cache(body.dry_run)
+    return JSONResponse(freed.report(body.dry_run))
+
+
+def explain_miss(http: Request) -> JSONResponse:
+    """An explanation quotes two prompts, and either may be another client's."""
+    found = get_service(http).follow_up.why(http.query_params.get("id"))
+    return JSONResponse(found if is_owner(http) else found.without_text())
+
+
+async def warm_cache(http: Request) -> Response:
+    """Compute and save a system text, so that any question under it starts at once."""
+    body = await read_body(http, WarmRequest)
+    request = GenerateRequest(body.model, Conversation((Message("system", body.system), Message("user", "?"))))
+
+    async def run() -> Response:
+        return JSONResponse(await get_service(http).warm(request, get_caller(http)))
+
+    return await cancel_on_disconnect(http, run())
+
+
+def status_snapshot(http: Request) -> dict[str, Any]:
+    """Return the status of the server and its engine, which `omlx ps`, `omlx top` and /metrics all show."""
+    return {**_lifecycle(http).describe(), **get_service(http).admin.status()}
+
+
+def _lifecycle(http: Request) -> Lifecycle:
+    lifecycle: Lifecycle = http.app.state.lifecycle
+    return lifecycle
+
+
+def _require_owner(http: Request, action: str) -> None:
+    if not is_owner(http):
+        raise InvalidRequest(f"Only the server's owner can {action}.")
