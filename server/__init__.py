@@ -1,1 +1,1 @@
-"""The HTTP server, and the light client that the terminal commands use."""
+"""The HTTP server, and the lightweight client that the terminal commands use to reach it."""

@@ -1,6 +1,7 @@
-"""The background engine. `background.py` starts it with a listening socket's descriptor and the settings.
+"""The background engine: `python -m omlx.server SOCKET_FD SETTINGS_JSON [AGENT_PID]`.
 
-Given an agent's process id as well, it also listens on a free loopback port, for as long as it has agents.
+`client/daemon.py` starts this process. With AGENT_PID, the engine also listens on a free loopback port, and runs until
+all its agents have exited.
 """
 
 import socket

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The Starlette application and its table of routes."""
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException

@@ -1,4 +1,4 @@
-"""A reply as a row of blocks, each of one kind, which is how Messages and Responses show it."""
+"""Groups the deltas of a reply into content blocks, as the Messages and Responses APIs present them."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,7 +10,7 @@ from omlx.core.types.deltas import CallArguments, CallStart, Delta, Reasoning
 
 @dataclass
 class Block:
-    """A call's text is its arguments."""
+    """A run of reasoning, a run of text, or one tool call. The text of a call is its JSON arguments."""
 
     kind: Literal["reasoning", "text", "call"]
     name: str = ""
@@ -22,7 +22,7 @@ class Block:
 
     @property
     def is_broken(self) -> bool:
-        """Whether it is a call that the model, or the token limit, left without whole arguments."""
+        """Whether this is a tool call whose arguments are malformed or were cut off by the token limit."""
         try:
             return self.kind == "call" and not isinstance(orjson.loads(self.text), dict)
         except orjson.JSONDecodeError:
@@ -30,7 +30,7 @@ class Block:
 
 
 def new_block(delta: Delta, current: Block | None) -> Block | None:
-    """The empty block that the delta opens, or None if it goes on with the current one."""
+    """Return the empty block that the delta starts, or None if the delta continues the current block."""
     if isinstance(delta, CallStart):
         return Block("call", delta.name)
     if isinstance(delta, CallArguments):

@@ -1,4 +1,4 @@
-"""Keeps clients that send nothing, or read nothing, from using up the process's file descriptors."""
+"""Closes idle and stalled TCP connections, so that they cannot use up the process's file descriptors."""
 
 import asyncio
 import contextlib
@@ -14,14 +14,17 @@ from omlx.core.errors import is_shortage
 
 log = logging.getLogger(__name__)
 
-# Clients keep an idle connection for about 5 s, as uvicorn would, and could send on one just as it is closed.
+# Well above the 5 s for which clients reuse an idle connection, so that none sends on one that is being closed.
 IDLE_SECONDS = 75
 UNREAD_SECONDS = 300
 _WARNING_INTERVAL_SECONDS = 10
 
 
 class TrackedConnection(H11Protocol):
-    """Past half of the descriptors, each new connection closes the one that has been idle longest."""
+    """An HTTP connection that records how long it has been idle, or blocked on a client that does not read.
+
+    Once connections hold half of the file descriptors, each new connection closes the one that has been idle longest.
+    """
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -46,13 +49,16 @@ class TrackedConnection(H11Protocol):
 
     @property
     def is_idle(self) -> bool:
-        """Whether it has no request in hand. Headers that are still arriving are no request yet."""
+        """Whether no request is in progress. A request begins only when all its headers have arrived."""
         is_between = self.cycle is None or self.cycle.response_complete
         return is_between and not self.transport.is_closing() and not self.transport.get_write_buffer_size()
 
 
 def close_stalled(connections: Iterable[object]) -> None:
-    """uvicorn times only the silence after a reply, and any byte ends that."""
+    """Close connections that are idle or unread for too long.
+
+    uvicorn's own timeout covers only the silence after a response, and a single byte cancels it.
+    """
     now = time.monotonic()
     for each in _tcp_connections(connections):
         is_unread = each.unread_since is not None and now - each.unread_since > UNREAD_SECONDS
@@ -61,14 +67,17 @@ def close_stalled(connections: Iterable[object]) -> None:
 
 
 def raise_descriptor_limit() -> None:
-    """Call it once mlx-lm is imported, which lowers the soft limit to half of the hard one."""
+    """Raise the soft limit on open files to the hard limit. Call this after importing mlx-lm, which lowers it."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def throttle_shortage_logs(loop: asyncio.AbstractEventLoop) -> None:
-    """asyncio would log a traceback for each connection that it cannot accept, thousands of times a second."""
+    """Log a shortage of descriptors or memory as an occasional warning.
+
+    By default, asyncio logs a traceback for each connection that it cannot accept, thousands of times a second.
+    """
     quiet_until = 0.0
 
     def handle(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -83,5 +92,5 @@ def throttle_shortage_logs(loop: asyncio.AbstractEventLoop) -> None:
 
 
 def _tcp_connections(connections: Iterable[object]) -> list[TrackedConnection]:
-    """The owner's are left alone: `omlx run | less` may read nothing for hours."""
+    """Return the TCP connections. The Unix socket is exempt, since `omlx run | less` may read nothing for hours."""
     return [each for each in connections if isinstance(each, TrackedConnection) and each.server and each.server[1]]

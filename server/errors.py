@@ -100,7 +100,7 @@ def anthropic_error(error: Exception) -> dict[str, Any]:
 
 
 def _redacted_message(error: OmlxError, status: int) -> str:
-    """The message, less all that it repeats of a request's text. A model's name, a Host and an Origin are kept."""
+    """Return the error's message without any quoted text of the request. Model names, Host and Origin are kept."""
     if not isinstance(error, InvalidRequest) or error.field == "model" or status == 403:
         return str(error)
     message = str(error).replace(error.quoted, "...") if error.quoted else str(error)
@@ -108,7 +108,7 @@ def _redacted_message(error: OmlxError, status: int) -> str:
 
 
 def _route_hint(http: Request, path: str) -> str:
-    """OpenAI's clients add no /v1 to their base URL and Anthropic's do, so one is often missing or doubled."""
+    """Return advice for an unknown route. Only Anthropic's clients add /v1, so it is often missing or doubled."""
     routes = {route.path for route in http.app.routes}
     if f"/v1{path}" in routes:
         return "Add /v1 to the client's base URL."

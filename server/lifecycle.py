@@ -1,4 +1,4 @@
-"""Who this server is, and when it should stop."""
+"""The identity of a server process, and the rules for when it stops."""
 
 import contextlib
 import math
@@ -15,13 +15,15 @@ from omlx.server.client import address
 
 Mode = Literal["serve", "background", "launch", "local"]
 
-# How long a stop waits for the requests that are running.
+# How long a graceful stop waits for running requests.
 DRAIN_SECONDS = 30.0
-# A command needs a moment between starting an engine, loading its model and sending the prompt.
+# A command needs this long between starting an engine, loading its model and sending the prompt.
 _MIN_KEEPALIVE = 2.0
 
 
 class Lifecycle:
+    """Tracks a server's activity and stop requests. `mode` says how it was started, which decides when it expires."""
+
     def __init__(self, mode: Mode, settings: Settings, url: str | None = None) -> None:
         self.mode = mode
         self.keepalive = settings.keepalive
@@ -39,16 +41,16 @@ class Lifecycle:
         return {**identity, "url": self.url, "uptime": uptime}
 
     def retire(self) -> None:
-        """Stop once idle. Until then it answers: the command that started it, and `omlx ps` and `omlx stop` too."""
+        """Stop once idle. Until then the server keeps answering requests, including `omlx ps` and `omlx stop`."""
         self.is_retiring = True
 
     def hold(self, pid: int) -> None:
-        """A server that `omlx launch` started lives until all such processes have ended, however they end."""
+        """Keep a server in `launch` mode running until this process has exited, for whatever reason."""
         with contextlib.suppress(psutil.Error):
             self._agents = [*filter(_is_alive, self._agents), psutil.Process(pid)]
 
     def stop(self, no_deadline: bool = False) -> None:
-        """Take no more requests. Those that are running get DRAIN_SECONDS, or for ever if `no_deadline`."""
+        """Stop accepting requests. Running requests get DRAIN_SECONDS to finish, unless `no_deadline` is set."""
         deadline = math.inf if no_deadline else time.monotonic() + DRAIN_SECONDS
         self._deadline = min(deadline, self._deadline or math.inf)
 
@@ -78,12 +80,12 @@ def _is_alive(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-    except OSError:  # Asking takes a file descriptor, and there may be none just now.
+    except OSError:  # The check needs a file descriptor, and none may be free.
         return True
 
 
 class ActivityMiddleware:
-    """Counts the requests that keep a background engine alive. Watching it, which is always a GET, does not."""
+    """Counts the POST requests in progress. GET requests only monitor an engine, so they do not keep it alive."""
 
     def __init__(self, app: ASGIApp, lifecycle: Lifecycle) -> None:
         self._app = app

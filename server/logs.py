@@ -1,4 +1,4 @@
-"""The log: a line for each request and each event of note, with no text of any prompt."""
+"""Writes and reads the server's log, which has a line for each request and never contains prompt text."""
 
 import contextlib
 import io
@@ -18,7 +18,7 @@ MAX_BYTES = 5 * MB
 NUM_BACKUPS = 2
 
 _POLL_SECONDS = 0.2
-# These come from the device or the system. Any other's message may quote the data that it failed on.
+# These errors come from the device or the system. The message of any other exception may quote a prompt.
 _SAFE_TO_LOG = (RuntimeError, MemoryError, OSError)
 
 
@@ -29,15 +29,15 @@ def configure(level: str, to_file: bool, to_terminal: bool) -> None:
     line = "%(asctime)s %(levelname)s %(message)s" if to_file else "%(message)s"
     for handler in handlers:
         handler.setFormatter(_RedactingFormatter(line, "%Y-%m-%d %H:%M:%S"))
-    # Libraries stay at warnings, since their debugging lines hold whole requests and replies.
+    # Libraries log only warnings, since their debug lines contain whole requests and replies.
     logging.basicConfig(level=logging.WARNING, handlers=handlers, force=True)
     logging.getLogger("omlx").setLevel("DEBUG" if level == "trace" else level.upper())
-    # Otherwise transformers says at each start that PyTorch is missing.
+    # Otherwise transformers warns at each start that PyTorch is missing.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
 class _PrivateFileHandler(RotatingFileHandler):
-    """Owner-only. Output that was sent to the log, as a background engine's is, stays with it when it rotates."""
+    """Writes a log that only its owner can read. If stdout or stderr goes to the log, it follows each rotation."""
 
     def __init__(self) -> None:
         fs.make_private(paths.log_file().parent)
@@ -55,6 +55,8 @@ class _PrivateFileHandler(RotatingFileHandler):
 
 
 class _RedactingFormatter(logging.Formatter):
+    """Leaves an exception's message out of its traceback, unless the message cannot contain a prompt."""
+
     def formatException(self, ei: Any) -> str:
         kind, error, frames = ei
         ending = f"{kind.__name__}: {error}" if isinstance(error, _SAFE_TO_LOG) else kind.__name__
@@ -68,7 +70,7 @@ def _is_log(descriptor: int) -> bool:
 
 
 def read(num_lines: int, follow: bool = False) -> Iterator[str]:
-    """The last lines, from the rotated files too. With `follow`, then every new line, for ever."""
+    """Yield the last lines of the log, including its rotated files. With `follow`, go on to yield every new line."""
     with contextlib.closing(_LogReader()) as reader:
         yield from reader.new_lines()[-num_lines or sys.maxsize :]
         while follow:
@@ -77,7 +79,7 @@ def read(num_lines: int, follow: bool = False) -> Iterator[str]:
 
 
 class _LogReader:
-    """Holds the newest file open, which tells it apart under whatever name it has next."""
+    """Reads new lines across rotations. It keeps the newest file open, to recognize that file after a rename."""
 
     def __init__(self) -> None:
         self._file: BinaryIO | None = None
@@ -100,7 +102,10 @@ class _LogReader:
             self._file.close()
 
     def _newer_files(self) -> list[BinaryIO]:
-        """Oldest first. They are opened newest first, so a rotation meanwhile shows one twice and hides none."""
+        """Open the log files that are newer than the current one, and return them oldest first.
+
+        They are opened newest first, so a concurrent rotation can show a file twice but cannot hide one.
+        """
         log = paths.log_file()
         found: dict[int, BinaryIO] = {}
         for name in (log.name, *(f"{log.name}.{number + 1}" for number in range(NUM_BACKUPS))):

@@ -1,4 +1,4 @@
-"""What every protocol does alike to the messages that it reads: text parts, attachments and encoded reasoning."""
+"""Builds a conversation's messages from text, attachments and reasoning, in the same way for every protocol."""
 
 import base64
 import contextlib
@@ -14,13 +14,13 @@ from omlx.core.errors import InvalidRequest
 from omlx.core.types.conversation import Message, Role, Tool, ToolCall
 
 _REASONING_PREFIX = "omlx1."
-# Chat Completions has no place for an image in a tool's result, so agents send it next, in a message that says so.
+# A Chat Completions tool result cannot hold an image, so agents send it in a user message that starts like this.
 _FROM_TOOL_RESULT = re.compile(r".{0,30}from tool result", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Attachment:
-    """A part that is not text. Its data is never read, and its address never fetched."""
+    """A content part that is not text. Its data is never read, and its URL is never fetched."""
 
     type: str
     field: str
@@ -34,14 +34,14 @@ Piece = str | Attachment
 
 
 class MessageBuilder:
-    """Collects messages in order."""
+    """Collects the messages of a request in order."""
 
     def __init__(self) -> None:
-        # Whether there is more than instructions.
+        # Whether any message other than a system or developer message has been added.
         self.has_started = False
         self._messages: list[Message] = []
         self._newest_attachment: Attachment | None = None
-        # What the assistant's open turn is yet to be given. Joining each part at once would take quadratic time.
+        # Text, reasoning and calls to append to the last assistant message. Appending each at once would be quadratic.
         self._pending: tuple[list[Piece], list[Piece], list[ToolCall]] = [], [], []
 
     def add(self, role: Role, pieces: Sequence[Piece], tool_call_id: str = "") -> None:
@@ -55,14 +55,14 @@ class MessageBuilder:
         self._messages.append(Message(role, text, tool_call_id=tool_call_id))
 
     def reply(self, pieces: Sequence[Piece] = (), reasoning: str = "", calls: Iterable[ToolCall] = ()) -> None:
-        """Start a turn of the assistant."""
+        """Start a new assistant message."""
         self._close_reply()
         self._newest_attachment = None
         self.has_started = True
         self._messages.append(Message("assistant", _join_pieces(pieces), reasoning, tuple(calls)))
 
     def extend_reply(self, pieces: Sequence[Piece] = (), reasoning: str = "", calls: Iterable[ToolCall] = ()) -> None:
-        """Add to the assistant's turn, for protocols that send one in several parts."""
+        """Append to the assistant's message, for protocols that send one reply as several items."""
         if self._last_role != "assistant":
             self.reply()
         self._pending[0].extend(pieces)
@@ -70,7 +70,10 @@ class MessageBuilder:
         self._pending[2].extend(calls)
 
     def messages(self) -> tuple[Message, ...]:
-        """Refuses an attachment in the newest question. To refuse an older one would end the conversation."""
+        """Return the messages, or raise InvalidRequest if the newest user message has an attachment.
+
+        An older attachment becomes a placeholder, since rejecting it would fail every later turn of the conversation.
+        """
         if found := self._newest_attachment:
             raise InvalidRequest(
                 f"{found.field}: omlx does not understand {found.kind} input yet ({found.type}). Send text only.",
@@ -92,7 +95,7 @@ class MessageBuilder:
 
 
 def _sort_tool_results(messages: list[Message]) -> Iterator[Message]:
-    """Most templates show no ids, so the model pairs results with calls by their order."""
+    """Put tool results in the order of their calls. Most templates show no ids, so the model pairs them by order."""
     calls: Sequence[ToolCall] = ()
     for is_result, group in groupby(messages, key=lambda message: message.role == "tool"):
         run = list(group)
@@ -101,7 +104,7 @@ def _sort_tool_results(messages: list[Message]) -> Iterator[Message]:
 
 
 def _match_to_calls(results: list[Message], calls: Sequence[ToolCall]) -> Iterator[Message]:
-    """A result whose id is missing or unknown takes the place of the first call that has none."""
+    """Yield the results in call order. A result with a missing or unknown id goes to the first call without one."""
     by_id: dict[str | None, deque[Message]] = defaultdict(deque)
     ids = {call.id for call in calls}
     for result in results:
@@ -113,18 +116,18 @@ def _match_to_calls(results: list[Message], calls: Sequence[ToolCall]) -> Iterat
 
 
 def describe_tool(tool: Tool) -> str:
-    """A deferred tool, as the model reads of it where it is loaded."""
+    """Return the text that introduces a deferred tool to the model, in the message that loads the tool."""
     definition = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return f"You can now call this tool: {orjson.dumps(definition).decode()}"
 
 
 def encode_reasoning(reasoning: str) -> str:
-    """Reasoning as the opaque text that clients send back. It is encoded and not encrypted, so it needs no key."""
+    """Return reasoning as an opaque string for clients to send back. It is not encrypted, so it needs no key."""
     return _REASONING_PREFIX + base64.b64encode(reasoning.encode()).decode()
 
 
 def decode_reasoning(encoded: str | None) -> str:
-    """Empty for what another server encoded."""
+    """Reverse `encode_reasoning`. Return "" for a string that another server produced."""
     if encoded and encoded.startswith(_REASONING_PREFIX):
         with contextlib.suppress(ValueError):
             return base64.b64decode(encoded.removeprefix(_REASONING_PREFIX)).decode()

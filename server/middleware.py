@@ -1,4 +1,4 @@
-"""Who may ask, and how much. Every request passes here before any route sees it."""
+"""Access control and request limits, which apply before any route runs."""
 
 import asyncio
 import hmac
@@ -18,17 +18,21 @@ from omlx.server.errors import HTTPError, handle_error
 from omlx.server.schema import is_owner
 
 MAX_BODY_BYTES = 32 * 2**20
-# A body may pause for this long, and has this long in all, with a second more for each BODY_RATE bytes that come.
+# A body may pause for BODY_SECONDS. Its total time is BODY_SECONDS plus one second for every BODY_RATE bytes.
 BODY_SECONDS = 20.0
 BODY_RATE = 16 * 2**10
-# Choices that may wait, beyond those that run.
+# How many choices may wait in the queue, in addition to those that are running.
 MAX_WAITING = 256
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::[0-9]{1,5})?")
 
 
 def create_middleware(settings: Settings) -> list[Middleware]:
-    """Outermost first. A browser sends its preflight without the key, and needs CORS headers to read a refusal."""
+    """Return the middleware, outermost first.
+
+    CORS comes before authentication, since a browser's preflight has no key, and a page needs CORS headers to read a
+    401.
+    """
     cors = Middleware(
         CORSMiddleware, settings.allow_origin, allow_methods=["*"], allow_headers=["*"], allow_private_network=True
     )
@@ -36,6 +40,7 @@ def create_middleware(settings: Settings) -> list[Middleware]:
 
 
 def check_bind(settings: Settings) -> None:
+    """Raise OmlxError if the server would be reachable from other machines without an API key."""
     if not (settings.api_key or _is_loopback(settings.host)):
         raise OmlxError(
             f"Other machines could reach --host {settings.host!r}, so it needs a key. "
@@ -44,13 +49,13 @@ def check_bind(settings: Settings) -> None:
 
 
 def reserve_queue_slots(http: Request, count: int) -> None:
-    """Count this request as `count` places in the queue until it is answered. Raises if there are too few."""
+    """Make this request hold `count` queue slots until it is answered. Raises a 429 if too few are free."""
     auth: AuthMiddleware = http.scope["omlx.auth"]
     auth.reserve(http.scope, count)
 
 
 class HostOriginMiddleware:
-    """Keeps out web pages. One that calls us sends its Origin, and one that has rebound its DNS sends its Host."""
+    """Rejects requests from foreign web pages: cross-site calls by their Origin, and DNS rebinding by its Host."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
@@ -75,7 +80,7 @@ class HostOriginMiddleware:
 
 
 class AuthMiddleware:
-    """Asks for the key, and bounds the body and the queue."""
+    """Checks the API key, and enforces the limits on the request body and on the queue."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
@@ -98,7 +103,7 @@ class AuthMiddleware:
     def reserve(self, scope: Scope, count: int) -> None:
         others = self._num_taken - scope.get("omlx.queue_slots", 0)
         if others + count > self._num_slots:
-            problem = f"The queue is full: {others} of {self._num_slots} slots are taken, and this needs {count}."
+            problem = f"The queue is full: {others} of {self._num_slots} slots are taken and the request needs {count}."
             raise HTTPError(429, f"{problem} Try again shortly.", code="rate_limit_exceeded")
         scope["omlx.queue_slots"], self._num_taken = count, others + count
 
@@ -108,7 +113,7 @@ class AuthMiddleware:
             problem = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             raise HTTPError(401, problem, code="invalid_api_key")
         _check_size(int(http.headers.get("content-length", 0)))
-        # A full queue must not stop anyone from watching, cancelling or stopping.
+        # The /omlx/ routes take no slot, so that a full queue cannot block cancelling or stopping.
         if http.method == "POST" and not path.startswith("/omlx/"):
             self.reserve(http.scope, 1)
 
@@ -127,14 +132,14 @@ def _has_key(http: Request, key: str) -> bool:
 
 
 def _limit_body(receive: Receive) -> Receive:
-    """Gives the body a deadline and a size. A chunked one declares no length, so it is counted as it comes."""
+    """Wrap `receive` to enforce the body's deadline and size. A chunked body has no length, so bytes are counted."""
     num_bytes, is_complete, started = 0, False, time.monotonic()
 
     async def receive_with_limits() -> Message:
         nonlocal num_bytes, is_complete
         left = BODY_SECONDS + min(0, started + num_bytes / BODY_RATE - time.monotonic())
         try:
-            # Once the body is in, this waits for the client to leave.
+            # After the body, `receive` waits for the client to disconnect, which has no deadline.
             async with asyncio.timeout(None if is_complete else left):
                 message = await receive()
         except TimeoutError:

@@ -12,7 +12,7 @@ _PROBE_SECONDS = 0.5
 
 
 def listen_on(host: str, port: int) -> tuple[socket.socket, str]:
-    """A listening socket and its URL."""
+    """Return a listening socket and its URL. Port 0 picks a free port."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         if port and _is_listening(_LOOPBACK.get(host, host), port, family):
@@ -21,15 +21,15 @@ def listen_on(host: str, port: int) -> tuple[socket.socket, str]:
     except OSError as error:
         fix = "Stop what is using it, or pass another --port." if error.errno == errno.EADDRINUSE else "Check --host."
         raise OmlxError(f"Cannot listen on {host}:{port}: {str(error.strerror).partition(' (')[0]}. {fix}") from None
-    # Accepted sockets inherit this. Without it, a token can sit for 40 ms behind the one before.
+    # Accepted sockets inherit this option. Without it, Nagle's algorithm can delay a token by 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
 
 def _is_listening(host: str, port: int, family: socket.AddressFamily) -> bool:
-    """macOS lets a server bind 127.0.0.1 beside another on 0.0.0.0, whose clients it then takes."""
+    """Whether a server answers on the port. macOS would let us bind 127.0.0.1 over its 0.0.0.0 and take its clients."""
     with contextlib.suppress(OSError), socket.socket(family) as probe:
-        # This fails for an address that is not this machine's, so no other is contacted.
+        # Binding fails for another machine's address, so the probe never leaves this machine.
         probe.bind((host, 0))
         probe.settimeout(_PROBE_SECONDS)
         probe.connect((host, port))

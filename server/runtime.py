@@ -1,4 +1,4 @@
-"""Runs the app on its sockets until it is told to stop, then drains it and saves the cache."""
+"""Runs the app under uvicorn. On a stop, it drains the running requests and saves the cache."""
 
 import asyncio
 import contextlib
@@ -29,16 +29,18 @@ from omlx.server.mcp import routes as mcp
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.05
-# After the engine has stopped, only a client that does not read can keep a connection open.
+# How long to wait for clients to read their last bytes after the engine has stopped.
 _SHUTDOWN_GRACE_SECONDS = 2.0
 
 
 class Server:
+    """The engine, the MCP client and the HTTP app of one process. `encoding` is that of the MCP config file."""
+
     def __init__(
         self, settings: Settings, lifecycle: Lifecycle, cluster: Cluster | None = None, encoding: str | None = None
     ) -> None:
         self.lifecycle = lifecycle
-        # A bad config is refused before the engine has a thread to stop.
+        # Read the MCP config first, so that an error in it leaves no engine thread running.
         self._mcp_client = mcp.create_client(settings, lifecycle, encoding)
         self.service = Service(settings, cluster)
         app = create_app(self.service, lifecycle)
@@ -54,11 +56,11 @@ class Server:
             timeout_keep_alive=connections.IDLE_SECONDS,
         )
         self._uvicorn = _Uvicorn(config)
-        # Or sse-starlette would cut every stream at the first sign of a shutdown.
+        # Otherwise sse-starlette would cut every open stream as soon as a shutdown begins.
         AppStatus.disable_automatic_graceful_drain()
 
     def run(self, listeners: list[socket.socket]) -> str | None:
-        """Gives the engine's failure, if that is what ended the server."""
+        """Serve until stopped. Return the engine's error message if an engine failure ended the server."""
         connections.raise_descriptor_limit()
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -76,7 +78,7 @@ class Server:
 
     async def _serve(self, listeners: list[socket.socket]) -> None:
         lifecycle = self.lifecycle
-        # However long the start took, it was not idle time.
+        # Start-up does not count as idle time.
         lifecycle.last_active = time.monotonic()
         serving = asyncio.create_task(self._uvicorn.serve(listeners))
         connections.throttle_shortage_logs(asyncio.get_running_loop())
@@ -92,6 +94,7 @@ class Server:
         self._uvicorn.force_exit = True
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        """Drain on the first signal, cancel the running requests on the second, and exit at once on the third."""
         if self.lifecycle.is_overdue:
             os._exit(128 + number)
         if self.lifecycle.is_stopping:
@@ -105,15 +108,15 @@ class Server:
 class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn would raise the signal again on its way out, before the cache is saved."""
+        """Leave signals to Server. uvicorn would raise them again on exit, before the cache is saved."""
         yield
 
 
 @contextlib.contextmanager
 def in_process(settings: Settings) -> Iterator[Client]:
-    """An engine on a thread of this process, with a socket that nobody else knows."""
+    """Run an engine on a thread of this process, and yield a client for its private socket."""
     server = Server(settings, Lifecycle("local", settings))
-    # The default temporary folder of macOS is too long for a socket's path.
+    # The default temporary folder of macOS makes a socket's path too long.
     with tempfile.TemporaryDirectory(prefix="omlx-", dir="/tmp") as folder:
         path = Path(folder, "engine.sock")
         thread = threading.Thread(target=server.run, args=([address.listen(path)],), daemon=True)

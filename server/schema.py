@@ -1,4 +1,4 @@
-"""JSON in and out, and the status that each failure has in every protocol."""
+"""The base models of request bodies, JSON parsing and validation, and helpers that every route uses."""
 
 import json
 from collections.abc import Mapping
@@ -18,11 +18,11 @@ from omlx.core.types.sampling import SAMPLING_RANGES
 from omlx.server.errors import HTTPError
 
 MAX_NESTING = 100
-# Each list and object of a body takes about a kilobyte once it is checked.
+# Each list or object in a body takes about a kilobyte of memory after validation.
 MAX_CONTAINERS = 250_000
 _TOO_DEEP = f"The body is nested more than {MAX_NESTING} levels deep. Flatten it."
 
-# Clients of llama.cpp, LM Studio and Ollama send -1 for no limit. The room in the window bounds any limit.
+# Clients of llama.cpp, LM Studio and Ollama send -1 for no limit. The context window still bounds the output.
 UNLIMITED = BeforeValidator(lambda value: 2**31 - 1 if value == -1 else value)
 OutputLimit = Annotated[int, Field(ge=1), UNLIMITED]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -30,7 +30,8 @@ StopString = Annotated[str, Field(max_length=1024)]
 StopStrings = Annotated[list[StopString], Field(max_length=64)]
 
 
-# By the advice for each, its values that ask for nothing. Chat front ends send those with every request.
+# Fields that change the output on other servers or in another protocol, grouped by the advice to give. Each maps to its
+# neutral values, which are accepted because chat front ends send them with every request.
 _UNSUPPORTED_FIELDS: dict[str, dict[str, tuple[object, ...]]] = {
     "Give a JSON schema in response_format, text.format or output_config.format.": dict.fromkeys(
         (
@@ -86,7 +87,7 @@ _UNSUPPORTED_FIELDS: dict[str, dict[str, tuple[object, ...]]] = {
     "Send a system message, or in /v1/completions, put the text in the prompt.": {"system": (), "instructions": ()},
     "Use tools and tool_choice.": {"functions": (), "function_call": ("auto", "none")},
     "Ask for n choices with logprobs, and pick one.": {"best_of": (1,)},
-    "Use /v1/chat/completions, which has it.": {
+    "Use /v1/chat/completions, which supports it.": {
         **dict.fromkeys(("seed", "tools", "logit_bias", "chat_template_kwargs"), ()),
         **dict.fromkeys(("enable_thinking", "thinking_budget", "reasoning_effort", "reasoning", "thinking"), ()),
         **dict.fromkeys(("min_p", "presence_penalty", "frequency_penalty", "min_tokens"), (0,)),
@@ -103,24 +104,24 @@ def sampling_bounds(name: str) -> Any:
 
 
 class Body(BaseModel):
-    """A field that we know is checked strictly. One that we don't is a hint, and ignored."""
+    """A JSON object in a request. Declared fields are validated strictly, and unknown fields are ignored."""
 
     model_config = ConfigDict(strict=True, extra="ignore", allow_inf_nan=False)
 
     @field_validator("*", mode="before")
     @classmethod
     def _coerce_whole_floats(cls, value: Any) -> Any:
-        """Some languages and sliders write 100 as 100.0."""
+        """Accept 100.0 for 100, since some clients write every number as a float."""
         return int(value) if type(value) is float and value.is_integer() else value
 
     def reject_if_set(self, field: str, advice: str, within: str = "") -> None:
-        """For a field that would change the output, and that omlx cannot honour."""
+        """Raise InvalidRequest if an unsupported field is set. `within` is the path to this object in the body."""
         if getattr(self, field):
             raise InvalidRequest(f"{within}{field}: omlx does not support this. {advice}", within + field)
 
 
 class TaggedBody(Body):
-    """An object whose `type` decides which fields it must have."""
+    """An object whose `type` decides which of its fields are required."""
 
     required_fields: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
@@ -130,12 +131,15 @@ class TaggedBody(Body):
     def _check_required_fields(self) -> Self:
         for name in self.required_fields.get(self.type or "", ()):
             if name not in self.model_fields_set or getattr(self, name) is None:
-                raise ValueError(f"One of type {self.type!r} needs the field {name.rstrip('_')!r}")
+                raise ValueError(f"An object of type {self.type!r} needs the field {name.rstrip('_')!r}")
         return self
 
 
 class GenerateBody(Body):
-    """A request for a reply. `no_store` keeps it off the disk, which OpenAI's `store` does not."""
+    """The fields that every generating route shares. It rejects the unsupported fields that a subclass lacks.
+
+    `no_store` keeps the request out of the disk cache, and is unrelated to OpenAI's `store`.
+    """
 
     no_store: Annotated[bool, BeforeValidator(lambda value: value is not None and value)] = False
     stream: bool | None = None
@@ -155,7 +159,7 @@ class GenerateBody(Body):
 
 
 class ThinkingConfig(Body):
-    """Anthropic's switch, which several servers also take in Chat Completions."""
+    """Anthropic's `thinking` field, which several servers also accept in Chat Completions."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Annotated[int, Field(ge=0)] | None = None
@@ -178,7 +182,7 @@ def get_service(http: Request) -> Service:
 
 
 def is_owner(http: Request) -> bool:
-    """Whether the request came over the Unix socket, which only its owner can open."""
+    """Whether the request came over the Unix socket, which only the server's owner can open."""
     server = http.scope.get("server")
     return server is not None and server[1] is None
 
@@ -220,7 +224,7 @@ def _parse(raw: bytes) -> Any:
         return orjson.loads(raw)
     except orjson.JSONDecodeError as error:
         problem = InvalidRequest(f"The body is not valid JSON: {error}.")
-    # JavaScript clients send half a surrogate pair when they cut a string. It becomes U+FFFD.
+    # JavaScript clients send half a surrogate pair when they cut a string. orjson rejects that, and json does not.
     try:
         return orjson.loads(replace_surrogates(json.dumps(json.loads(raw), ensure_ascii=False)))
     except RecursionError:
@@ -230,7 +234,7 @@ def _parse(raw: bytes) -> Any:
 
 
 def _describe_failure(error: ValidationError, data: Any) -> InvalidRequest:
-    """Name the field as the client wrote it. A union fails once for each member, and the deepest failure says most."""
+    """Return the error for the most deeply nested invalid field, since a union fails once for each of its members."""
     failures = [(_field_path(each["loc"], data, each["type"] == "missing"), each["msg"]) for each in error.errors()]
     field = max((field for field, _ in failures), key=lambda field: field.count(".") + field.count("["))
     reasons = dict.fromkeys(reason.removeprefix("Value error, ") for at, reason in failures if at == field)
@@ -238,7 +242,7 @@ def _describe_failure(error: ValidationError, data: Any) -> InvalidRequest:
 
 
 def _field_path(location: tuple[int | str, ...], data: Any, is_missing: bool) -> str:
-    """Leaves out the names of union members, which pydantic puts among the keys."""
+    """Return a field's path as the client wrote it, without the names of union members that pydantic inserts."""
     field = ""
     for depth, step in enumerate(location, start=1):
         if isinstance(data, list) and isinstance(step, int):

@@ -1,4 +1,4 @@
-"""Runs a request for an HTTP client. A protocol supplies a serializer, and a plain reply is its collected stream."""
+"""Runs generation for an HTTP client. A non-streaming response consumes the same frames as a streaming one."""
 
 import asyncio
 import contextlib
@@ -19,17 +19,17 @@ from omlx.server.middleware import reserve_queue_slots
 from omlx.server.schema import JSONResponse, get_service
 
 HEARTBEAT_SECONDS = 5.0
-# Nobody reads it: the client has gone.
+# The status for a client that has disconnected, as in nginx. No client ever receives it.
 _CLIENT_CLOSED = 499
 
-# The data of one server-sent event. One with a "type" is sent under that name.
+# The data of one server-sent event. A "type" key also becomes the event's name.
 Frame = dict[str, Any] | str
-# The frames of each event. A group must be read before the next is asked for, since that is when its serializer acts.
+# One group of frames for each engine event. Serializers are lazy, so consume a group before requesting the next.
 Frames = AsyncGenerator[Iterable[Frame], None]
 
 
 class ResponseSerializer(Protocol):
-    """Turns events into one protocol's frames, and remembers enough to give the plain reply."""
+    """Turns engine events into one protocol's frames, and accumulates the non-streaming response for `body`."""
 
     def start(self) -> Iterable[Frame]: ...
     def token(self, choice: int, event: Token) -> Iterable[Frame]: ...
@@ -112,7 +112,7 @@ async def _encode_stream(frames: Frames, serializer: ResponseSerializer) -> Asyn
             async for group in frames:
                 if data := b"".join(map(_encode_frame, group)):
                     yield data
-        except Exception as error:  # noqa: BLE001 (the headers are gone, so the failure goes in the stream)
+        except Exception as error:  # noqa: BLE001 (the headers are already sent, so the error goes in the stream)
             yield b"".join(map(_encode_frame, serializer.fail(error)))
 
 

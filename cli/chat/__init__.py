@@ -1,1 +1,1 @@
-"""The conversation of `omlx run`, in a terminal or in one go."""
+"""The conversations of `omlx run`, both interactive and one-shot."""

@@ -1,4 +1,4 @@
-"""One streamed answer: shown as it comes, and collected."""
+"""Streams one answer from the engine, shows it and reports its statistics."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ Write = Callable[[str], None]
 
 @dataclass
 class Answer:
+    """A reply, accumulated from the deltas of a Chat Completions stream."""
+
     text: str = ""
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
@@ -50,7 +52,10 @@ class Answer:
 
 
 def stream_answer(engine: EngineClient, body: dict[str, Any], answer: Answer, write: Write | None) -> None:
-    """Fills in `answer`, so that it outlasts an interrupt. With `write`, the reasoning goes, dimmed, to stderr."""
+    """Stream a reply into `answer`, which keeps the partial reply after an interrupt.
+
+    If `write` is given, it receives the text, and the reasoning goes dimmed to stderr.
+    """
     try:
         for chunk in engine.stream("/v1/chat/completions", {**body, "stream_options": {"include_usage": True}}):
             answer.usage = chunk.get("usage") or answer.usage
@@ -62,7 +67,7 @@ def stream_answer(engine: EngineClient, body: dict[str, Any], answer: Answer, wr
                     _show(choice["delta"], was_thinking, write)
     except OmlxError:
         if write and answer.text and not answer.text.endswith("\n"):
-            write("\n")  # So that the error starts a line.
+            write("\n")  # The error message must start on a new line.
         raise
     finally:
         if write and answer.is_thinking:
@@ -81,6 +86,7 @@ def _show(delta: dict[str, Any], was_thinking: bool, write: Write) -> None:
 
 
 def report(answer: Answer, load_seconds: float = 0) -> None:
+    """Print an answer's token counts, cache use and speeds on stderr."""
     usage = answer.usage
     total, cached = usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
     if load_seconds:
@@ -98,4 +104,4 @@ def report(answer: Answer, load_seconds: float = 0) -> None:
     if usage["acceptance_rate"] is not None:
         details = usage["completion_tokens_details"]
         accepted, rejected = details["accepted_prediction_tokens"], details["rejected_prediction_tokens"]
-        note(f"speculation: {accepted} of {accepted + rejected} guesses accepted ({usage['acceptance_rate']:.0%})")
+        note(f"speculation: {accepted} of {accepted + rejected} draft tokens accepted ({usage['acceptance_rate']:.0%})")

@@ -1,4 +1,4 @@
-"""Stored conversations, one JSON file each. docs/chat.md gives the format."""
+"""Stores each conversation as a JSON file, in the format that docs/chat.md describes."""
 
 import contextlib
 import os
@@ -20,13 +20,13 @@ StoredMessage = dict[str, Any]
 
 @dataclass
 class StoredChat:
-    """`model` is a name, and `model_path` its folder. Messages are those of Chat Completions, without the system's."""
+    """A conversation with the name and folder of its model. `messages` is in Chat Completions format, less `system`."""
 
     model: str = ""
     model_path: str = ""
     system: str = ""
     messages: list[StoredMessage] = field(default_factory=list)
-    # The file, and what it held when this process last read or wrote it.
+    # The file, and its content when this process last read or wrote it.
     _stored: tuple[Path, bytes] | None = None
 
     @property
@@ -34,7 +34,7 @@ class StoredChat:
         return [message["content"] for message in self.messages if message["role"] == "user"]
 
     def save(self) -> None:
-        """If another run has changed or removed the file meanwhile, this goes into a new one."""
+        """Write the conversation. If another run has changed or removed its file, write a new file instead."""
         fields = {name: getattr(self, name) for name in ("model", "model_path", "system", "messages")}
         data = orjson.dumps({"version": FORMAT_VERSION, **fields}, option=orjson.OPT_APPEND_NEWLINE)
         with fs.locked(paths.chats_dir()) as folder:
@@ -46,7 +46,7 @@ class StoredChat:
 
 
 def files() -> list[Path]:
-    """The last one used comes first."""
+    """Return the conversation files, most recently used first."""
     dated = []
     for file in paths.chats_dir().glob("*.json"):
         with contextlib.suppress(FileNotFoundError):
@@ -55,7 +55,7 @@ def files() -> list[Path]:
 
 
 def history_file() -> Path:
-    """What was typed at the chat's prompt."""
+    """Return the file that holds the input history of the interactive chat."""
     return paths.chats_dir() / "history"
 
 
@@ -66,7 +66,7 @@ def last() -> StoredChat:
 
 
 def is_id(word: str) -> bool:
-    """Whether a word is meant as an id, even as a mistyped one. A file that was renamed has its new name for one."""
+    """Whether a word looks like a conversation id, even a mistyped one, or is the name of a renamed file."""
     return bool(re.fullmatch(r"\d{8}-\d{6}(-[\w.]*)?", word)) or any(file.stem == word for file in files())
 
 
@@ -85,7 +85,7 @@ def _load_to_continue(file: Path, subject: str) -> StoredChat:
 
 
 def load(file: Path) -> StoredChat:
-    """An error's text says what is wrong with the file, as in "is damaged"."""
+    """Read a conversation. The message of an OmlxError is a predicate for the file, such as "is damaged"."""
     try:
         document = orjson.loads(data := file.read_bytes())
     except OSError as error:
@@ -102,6 +102,7 @@ def load(file: Path) -> StoredChat:
 
 
 def remove(targets: list[Path]) -> None:
+    """Delete these files, and any temporary file that a crash left behind."""
     with fs.locked(paths.chats_dir()) as folder:
         for file in (*targets, *folder.glob(".*.json.*"), folder / ".partial"):
             file.unlink(missing_ok=True)

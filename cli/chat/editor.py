@@ -1,4 +1,4 @@
-"""The chat's prompt: line editing, history and messages of several lines."""
+"""The chat's input line: editing, history and multi-line messages."""
 
 import re
 from collections.abc import Container, Iterable
@@ -19,7 +19,7 @@ _QUOTES = '"""'
 
 
 def create_editor(commands: Iterable[str], is_stored: bool) -> PromptSession[str]:
-    """Enter sends, unless triple quotes are open. Alt-Enter, and a line end that is pasted, add a line."""
+    """Return the prompt. Enter sends unless triple quotes are open; Alt-Enter and pasted newlines add a line."""
     keys = KeyBindings()
 
     @keys.add("enter", filter=has_focus(DEFAULT_BUFFER))
@@ -53,7 +53,7 @@ def strip_quotes(text: str) -> str:
 
 
 def forget_typed(questions: Container[str]) -> None:
-    """Take these messages out of the history."""
+    """Remove these messages from the input history."""
     with fs.locked(paths.chats_dir()) as folder:
         typed, rest = FileHistory(conversations.history_file()), folder / ".partial"
         rest.unlink(missing_ok=True)
@@ -65,7 +65,7 @@ def forget_typed(questions: Container[str]) -> None:
 
 
 def _has_open_quotes(text: str) -> bool:
-    """Only quotes that begin the message, or a command's text, count."""
+    """Whether the message, or a command's argument, starts with triple quotes that are not closed yet."""
     return bool(re.match(rf"\s*(/[a-z ]+)?{_QUOTES}", text)) and text.count(_QUOTES) % 2 == 1
 
 

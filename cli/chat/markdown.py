@@ -1,8 +1,8 @@
-"""Markdown, drawn as it streams.
+"""Renders Markdown in the terminal as it streams.
 
-A finished line is printed once and never touched again, and only the unfinished one is redrawn. So the scrollback
-stays clean and a token costs the same however long the answer is. A full parser would need the whole text, and would
-drop HTML, link definitions and backslashes, or renumber a list. Here only the marks that become a style are dropped.
+A finished line is printed once, and only the unfinished line is redrawn. So the scrollback stays clean, and the cost of
+a token does not grow with the answer. A full parser would need the whole text, and would drop HTML, link definitions
+and backslashes, or renumber a list. This renderer drops only the marks that it turns into a style.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from rich.text import Text
 from omlx.cli.chat.answer import Write
 from omlx.cli.output import printable, write
 
-# Of a longer line, the start is settled, so that it need not be read again.
+# When the unfinished line grows past this length, its start is printed for good, to bound the cost of a redraw.
 _MAX_PARTIAL = 600
 _MAX_TABLE_ROWS = 200
 _MIN_COLUMN_WIDTH = 8
@@ -30,7 +30,7 @@ _HEADING = re.compile(r" {0,3}(#{1,6}) +(?=\S)")
 _RULE = re.compile(r" {0,3}([-*_])(?: *\1){2,} *")
 _MARKER = re.compile(r"( *(?:> ?)*) *(?:([-*+]) +|\d{1,9}[.)] +)?")
 _DIVIDER = re.compile(r":?-+:?")
-# Marks count only around whole words, and never underscores, so that 2*3*4 and __init__ stay as they are.
+# Emphasis applies only around whole words and never to underscores, so that 2*3*4 and __init__ stay unchanged.
 _SPAN = re.compile(
     r"(?<!`)(?P<ticks>`+)(?P<code>[^`](?:.*?[^`])??)(?P=ticks)(?!`)"
     r"|(?<![\w*\\/])(?P<mark>\*{1,3}|~~)(?P<inner>[^\s*](?:.*?[^\s*\\/])??)(?P=mark)(?![\w*])"
@@ -42,7 +42,7 @@ class MarkdownStream:
     def __init__(self, console: Console) -> None:
         self._console = console
         self._partial = ""
-        # Of a long line: the row that its settled start ends in, and the indent of the rows that follow.
+        # For a partly flushed line: the unfinished last row of the flushed part, and the indent of the later rows.
         self._flushed: tuple[Text, int] | None = None
         self._fence: tuple[str, Syntax] | None = None
         self._table: list[str] = []
@@ -60,7 +60,10 @@ class MarkdownStream:
         self._draw((self._finish_line(line) if line else "") + self._end_table(), [])
 
     def _draw(self, done: str, live: list[Text]) -> None:
-        """The cursor rests on the last live row. One that had scrolled away could not be erased."""
+        """Replace the live rows with the `done` text and new live rows, leaving the cursor on the last one.
+
+        Live rows take at most half of the screen, since a row that has scrolled away cannot be erased.
+        """
         live = live[-max(1, self._console.height // 2) :]
         erase = "\r\x1b[K" + "\x1b[A\x1b[K" * (self._num_live_rows - 1) if self._num_live_rows else ""
         output = erase + done + self._ansi(*live).removesuffix("\n")
@@ -81,10 +84,11 @@ class MarkdownStream:
             return table + self._ansi(Text(_sanitize(line), "dim"))
         text, indent = self._styled(line)
         self._flushed = None
-        # The terminal wraps code, so that it can be copied.
+        # Code is left for the terminal to wrap, so that copying it adds no line breaks.
         return table + (self._ansi(text) if self._fence else self._ansi(*self._wrap(text, indent)))
 
     def _toggle_fence(self, line: str) -> bool:
+        """Open or close a code block if the line is a fence, and return whether it did."""
         if not (match := _FENCE.match(line)):
             return False
         if not self._fence:
@@ -95,7 +99,7 @@ class MarkdownStream:
         return is_closed
 
     def _flush_partial(self) -> str:
-        """Print the first half of the open line, but for its last row. The cut avoids words and spans if it can."""
+        """Return the finished rows of a long line's first half. The cut avoids words and styled spans if it can."""
         half = _MAX_PARTIAL // 2
         masked = _SPAN.sub(lambda span: "x" * len(span[0]), self._partial[:_MAX_PARTIAL])
         cut = len(masked[: max(0, masked.rfind(" ", 0, half))].rstrip()) or half
@@ -105,7 +109,7 @@ class MarkdownStream:
         return self._ansi(*rows)
 
     def _styled(self, line: str) -> tuple[Text, int]:
-        """The line, and the indent of its later rows."""
+        """Return the styled line, and the indent of its wrapped rows."""
         line = _sanitize(line)
         if self._flushed:
             return self._flushed[0] + self._body(line), self._flushed[1]
@@ -126,7 +130,7 @@ class MarkdownStream:
         return self._fence[1].highlight(line)[: len(line)] if self._fence else _inline(line)
 
     def _wrap(self, text: Text, indent: int) -> list[Text]:
-        """The last column stays empty, since terminals differ on where the cursor is after it."""
+        """Wrap text into rows. The last column stays empty, since terminals differ on the cursor's place after it."""
         first, *rest = text[indent:].wrap(self._console, max(2, self._console.width - 1 - indent), overflow="fold")
         return [text[:indent] + first, *(Text(" " * indent) + row for row in rest)]
 
@@ -147,7 +151,7 @@ class MarkdownStream:
 
 @contextlib.contextmanager
 def markdown_display() -> Iterator[Write]:
-    """Keys that are pressed meanwhile are not echoed, since that would move the cursor."""
+    """Yield a function that renders streamed Markdown. Echo is off meanwhile, since typing would move the cursor."""
     if (console := Console()).is_dumb_terminal:
         yield write
         return
@@ -174,7 +178,7 @@ def _inline(line: str, style: str = "") -> Text:
 
 
 def _table(lines: list[str], width: int) -> RenderableType | None:
-    """None for lines that are no table, or that would not fit as one."""
+    """Return the lines as a table, or None if they are not a table or it would not fit the width."""
     rows = [[cell.strip() for cell in re.split(r"(?<!\\)\|", line.strip().removesuffix("|"))[1:]] for line in lines]
     if len(rows) < 2 or len({*map(len, rows)}) > 1 or not 0 < len(rows[0]) * _MIN_COLUMN_WIDTH <= width:
         return None

@@ -1,4 +1,4 @@
-"""The chat of `omlx run`, and its slash commands."""
+"""The interactive chat of `omlx run`, and its slash commands."""
 
 import difflib
 import re
@@ -20,16 +20,16 @@ from omlx.core.text import replace_surrogates
 
 HELP = {
     "/system [TEXT]": "Show or set the system text. `/system none` removes it.",
-    "/model [NAME]": "Show the model, or go on with another.",
+    "/model [NAME]": "Show the model, or switch to another.",
     "/set [NAME VALUE]": "Show or set an option, like `/set temperature 0.2`.",
     "/stats": "Tokens, cache use and speeds of the last answer.",
     "/clear": "Start a new conversation, with the same system text.",
-    "/help": "Show this.",
+    "/help": "Show this help.",
     "/bye": "Leave, as Ctrl-D does.",
     '"""': "Enclose several lines. Alt-Enter adds a line too.",
     "Ctrl-C": "Stop the answer.",
 }
-# The other spellings that ollama's users know.
+# Other spellings that Ollama accepts.
 _ALIASES = {"/?": "/help", "/exit": "/bye", "/quit": "/bye"}
 _SWITCHES = {"think": "think on", "nothink": "think off"}
 
@@ -76,7 +76,7 @@ class Chat:
                 write(f"{messages[-1]['content'].rstrip()}\n\n")
 
     def _handle_input(self, text: str) -> None:
-        """A message may begin with a path, like /etc/hosts."""
+        """Run a slash command, or send a message. A path such as /etc/hosts is not taken for a command."""
         if not (match := re.fullmatch(r"\s*(/[a-z?]+)(?:\s+(.*?))?\s*", text, re.DOTALL)):
             if (question := strip_quotes(text)).strip():
                 self._answer(question)
@@ -132,7 +132,7 @@ class Chat:
         if self._last:
             report(self._last, self._session.load_seconds)
         else:
-            note("There are figures only after an answer that ran to its end.")
+            note("Statistics are available only after a complete answer.")
 
     def _clear(self, _: str) -> None:
         self._session.conversation = StoredChat(system=self._session.conversation.system)

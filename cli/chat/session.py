@@ -1,4 +1,4 @@
-"""A conversation with a model. A turn is a question, any rounds of tool calls, and the answer."""
+"""A conversation with a model. Each turn is a question, any rounds of tool calls, and the answer."""
 
 import contextlib
 from collections.abc import Callable
@@ -45,7 +45,7 @@ OPTIONS = {
     "think": Parsed(switch),
 }
 
-# Opened for each reply. It gives the function that shows the text, if that is shown.
+# A context manager for each reply. It yields the function that shows the text, or None to show nothing.
 Display = Callable[[], contextlib.AbstractContextManager[Write | None]]
 
 
@@ -57,11 +57,11 @@ class ChatSession:
     options: dict[str, Any]
     tools: "Tools | None"
     is_stored: bool
-    # How long the model took to load for the last turn, if it had to be.
+    # The time spent loading the model in the last turn, or 0 if it was already loaded.
     load_seconds: float = field(default=0, init=False)
 
     def say(self, question: str, display: Display) -> Answer:
-        """The last reply. A turn that fails is left out of the conversation, and one that is interrupted is kept."""
+        """Run one turn and return its last reply. A failed turn is not stored, and an interrupted turn is."""
         loaded = self.engine.load(self.model)
         self.load_seconds = 0 if loaded["was_loaded"] else loaded["seconds"]
         loop = ToolLoop()

@@ -1,4 +1,4 @@
-"""MCP tools for `omlx run`, which is their client: it starts the servers, and asks before each call."""
+"""MCP tools for `omlx run`, which starts the servers itself and asks the user before each call."""
 
 import contextlib
 import termios
@@ -17,6 +17,8 @@ _PREVIEW_LENGTH = 200
 
 
 class Tools:
+    """A synchronous interface to an MCPClient that runs on another thread."""
+
     def __init__(self, portal: BlockingPortal, client: MCPClient, must_ask: bool) -> None:
         self._portal = portal
         self._client = client
@@ -26,8 +28,8 @@ class Tools:
         return [{"type": "function", "function": function} for function in self._portal.call(self._client.functions)]
 
     def call(self, name: str, arguments: str) -> str:
-        """What the model is told."""
-        # On one line, so that no argument can scroll another out of sight.
+        """Run a tool call if the user allows it, and return the result for the model."""
+        # The call is shown on one line, so that newlines in one argument cannot scroll another out of sight.
         shown = f"{name} {arguments}".replace("\n", "\\n")
         if not self._must_ask:
             note(f"Running {shown}")
@@ -45,7 +47,7 @@ class Tools:
 
 @contextlib.contextmanager
 def started(config: Path, encoding: str | None, must_ask: bool) -> Iterator[Tools]:
-    """The servers start while the model loads."""
+    """Start the MCP servers in the background, so that they start while the model loads, and stop them on exit."""
     servers = read_config(config, encoding, note)
     with start_blocking_portal() as portal:
         client = MCPClient(servers, note)
@@ -54,12 +56,12 @@ def started(config: Path, encoding: str | None, must_ask: bool) -> Iterator[Tool
         try:
             yield Tools(portal, client, must_ask)
         finally:
-            # A task group would wrap the command's own exception, were it given it.
+            # The command's exception is not passed in, since the task group would wrap it in an ExceptionGroup.
             running.__exit__(None, None, None)
 
 
 def _confirm(call: str) -> bool:
-    """Asks on the terminal itself, since stdin and stderr may be pipes."""
+    """Ask whether to run a call. This uses /dev/tty, since stdin and stderr may be pipes."""
     try:
         tty = Path("/dev/tty").open("r+b", buffering=0)  # noqa: SIM115
     except OSError:
@@ -68,7 +70,7 @@ def _confirm(call: str) -> bool:
             "Add --yes to run tools without asking."
         ) from None
     with tty:
-        # What was typed ahead is no answer to a question that had not been seen.
+        # Discard type-ahead, which must not answer a question that the user has not seen.
         termios.tcflush(tty, termios.TCIFLUSH)
         tty.write(f"Run {printable(call)}? [y/N] ".encode())
         return tty.readline().strip().lower() in (b"y", b"yes")

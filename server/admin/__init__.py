@@ -1,1 +1,1 @@
-"""The routes under /omlx/, and /metrics."""
+"""Management and monitoring routes."""

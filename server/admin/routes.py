@@ -1,4 +1,4 @@
-"""The routes behind the terminal commands, and the health check."""
+"""The health check, and the routes that the terminal commands use to manage the server, its models and its cache."""
 
 import time
 from typing import Any
@@ -68,7 +68,7 @@ async def status(http: Request) -> JSONResponse:
 
 
 async def identity(http: Request) -> JSONResponse:
-    """What a command needs to decide whether this engine will do."""
+    """Return the version and settings, from which a command decides whether it can use this engine."""
     service = get_service(http)
     _require_owner(http, "see its settings, on its own machine")
     cache = (str(service.settings.cache_dir), service.settings.paged_ssd_cache_max_size)
@@ -87,7 +87,7 @@ async def load(http: Request) -> JSONResponse:
 
 
 async def hold(http: Request) -> JSONResponse:
-    """Gives the URL and the key for an agent. There is no URL if it is too late to keep this server."""
+    """Keep the server running for an agent, and return its URL and key. The URL is null if it is already stopping."""
     body, lifecycle = await read_body(http, HoldRequest), _lifecycle(http)
     _require_owner(http, "keep it running, with `omlx launch` on its machine")
     lifecycle.hold(body.pid)
@@ -113,14 +113,14 @@ async def cancel(http: Request) -> JSONResponse:
 
 
 async def pin(http: Request) -> JSONResponse:
-    """A pinned model stays loaded when it is idle and when memory is short. Pinning calls off a pending unload."""
+    """Pin or unpin a model, and cancel a pending unload. A pinned model stays loaded when idle or memory is short."""
     body = await read_body(http, PinRequest)
     name = await get_service(http).admin.pin(body.model, is_owner(http), body.pinned)
     return JSONResponse({"model": name, "pinned": body.pinned})
 
 
 async def unload(http: Request) -> JSONResponse:
-    """Unload now, or else once the model's requests have ended. The reply's `status` says which."""
+    """Unload a model now, or once its requests have finished. The response's `status` says which."""
     body = await read_body(http, UnloadRequest)
     name, num_requests = await get_service(http).admin.unload(body.model, is_owner(http))
     status = "unloading" if num_requests else "unloaded"
@@ -128,33 +128,33 @@ async def unload(http: Request) -> JSONResponse:
 
 
 async def clear_cache(http: Request) -> JSONResponse:
-    """Empty both tiers, so that the next request is cold."""
+    """Empty the cache in RAM and on disk."""
     ram_bytes, freed = await get_service(http).admin.clear_cache()
     return JSONResponse({"ram_bytes": ram_bytes, "disk_bytes": freed.bytes, "files": freed.files})
 
 
 async def forget_conversations(http: Request) -> JSONResponse:
-    """Drop these conversations from RAM, with every excerpt. The command that asks then tidies the disk."""
+    """Drop these conversations from RAM, and all stored prompt excerpts. The calling command cleans the disk."""
     body = await read_body(http, ForgetRequest)
     _require_owner(http, "remove a conversation, with `omlx chats rm` on its machine")
     return JSONResponse({"ram_bytes": await get_service(http).admin.forget(body.titles)})
 
 
 async def prune_cache(http: Request) -> JSONResponse:
-    """Enforce the cap and remove what can never be used again, as `omlx cache prune` does with no options."""
+    """Enforce the disk cache's cap and remove unusable entries, as `omlx cache prune` does with no options."""
     body = await read_body(http, PruneRequest)
     freed = await get_service(http).admin.prune_cache(body.dry_run)
     return JSONResponse(freed.report(body.dry_run))
 
 
 def explain_miss(http: Request) -> JSONResponse:
-    """An explanation quotes two prompts, and either may be another client's."""
+    """Explain a cache miss. Only the owner sees the prompt excerpts, since they may come from another client."""
     found = get_service(http).follow_up.why(http.query_params.get("id"))
     return JSONResponse(found if is_owner(http) else found.without_text())
 
 
 async def warm_cache(http: Request) -> Response:
-    """Compute and save a system text, so that any question under it starts at once."""
+    """Prefill and save a system prompt, so that later requests that use it get a cache hit."""
     body = await read_body(http, WarmRequest)
     request = GenerateRequest(body.model, Conversation((Message("system", body.system), Message("user", "?"))))
 

@@ -1,1 +1,1 @@
-"""The protocol of Anthropic."""
+"""Anthropic's Messages API."""

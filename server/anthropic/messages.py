@@ -71,7 +71,7 @@ class MessagesSerializer:
         yield {"type": "message_delta", "delta": self._stop, "usage": self._usage}
 
     def heartbeat(self) -> Iterator[Frame]:
-        """Claude Code gives up on pings after ten minutes, but never on empty deltas."""
+        """Send a ping and an empty delta. Claude Code times out after ten minutes of pings, but not of deltas."""
         yield {"type": "ping"}
         if self._expects_thinking and not self._blocks:
             yield from self._open(Block("reasoning"))
@@ -85,7 +85,7 @@ class MessagesSerializer:
         yield anthropic_error(error)
 
     def body(self) -> dict[str, Any]:
-        """A broken call is left out, since to give it an `input` would be to make one up."""
+        """Return the message. A broken tool call is left out, since it has no valid `input`."""
         content = [self._content(index) for index, block in enumerate(self._blocks) if not block.is_broken]
         head = {"id": f"msg_{self._id}", "type": "message", "role": "assistant"}
         return {**head, "model": self._model, "content": content, **self._stop, "usage": self._usage}
@@ -127,7 +127,7 @@ class MessagesSerializer:
 
 
 def _usage(num_prompt: int, num_cached: int, num_output: int) -> dict[str, Any]:
-    """The three kinds of input add up to the prompt. To fill the cache costs nothing extra, so it is plain input."""
+    """Return usage whose three input counts add up to the prompt. Cache writes are free, so they count as input."""
     return {
         "input_tokens": num_prompt - num_cached,
         "cache_read_input_tokens": num_cached,

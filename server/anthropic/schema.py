@@ -1,4 +1,4 @@
-"""A Messages request, and its translation into a GenerateRequest."""
+"""The schema of a Messages request, and its conversion to a GenerateRequest."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,12 +13,12 @@ from omlx.core.types.requests import GenerateRequest
 from omlx.server.messages import Attachment, MessageBuilder, Piece, decode_reasoning, describe_tool
 from omlx.server.schema import UNLIMITED, Body, Effort, GenerateBody, StopStrings, TaggedBody, ThinkingConfig
 
-# Claude Code's notes to its vendor. They change between requests, and would cost all the tokens after them.
+# Telemetry in Claude Code's system prompt. It changes between requests, so every later token would be a cache miss.
 _TELEMETRY = re.compile(r"\Ax-anthropic-billing-header:.*\n?|\n{0,2}<total_tokens>\d+ tokens left</total_tokens>\s*\Z")
-# How its system text opens: with that note, or when that is switched off, with one of its two introductions.
+# Claude Code's system prompt starts with its billing header or, if that is off, with one of two introductions.
 _CLAUDE_CODE_PREFIXES = ("x-anthropic-billing-header:", "You are Claude Code, ", "You are a Claude agent, built on ")
 _SUMMARY_HEADING = "A summary of the conversation so far:"
-# ToolsByName that Anthropic's servers run. No client waits for a call to one, so they are hints.
+# Tools that Anthropic's servers run. No client waits for a call to one, so they are ignored.
 _HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search_tool", "mcp_toolset", "advisor", "wait")
 
 
@@ -103,7 +103,7 @@ class ContextManagement(Body):
 
 
 class CountTokensRequest(Body):
-    """All that decides the prompt."""
+    """The fields of a Messages request that determine the prompt."""
 
     model: str | None = None
     messages: Annotated[list[AnthropicMessage], Field(min_length=1)]
@@ -118,7 +118,7 @@ class CountTokensRequest(Body):
     @field_validator("messages")
     @classmethod
     def _apply_compaction(cls, messages: list[AnthropicMessage]) -> list[AnthropicMessage]:
-        """A `compaction` block stands for all that came before it. One with no content failed, and stands for none."""
+        """Replace everything before the last `compaction` block with its summary. An empty block is ignored."""
         for number, message in reversed(list(enumerate(messages))):
             for at, part in reversed(list(enumerate(_parts(message.content)))):
                 if part.type == "compaction" and part.content:
@@ -130,9 +130,9 @@ class CountTokensRequest(Body):
 
     def conversation(self) -> Conversation:
         for edit in (self.context_management and self.context_management.edits) or ():
-            # Which earlier reasoning the model reads is for its template to say.
+            # Clearing thinking is accepted, since the chat template decides which earlier reasoning to keep.
             if not edit.type.startswith("clear_thinking"):
-                problem = f"omlx never cuts a prompt, so it lacks the edit {edit.type!r}. Leave that out."
+                problem = f"omlx never cuts a prompt, so it does not support the edit {edit.type!r}. Remove the edit."
                 raise InvalidRequest(f"context_management: {problem}", "context_management")
         tools, builder = self._tools(), MessageBuilder()
         _add_system(builder, self.system, "system", tools)
@@ -154,9 +154,10 @@ class CountTokensRequest(Body):
         )
 
     def _ordered_messages(self) -> list[tuple[int, AnthropicMessage]]:
-        """Every message keeps its place, but for the system text that Claude Code sends after its first question.
+        """Return the messages with their indexes, moving Claude Code's environment message to the front.
 
-        That describes its environment, in thousands of tokens that the sessions in a folder share if it goes first.
+        Claude Code sends that system message after the first question. It has thousands of tokens, which sessions in
+        the same folder can share as a prefix only if it comes first.
         """
         numbered = list(enumerate(self.messages))
         for number, message in numbered:
@@ -169,7 +170,7 @@ class CountTokensRequest(Body):
 
     def _tools(self) -> dict[str, Tool]:
         declared = {f"tools[{number}]": tool for number, tool in enumerate(self.tools or ())}
-        # A deferred tool must be shown at once if nothing here could ever load it.
+        # If the client has no way to load a deferred tool, the prompt must list that tool from the start.
         can_load = any(not tool.defer_loading for tool in declared.values() if tool.input_schema is not None)
         can_load &= not any((tool.type or "").startswith("tool_search_tool") for tool in declared.values())
         tools = [_convert_tool(tool, field, can_load and bool(tool.defer_loading)) for field, tool in declared.items()]
@@ -224,7 +225,7 @@ def _add_system(builder: MessageBuilder, content: Content, field: str, tools: To
 
 
 def _add_user(builder: MessageBuilder, content: Content, field: str, tools: ToolsByName) -> None:
-    """Results come first, each as a message of its own, as templates expect them right after the calls."""
+    """Add a user message. Its tool results go first, as separate messages, since templates expect them after calls."""
     parts = _parts(content)
     results = [part for part in parts if part.type == "tool_result"]
     for result in results:
@@ -235,7 +236,7 @@ def _add_user(builder: MessageBuilder, content: Content, field: str, tools: Tool
 
 
 def _add_assistant(builder: MessageBuilder, content: Content, field: str, tools: ToolsByName) -> None:
-    """Other kinds of block record what another server did, and mean nothing to this model."""
+    """Add an assistant message. Blocks other than text, thinking and tool_use record hosted tools, and are dropped."""
     for part in _parts(content):
         if part.type == "thinking":
             builder.extend_reply(reasoning=part.thinking or decode_reasoning(part.signature))

@@ -1,1 +1,1 @@
-"""Finds, starts and talks to an engine. It imports no web framework, so commands start quickly."""
+"""Finds, starts and calls an engine. This package imports no web framework, so that commands start quickly."""

@@ -1,4 +1,4 @@
-"""Where the engine listens, and the locks that make it the only one."""
+"""The engine's Unix socket, and the locks that allow only one engine at a time."""
 
 import os
 import socket
@@ -11,11 +11,12 @@ import omlx.core
 from omlx.core import fs, paths
 from omlx.core.errors import OmlxError
 
-# macOS allows 104 bytes, with the terminator.
+# macOS allows 104 bytes, including the terminating zero.
 _MAX_SOCKET_PATH = 103
 
 
 def socket_path(state_dir: Path | None = None) -> Path:
+    """Return the socket's path: in the state folder, or under /tmp if that path would be too long."""
     path = (state_dir or paths.state_dir()) / "engine.sock"
     if len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
         return path
@@ -23,7 +24,7 @@ def socket_path(state_dir: Path | None = None) -> Path:
 
 
 def listen(path: Path) -> socket.socket:
-    """Bind here, since uvicorn would make the socket writable for everyone. The caller must hold the engine lock."""
+    """Bind a socket that only its owner can open; uvicorn's would be world-writable. Hold the engine lock first."""
     _ensure_private(path.parent)
     path.unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
@@ -45,14 +46,14 @@ def lock(name: str) -> BinaryIO:
 
 
 def build() -> str:
-    """Tells two installs apart even when their versions are equal, as they are between two commits."""
+    """Return an id of this install, which differs between two installs even if their versions are equal."""
     return f"{omlx.core.VERSION} {Path(omlx.core.__file__).stat().st_mtime_ns}"
 
 
 def _ensure_private(folder: Path) -> Path:
     found = fs.make_private(folder).lstat()
     if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
-        raise OmlxError(f"{folder} is not a folder of your own, so it is no place for the engine. Remove it.")
+        raise OmlxError(f"{folder} is not a folder that you own, so the engine cannot use it. Remove it.")
     if found.st_mode & 0o077:
         folder.chmod(0o700)
     return folder

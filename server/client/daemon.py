@@ -1,4 +1,4 @@
-"""Finds, starts or takes over from the background engine. Any number of commands may do so at once."""
+"""Finds, starts, replaces and stops the background engine. Any number of commands may do so concurrently."""
 
 import contextlib
 import os
@@ -18,13 +18,13 @@ from omlx.core.text import last_line
 from omlx.server.client import address
 from omlx.server.client.http import Client, Unreachable
 
-# A server whose last agent has just ended still answers for a moment.
+# A server still answers for a moment after its last agent has exited.
 _RETRY_SECONDS = 0.2
 _NUM_TRIES = 10
 
 
 def running() -> tuple[Client, dict[str, Any]] | None:
-    """The engine and who it is. An engine that is still starting is waited for."""
+    """Return a client for the running engine and the engine's identity, or None. Waits for one that is starting."""
     _check_not_suspended()
     client = Client(address.socket_path())
     try:
@@ -34,7 +34,10 @@ def running() -> tuple[Client, dict[str, Any]] | None:
 
 
 def connect(raw_settings: Mapping[str, RawSetting], notify: Callable[[str], None], for_agent: bool = False) -> Client:
-    """An engine of this version with these settings. `notify` is given the reason for any wait."""
+    """Return a client for an engine with this version and these settings, starting or replacing one if necessary.
+
+    `notify` receives the reason for any wait. With `for_agent`, the engine must also have a TCP port.
+    """
     if (found := running()) and not _restart_reason(found[1], raw_settings, for_agent):
         return found[0]
     with address.lock("start"):
@@ -52,7 +55,10 @@ def connect(raw_settings: Mapping[str, RawSetting], notify: Callable[[str], None
 
 
 def hold(raw_settings: Mapping[str, RawSetting], notify: Callable[[str], None]) -> tuple[Client, str, str | None]:
-    """A server with a port, its URL, and its key if it was started for agents. Such a one outlasts this process."""
+    """Keep a server with a TCP port running for as long as this process lives.
+
+    Returns a client, the server's URL, and its API key if the server was started for agents.
+    """
     for _ in range(_NUM_TRIES):
         client = connect(raw_settings, notify, for_agent=True)
         with contextlib.suppress(Unreachable):
@@ -64,7 +70,7 @@ def hold(raw_settings: Mapping[str, RawSetting], notify: Callable[[str], None]) 
 
 @contextlib.contextmanager
 def take_over(notify: Callable[[str], None]) -> Iterator[list[socket.socket]]:
-    """The engine's socket, once a background engine has drained. None while another server has it."""
+    """Wait for any background engine to drain, and yield its socket in a list. Yields [] if another server has it."""
     with contextlib.ExitStack() as stack:
         with address.lock("start"):
             found, listeners = running(), []
@@ -84,8 +90,8 @@ def take_over(notify: Callable[[str], None]) -> Iterator[list[socket.socket]]:
 
 
 def stop() -> bool:
-    """Stop the engine, and wait until it has gone. False if there was none."""
-    # Asked before the lock too, since a command that waits to replace a busy engine holds that.
+    """Stop the engine and wait for it to exit. Return False if none was running."""
+    # Also ask before taking the lock, which a command may hold while it waits to replace a busy engine.
     if first := running():
         _request_stop(first[0], when_idle=False)
     with address.lock("start"):
@@ -101,14 +107,14 @@ def _request_stop(client: Client, when_idle: bool) -> None:
 
 
 def _wait_for_exit() -> BinaryIO:
-    """Wait until no engine lives, and take its lock. A server in a terminal then writes its process id there."""
+    """Wait until no engine is running, and return the engine lock. `omlx serve` writes its pid into that file."""
     engine_lock = address.lock("engine")
     engine_lock.truncate(0)
     return engine_lock
 
 
 def _check_not_suspended() -> None:
-    """After Ctrl-Z a server's socket still takes connections, and never answers them."""
+    """Raise OmlxError if the server was suspended with Ctrl-Z, since its socket would accept and never answer."""
     try:
         pid = int((paths.state_dir() / "engine.lock").read_bytes())
     except (OSError, ValueError):
@@ -121,7 +127,10 @@ def _check_not_suspended() -> None:
 
 
 def _restart_reason(identity: Mapping[str, Any], raw_settings: Mapping[str, RawSetting], for_agent: bool) -> str | None:
-    """Why a background engine will not do. Raises if a server will not, since that is never replaced."""
+    """Return why a background engine must be restarted, or None if it is usable.
+
+    Any other server is never replaced, so a mismatch with one raises OmlxError.
+    """
     wanted = settings.of_engine(settings.resolve(raw_settings))
     differing = [name for name, value in wanted.items() if identity["settings"].get(name) != value]
     if identity["mode"] == "background":
@@ -131,13 +140,13 @@ def _restart_reason(identity: Mapping[str, Any], raw_settings: Mapping[str, RawS
             return "it has stopped working" if identity["problem"] else "it is another version"
         if differing:
             return f"it runs with another value for {settings.flag(differing[0])}"
-        # Or a stream of new commands could keep the one that waits for it waiting for ever.
+        # Otherwise new commands could keep a retiring engine busy, and its replacement would never start.
         return "another command is replacing it" if identity.get("retiring") else None
     server = f"`omlx {identity['mode']}`"
     fix = "Restart it to match." if for_agent else "Restart it to match, or pass --local."
     if identity["version"] != VERSION:
         raise OmlxError(f"{server} {identity['version']} is running, and this is omlx {VERSION}. {fix}")
-    # The server's own flags outrank the config file that it read too.
+    # Only a flag or a variable is a conflict. The server read the same config file, and its own flags override that.
     for name in differing:
         if name in raw_settings and raw_settings[name].source in (settings.flag(name), settings.variable(name)):
             raise OmlxError(f"{server} is running with another value for {raw_settings[name].source}. {fix}")
@@ -145,9 +154,9 @@ def _restart_reason(identity: Mapping[str, Any], raw_settings: Mapping[str, RawS
 
 
 def _spawn(raw_settings: Mapping[str, RawSetting], engine_lock: BinaryIO, for_agent: bool) -> int:
-    """The engine inherits its lock and its socket, so connecting waits for it and fails if it dies.
+    """Start a background engine, and return the offset in the log at which its output begins.
 
-    The result is where its part of the log begins.
+    The engine inherits the lock and the listening socket, so a connection waits while it starts and fails if it dies.
     """
     import secrets
     import subprocess
@@ -158,7 +167,7 @@ def _spawn(raw_settings: Mapping[str, RawSetting], engine_lock: BinaryIO, for_ag
     flags = {name: settings.absolute_texts(name, raw_settings[name]) for name in names}
     home = {"OMLX_HOME": str(paths.state_dir().parent)} if os.environ.get("OMLX_HOME") else {}
     agent = [str(os.getpid())] if for_agent else []
-    # Other users can read a process's arguments, but not its environment.
+    # The key goes in the environment, since other users can read a process's arguments.
     key = {settings.variable("api_key"): resolved.api_key or secrets.token_hex(24)} if for_agent else {}
     with address.listen(address.socket_path()) as listener, paths.log_file().open("ab") as log:
         inherited, log_start = (listener.fileno(), engine_lock.fileno()), log.tell()

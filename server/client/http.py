@@ -1,4 +1,4 @@
-"""The client of the terminal commands. It imports little, since a warm `omlx run` is mostly start-up."""
+"""The HTTP client of the terminal commands. It uses `http.client`, since imports dominate a warm `omlx run`."""
 
 import http.client
 import socket
@@ -15,11 +15,11 @@ from omlx.core.errors import OmlxError
 
 
 class Unreachable(OmlxError):
-    """No engine took the request, so it is safe to send again."""
+    """No engine received the request, so it is safe to send again."""
 
 
 class Refused(OmlxError):
-    """The server's own words, and its HTTP status."""
+    """An error response, with the server's message and its HTTP status."""
 
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
@@ -27,7 +27,7 @@ class Refused(OmlxError):
 
 
 class Client:
-    """Speaks to a Unix socket, or to an http(s) URL."""
+    """A JSON client for a server at a Unix socket path or an http(s) URL."""
 
     def __init__(self, target: Path | str, api_key: str | None = None, timeout: float | None = None) -> None:
         self._target = target
@@ -45,7 +45,7 @@ class Client:
             return orjson.loads(response.read())
 
     def stream(self, route: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """The chunks of an OpenAI stream. Closing the iterator cancels the request."""
+        """Yield the chunks of an OpenAI stream. Closing the iterator cancels the request."""
         with self._request("POST", route, {**body, "stream": True}) as response:
             for line in response:
                 if line.startswith(b"data: [DONE]"):

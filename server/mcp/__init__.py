@@ -1,1 +1,1 @@
-"""Tools from MCP servers, for `omlx run` and `omlx serve`. The SDK is imported only when there is a config."""
+"""MCP tools for `omlx run` and `omlx serve`. Only `client` imports the SDK, and it is loaded only with a config."""

@@ -1,4 +1,4 @@
-"""The connection to one MCP server. Its failures are results and states, never exceptions."""
+"""The client for the configured MCP servers. A server's failure becomes an error result, never an exception."""
 
 import contextlib
 import hashlib
@@ -26,7 +26,7 @@ from omlx.core.text import last_line
 from omlx.server.mcp import supervisor
 from omlx.server.mcp.config import ServerConfig
 
-# The SDK logs a traceback for what we report in a sentence, and its lines can quote a tool's data.
+# The SDK logs tracebacks for failures that this module reports itself, and its log lines can quote a tool's data.
 logging.getLogger("mcp").setLevel(logging.CRITICAL)
 
 _MAX_NAME = 64
@@ -39,6 +39,8 @@ class ToolResult:
 
 
 class MCPConnection:
+    """The connection to one MCP server. `problem` is the reason for its last failure."""
+
     def __init__(self, name: str, config: ServerConfig, notify: Callable[[str], None]) -> None:
         self.name = name
         self.config = config
@@ -54,7 +56,7 @@ class MCPConnection:
         return "connected" if self._client else "failed" if self.problem else "starting"
 
     async def connect(self, tasks: TaskGroup) -> None:
-        """Returns once the server is connected or has failed. The connection lasts until `tasks` is cancelled."""
+        """Wait until the server is connected or has failed. The connection lasts until `tasks` is cancelled."""
         async with self._connecting:
             if not self._client:
                 attempted = anyio.Event()
@@ -68,14 +70,14 @@ class MCPConnection:
         try:
             with anyio.fail_after(self.config.timeout):
                 return _convert_result(await client.call_tool(tool, arguments))
-        except Exception as error:  # noqa: BLE001 (whatever a server does fails this call alone)
+        except Exception as error:  # noqa: BLE001 (a server's error must fail only this call)
             if isinstance(error, ConnectionClosedError) and self._client is client:
                 self._client, self.problem = None, self._describe_error(error)
                 lost.set()
             return ToolResult(self._failure_message(self._describe_error(error)), is_error=True)
 
     async def _maintain(self, attempted: anyio.Event) -> None:
-        """The SDK's contexts must be entered and left in one task."""
+        """Connect, and hold the connection until it is lost. The SDK's contexts must open and close in one task."""
         self._lost = lost = anyio.Event()
         with tempfile.TemporaryFile("w") as stderr:
             try:
@@ -85,7 +87,7 @@ class MCPConnection:
                         self._client, self.problem, timeout.deadline = client, None, math.inf
                         attempted.set()
                         await lost.wait()
-            except Exception as error:  # noqa: BLE001 (one server's failure is no other's)
+            except Exception as error:  # noqa: BLE001 (one server's failure must not affect the others)
                 if not lost.is_set():
                     self._client, self.problem = None, self._describe_error(error) + _stderr_note(stderr)
                     self._notify(self._failure_message(self.problem))
@@ -104,7 +106,7 @@ class MCPConnection:
 
 
 class MCPClient:
-    """`notify` is given the reason when a server fails to start or goes away."""
+    """Lists and calls the tools of all servers. `notify` receives the reason when a server fails."""
 
     def __init__(self, configs: dict[str, ServerConfig], notify: Callable[[str], None]) -> None:
         self.connections = [MCPConnection(name, config, notify) for name, config in configs.items()]
@@ -112,26 +114,26 @@ class MCPClient:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
-        """The servers start in the background, all at once, and are ended on leaving."""
+        """Start all servers concurrently in the background, and stop them on exit."""
         async with anyio.create_task_group() as self._tasks:
             self._tasks.start_soon(self._start)
             yield self
             self._tasks.cancel_scope.cancel()
 
     async def tools(self) -> dict[str, tuple[MCPConnection, types.Tool]]:
-        """Waits until each server has started or failed, so that a prompt does not depend on which was quicker."""
+        """Return the tools by name. This waits for every server, so that a prompt does not depend on timing."""
         await self._started.wait()
         return {_qualified_name(each.name, tool.name): (each, tool) for each in self.connections for tool in each.tools}
 
     async def functions(self) -> list[dict[str, Any]]:
-        """The tools as Chat Completions describes a function."""
+        """Return the tools as Chat Completions function definitions."""
         return [
             {"name": name, "description": tool.description or "", "parameters": tool.input_schema}
             for name, (_, tool) in (await self.tools()).items()
         ]
 
     async def call(self, name: str, arguments: str | dict[str, Any]) -> ToolResult:
-        """A mistake of the caller is a result too, which a model can correct. A lost server is started again."""
+        """Call a tool, reconnecting if necessary. A bad name or bad arguments give an error result for the model."""
         tools = await self.tools()
         if name not in tools:
             return ToolResult(f"There is no tool {name!r}. The tools are: {', '.join(tools) or 'none'}.", is_error=True)
@@ -198,7 +200,7 @@ def _stderr_note(stderr: TextIO) -> str:
 
 
 def _qualified_name(server: str, tool: str) -> str:
-    """`server__tool`. One that must be respelt or cut, or that could be read two ways, ends in a hash of both."""
+    """Return `server__tool`. A name that is sanitized, truncated or ambiguous ends in a hash, to stay unique."""
     name = f"{server}__{tool}"
     safe = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:_MAX_NAME]
     if safe == name and name.index("__") == len(server):

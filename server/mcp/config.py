@@ -1,4 +1,4 @@
-"""The file of servers that MCP clients share, in the form of Claude Desktop and Cursor, or of VS Code."""
+"""Reads the MCP config file, in the format of Claude Desktop and Cursor or in that of VS Code."""
 
 import io
 import os
@@ -16,10 +16,10 @@ _EXAMPLE = '{"mcpServers": {"NAME": {"command": "PROGRAM", "args": []}}}'
 
 
 def _expand_variables(template: str, info: ValidationInfo) -> str:
-    """Fill in `${NAME}`, `${NAME:-default}` and VS Code's variables, so that the file need hold no secret."""
+    """Expand `${NAME}`, `${NAME:-default}` and VS Code's variables, so that secrets can stay out of the file."""
 
     def value(match: re.Match[str]) -> str:
-        # VS Code asks its user for an input. A server has nobody to ask, so it comes from the environment.
+        # VS Code prompts its user for an `${input:...}`. A server cannot prompt, so it reads the environment.
         name = match["name"] or re.sub(r"\W", "_", match["input"]).upper()
         found = (info.context or {}).get(name) or os.environ.get(name) or match["default"]
         if found is None:
@@ -33,7 +33,7 @@ Expanded = Annotated[str, AfterValidator(_expand_variables)]
 
 
 class ServerConfig(BaseModel, coerce_numbers_to_str=True):
-    """Other clients add keys of their own, which are ignored."""
+    """One server's entry. Keys that other clients add are ignored."""
 
     type: Literal["stdio", "http", "streamable-http", "streamableHttp", "sse"] | None = None
     command: Expanded = ""
@@ -61,8 +61,8 @@ class ServerConfig(BaseModel, coerce_numbers_to_str=True):
 def read_config(
     file: Path, encoding: str | None = None, notify: Callable[[str], object] | None = None
 ) -> dict[str, ServerConfig]:
-    """The servers that are not disabled."""
-    import json5  # It reads comments and trailing commas. Every engine imports this module, and few have a config.
+    """Return the enabled servers by name. `notify` is told if the file's encoding had to be guessed."""
+    import json5  # Accepts comments and trailing commas. Imported lazily, since few engines have a config.
 
     try:
         document = json5.loads(text.read(file, encoding, notify))

@@ -1,4 +1,4 @@
-"""The routes under /v1/mcp/."""
+"""The routes under /v1/mcp/, and the rule for who may run a tool."""
 
 import dataclasses
 import logging
@@ -25,7 +25,7 @@ class ExecuteRequest(Body):
 
 
 def create_client(settings: Settings, lifecycle: Lifecycle, encoding: str | None) -> "MCPClient | None":
-    """Only `omlx serve` has one. The other engines read the same settings, but `omlx run` starts its own servers."""
+    """Return the MCP client of `omlx serve`. Other engines get None, since `omlx run` starts its own MCP servers."""
     if not (settings.mcp_config and lifecycle.mode == "serve"):
         return None
     from omlx.server.mcp.client import MCPClient
@@ -41,7 +41,10 @@ def _client(http: Request) -> "MCPClient":
 
 
 def authorized_client(http: Request) -> "MCPClient":
-    """The tools act as the server's owner, and a port without a key is open to every process on the machine."""
+    """Return the MCP client if the caller may run tools, or raise a 403.
+
+    Tools run with the owner's rights, and a port without an API key is open to every process on the machine.
+    """
     client = _client(http)
     if not _is_trusted(http):
         fix = "Restart `omlx serve` with OMLX_API_KEY set, and send that key."
@@ -50,7 +53,7 @@ def authorized_client(http: Request) -> "MCPClient":
 
 
 def _is_trusted(http: Request) -> bool:
-    """A server that has a key has checked it before any route runs."""
+    """Whether the caller is the owner or sent the API key, which the middleware has already checked."""
     return is_owner(http) or get_service(http).settings.api_key is not None
 
 
@@ -61,7 +64,7 @@ async def servers(http: Request) -> JSONResponse:
             "transport": server.config.transport,
             "state": server.state,
             "num_tools": len(server.tools),
-            # A server's last words may hold a secret from its environment.
+            # The error quotes the server's stderr, which may contain a secret from its environment.
             "error": server.problem if _is_trusted(http) else server.problem and "It failed. The log has the reason.",
         }
         for server in _client(http).connections

@@ -1,7 +1,7 @@
-"""Runs a server's command, and ends all that it started when it or omlx ends: `tether.py OMLX_PID COMMAND...`.
+"""Runs an MCP server, and kills its process group when the server or omlx exits: `supervisor.py OMLX_PID COMMAND...`.
 
-The SDK starts this as the leader of a process group. It ends that group only for a server that is slow to exit,
-and cannot end it at all when omlx is killed.
+The SDK starts this script as the leader of a process group. The SDK itself kills that group only if the server is slow
+to exit, and cannot do so at all if omlx is killed.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ def main(parent: int, command: list[str]) -> None:
         child = subprocess.Popen(command)
     except OSError as error:
         sys.exit(f"Cannot run {command[0]}: {error.strerror}")
-    # The pipes are the server's alone, so that each end sees the other close them.
+    # Only the server may hold the pipes, so that it and omlx each see EOF when the other closes them.
     os.close(0)
     os.close(1)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

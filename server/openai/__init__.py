@@ -1,1 +1,1 @@
-"""The protocols of OpenAI."""
+"""OpenAI's APIs, and the reranking and tokenizer routes that other local servers add to them."""

@@ -54,6 +54,8 @@ async def _respond_with_mcp(http: Request, body: ChatRequest) -> Response:
 
 
 class _Call:
+    """A tool call that is being streamed."""
+
     def __init__(self, name: str, is_custom: bool) -> None:
         self.id = f"call_{secrets.token_hex(12)}"
         self.block = Block("call", name)
@@ -72,6 +74,8 @@ class _Call:
 
 @dataclass
 class _Choice:
+    """The output of one choice so far. `custom_names` are the names of the request's custom tools."""
+
     custom_names: set[str]
     text: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
@@ -79,7 +83,7 @@ class _Choice:
     logprobs: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, delta: Delta) -> Iterator[dict[str, Any]]:
-        """Remember the delta, and give it as the stream shows it."""
+        """Record a delta, and yield the `delta` objects that stream it."""
         if isinstance(delta, CallArguments):
             yield self._call_delta(self.calls[-1].write(delta.text))
             return
@@ -99,8 +103,9 @@ class _Choice:
             yield self._call_delta({"custom": {"input": rest}})
 
     def message(self, is_cut: bool) -> dict[str, Any]:
+        """Return the assistant's message. `is_cut` says that the token limit ended the reply."""
         text = "".join(self.text)
-        # What the model wrote of a malformed call follows it as text, so only a call that was cut short is kept.
+        # A malformed call is repeated as text, so an incomplete call is kept only if the token limit cut it off.
         calls = [call.body() for call in self.calls if is_cut or not call.block.is_broken]
         message: dict[str, Any] = {"role": "assistant", "content": None if calls and not text else text}
         if self.reasoning:

@@ -1,4 +1,4 @@
-"""The tools of Chat Completions: how a request declares them, chooses among them and tells of earlier calls."""
+"""The schema of a Chat Completions request, and its conversion to a GenerateRequest."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -44,7 +44,7 @@ class ToolDefinition(Body):
 
 
 class _ToolWrapper(TaggedBody):
-    """It holds a definition under the name of its type."""
+    """An object that holds a tool's definition under the key that its `type` names."""
 
     required_fields: ClassVar = {"function": ("function",), "custom": ("custom",)}
 
@@ -103,7 +103,7 @@ class ChatMessage(Body):
     reasoning: str | None = None
     tool_calls: list[ChatToolCall] | None = None
     tool_call_id: str | None = None
-    # Ollama's place for images, the older form of a call, and two ways to ask that a reply be continued.
+    # Ollama's field for images, the legacy form of a tool call, and two ways to ask that a reply be continued.
     images: list[Any] | None = None
     function_call: Any = None
     prefix: bool | None = None
@@ -122,7 +122,7 @@ class JsonSchema(Body):
 
 
 class ResponseFormat(Body):
-    """llama.cpp takes a `schema` here, with either type of JSON."""
+    """The `response_format` field. As in llama.cpp, either JSON type may carry a `schema` directly."""
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
@@ -130,7 +130,7 @@ class ResponseFormat(Body):
 
 
 class ChatReasoning(ReasoningOptions):
-    """OpenRouter's form."""
+    """OpenRouter's `reasoning` field."""
 
     enabled: bool | None = None
     max_tokens: Annotated[int, Field(ge=0)] | None = None
@@ -200,7 +200,7 @@ class ChatRequest(CompletionFields):
         return response_format.schema_ or {"type": "object"}
 
     def _thinking(self, template_switch: object) -> Thinking:
-        """Of several spellings, the first that is given counts."""
+        """Return the reasoning options. Each has several spellings, and the first one that is set wins."""
         reasoning, thinking = self.reasoning or ChatReasoning(), self.thinking
         if (effort := self.reasoning_effort or reasoning.effort) == "none":
             return Thinking(enabled=False)

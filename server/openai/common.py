@@ -1,4 +1,4 @@
-"""What OpenAI's protocols share: content parts, sampling fields, errors, log-probabilities and usage."""
+"""The parts that OpenAI's APIs share: content parts, sampling fields, choices, usage and custom tools."""
 
 import re
 import time
@@ -31,7 +31,7 @@ from omlx.server.schema import (
 from omlx.server.streaming import Frame
 
 MAX_CHOICES = 128
-# JSON has no -Infinity. This is what OpenAI sends for a token that cannot be.
+# JSON has no -Infinity, so OpenAI sends this value for an impossible token.
 _MIN_LOGPROB = -9999.0
 
 NumLogprobs = Annotated[int, Field(ge=0, le=20)]
@@ -54,7 +54,7 @@ class ContentPart(TaggedBody):
 
 
 def content_reasoning(content: str | list[ContentPart] | None) -> str:
-    """The reasoning among an assistant's parts. Mistral's form holds parts of its own."""
+    """Return the reasoning in an assistant's content. In Mistral's format, a thinking part holds nested parts."""
     parts = (
         (part.thinking or part.text or "" for part in content if part.is_reasoning) if isinstance(content, list) else ()
     )
@@ -62,6 +62,7 @@ def content_reasoning(content: str | list[ContentPart] | None) -> str:
 
 
 def content_pieces(content: str | list[ContentPart] | None, field: str) -> list[Piece]:
+    """Return the text and attachments of a message's content, without its reasoning."""
     if not isinstance(content, list):
         return [content or ""]
     texts = ("" if part.is_reasoning else part.refusal if part.type == "refusal" else part.text for part in content)
@@ -69,7 +70,7 @@ def content_pieces(content: str | list[ContentPart] | None, field: str) -> list[
 
 
 class SamplingFields(GenerateBody):
-    """The fields of every request that generates, with those that local servers add."""
+    """OpenAI's sampling fields, and those that local servers commonly add."""
 
     model: str | None = None
     seed: Annotated[int, Field(ge=SEED_RANGE.low, le=SEED_RANGE.high)] | None = None
@@ -102,7 +103,7 @@ class StreamOptions(Body):
 
 
 class CompletionFields(SamplingFields):
-    """The fields of Chat Completions and Completions alike."""
+    """The fields that Chat Completions and Completions share."""
 
     stream_options: StreamOptions | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
@@ -178,7 +179,7 @@ def logprob_body(handle: ModelHandle, logprob: Logprob) -> dict[str, Any]:
 
 
 def _usage_body(choices: list[Usage], per_prompt: int) -> dict[str, Any]:
-    """Each prompt counts once, with the figures of its choice that answered first."""
+    """Return the usage of all choices. Each prompt counts once, with the figures of its fastest choice."""
     wait = attrgetter("time_to_first_token")
     prompts = [min(choices[start : start + per_prompt], key=wait) for start in range(0, len(choices), per_prompt)]
     first = min(prompts, key=wait)
@@ -210,6 +211,7 @@ class CustomGrammar(Body):
 
 
 def to_custom_tool(tool: Tool, grammar: CustomGrammar | None) -> Tool:
+    """Return a custom tool, which takes raw text, as a function with the single string argument `input`."""
     lines = [tool.description]
     if grammar and grammar.definition:
         lines.append(f"The input must follow this {grammar.syntax} grammar:\n{grammar.definition}")
@@ -217,10 +219,10 @@ def to_custom_tool(tool: Tool, grammar: CustomGrammar | None) -> Tool:
 
 
 class CustomInputParser:
-    """Takes the input out of the arguments that the model writes, as they stream. `pieces` is all that it gave."""
+    """Extracts a custom tool's `input` from streamed JSON arguments. `pieces` holds all the text returned so far."""
 
     _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
-    # Whole characters of a JSON string. Half a surrogate pair waits for the other.
+    # Matches the complete characters of a JSON string. Half of a surrogate pair waits for the other half.
     _CHARACTERS = re.compile(r'(?:[^"\\\x00-\x1f]|\\[^u]|\\u(?![dD][89abAB])\w{4}|\\u\w{4}\\u\w{4})*+')
 
     def __init__(self) -> None:
@@ -229,6 +231,7 @@ class CustomInputParser:
         self._is_open = False
 
     def feed(self, arguments: str) -> str:
+        """Consume more of the arguments, and return the input text that they complete."""
         self._buffer += arguments
         if not self._is_open and (opening := self._OPENING.match(self._buffer)):
             self._buffer, self._is_open = self._buffer[opening.end() :], True
@@ -239,7 +242,10 @@ class CustomInputParser:
         return self.pieces[-1]
 
     def flush(self) -> str:
-        """If the model gave the input another name, its one argument, or failing that, all that it wrote. Once."""
+        """Return the input if `feed` never found it: the call's only argument, or else the raw arguments.
+
+        Later calls return "".
+        """
         if self._is_open:
             return ""
         buffer, self._is_open = self._buffer, True

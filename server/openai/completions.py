@@ -1,4 +1,4 @@
-"""POST /v1/completions: raw text in and out, with no template."""
+"""POST /v1/completions, which continues raw text without a chat template."""
 
 import functools
 from collections.abc import Iterator

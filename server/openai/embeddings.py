@@ -1,4 +1,4 @@
-"""POST /v1/embeddings, as OpenAI defines it, with `truncate`."""
+"""POST /v1/embeddings in OpenAI's format, and POST /v1/rerank in that of Cohere and Jina."""
 
 import base64
 import contextlib
@@ -88,7 +88,7 @@ class EmbeddingRequest(EmbeddingBody):
         return {"object": "list", "data": data}
 
     def _items(self) -> list[Any]:
-        """Either all texts or all lists of token ids."""
+        """Return the inputs as a list of texts or a list of token id lists."""
         if not self.input and self.input != "":
             raise InvalidRequest("input: The list is empty. Send at least one text.", "input")
         items = [self.input] if isinstance(self.input, str) or isinstance(self.input[0], int) else self.input
@@ -122,7 +122,7 @@ class RerankRequest(EmbeddingBody):
         return {"id": f"rerank-{secrets.token_hex(6)}", "results": [self._result(at, values[at]) for at in best]}
 
     def _text(self, index: int) -> str:
-        """An object is ranked by its `text`, or by its `rank_fields`, one to a line."""
+        """Return a document's text. For an object, that is its `text`, or its `rank_fields` on separate lines."""
         document, lines = self.documents[index], []
         if isinstance(document, str):
             return document
@@ -183,7 +183,7 @@ def _from_ids(items: list[list[int]], handle: ModelHandle, truncate: bool) -> li
             raise InvalidRequest(f"Input {index} is empty. Remove it.", "input")
         for token in (min(ids), max(ids)):
             if not 0 <= token < size:
-                raise UnknownToken(f"Input {index}", token, size, "input", _SEND_TEXT)
+                raise UnknownToken(f"Input {index} is invalid", token, size, "input", _SEND_TEXT)
         if len(ids) > limit and not truncate:
             problem = f"Input {index} has {len(ids)} tokens, and {handle.info.name} reads at most {limit}."
             raise InvalidRequest(f"{problem} Split it, or set `truncate` to drop its end.", "input")

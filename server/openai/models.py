@@ -1,4 +1,4 @@
-"""GET /v1/models, with the fields of OpenAI's list and of Anthropic's."""
+"""GET /v1/models, POST /tokenize and POST /detokenize. None of them loads a model's weights."""
 
 import contextlib
 from datetime import UTC, datetime
@@ -18,7 +18,7 @@ from omlx.server.schema import Body, JSONResponse, get_service, is_owner, read_b
 def list_models(http: Request) -> JSONResponse:
     registry, cards = get_service(http).registry, []
     for info in registry.usable():
-        # A model that cannot be used is left out. Asking for it gives the reason.
+        # An unusable model is left out of the list. A request that names it gets the reason.
         with contextlib.suppress(OmlxError, FileNotFoundError):
             cards.append(_model_card(registry.describe(info)))
     for alias in registry.tables().aliases:
@@ -35,6 +35,7 @@ def retrieve(http: Request) -> JSONResponse:
 
 
 def _model_card(handle: ModelHandle) -> dict[str, Any]:
+    """Return a model's entry, with the fields of both OpenAI's list and Anthropic's."""
     info, window, created = handle.info, handle.model.window, int(handle.info.path.stat().st_mtime)
     return {
         "id": info.name,
@@ -46,7 +47,7 @@ def _model_card(handle: ModelHandle) -> dict[str, Any]:
         "display_name": info.name,
         "created_at": datetime.fromtimestamp(created, UTC),
         "lifecycle": "active",
-        # Clients look for the window under any of these names.
+        # Clients differ in which of these names they read the context length from.
         "max_input_tokens": window,
         "context_length": window,
         "max_model_len": window,
@@ -54,7 +55,7 @@ def _model_card(handle: ModelHandle) -> dict[str, Any]:
 
 
 class TokenizeRequest(ChatRequest):
-    """Raw text, which vLLM calls `prompt` and llama.cpp `content`, or a request of Chat Completions."""
+    """Either a Chat Completions request, or raw text in `prompt` (as in vLLM) or `content` (as in llama.cpp)."""
 
     messages: list[ChatMessage] = Field(default=[])
     prompt: str | None = None
@@ -87,7 +88,7 @@ async def detokenize(http: Request) -> JSONResponse:
 
 
 def prompt_tokens(http: Request, model: str | None, source: Conversation | str) -> tuple[ModelHandle, list[int]]:
-    """The prompt that a request would be given, whether or not it fits the window."""
+    """Return the model and the prompt tokens that a request would have, even if they exceed the context window."""
     service = get_service(http)
     handle = service.registry.open(model or "", is_owner(http))
     return handle, service.prompt(handle, source).tokens

@@ -1,4 +1,4 @@
-"""The responses that a later request may build on. They are kept in memory only, and the least used go first."""
+"""The routes under /v1/responses, and the store behind `previous_response_id`."""
 
 import functools
 from collections import OrderedDict
@@ -23,7 +23,10 @@ _FIELD_NAMES = {"messages": "input", "response_format": "text.format", "reasonin
 
 
 class ResponseStore:
-    """For the event loop's thread. Each entry holds its whole history, so that it outlives those before it."""
+    """An in-memory LRU cache of responses, for use on the event loop's thread only.
+
+    Each entry holds its whole history, so evicting an earlier response does not affect it.
+    """
 
     def __init__(self) -> None:
         self._entries: OrderedDict[str, bytes] = OrderedDict()
@@ -44,14 +47,15 @@ class ResponseStore:
         self._num_bytes -= len(self._entries.pop(id))
 
     def history(self, id: str) -> list[InputItem]:
-        """All that the response was given, and all that it said."""
+        """Return all input and output items of a stored response."""
         entry = self._get(id, 400, "previous_response_id", "previous_response_not_found")
         return [InputItem.model_validate(item) for item in (*entry["input"], *entry["response"]["output"])]
 
     def resolve(self, item: InputItem) -> InputItem:
-        """The item itself, or the one that it refers to. An item's id holds its response's."""
+        """Return the stored item for an `item_reference`, and any other item unchanged."""
         if item.type != "item_reference" or not item.id:
             return item
+        # An item's id has the form PREFIX_RESPONSE_INDEX.
         id = "resp_" + item.id.partition("_")[2].partition("_")[0]
         for stored in self.response(id)["output"] if id in self._entries else ():
             if stored["id"] == item.id:

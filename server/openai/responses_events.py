@@ -1,4 +1,4 @@
-"""The output items of a response, each with the events that stream it."""
+"""Serializes a reply as the output items and streaming events of the Responses API."""
 
 import itertools
 import secrets
@@ -18,14 +18,17 @@ from omlx.server.openai.common import CustomInputParser, logprob_body
 from omlx.server.openai.responses_schema import TOOL_SEARCH, DeclaredTool, ResponsesRequest
 from omlx.server.streaming import Frame
 
-# An event's type, less "response.", and its own fields.
+# An event's type without the "response." prefix, and the fields that are specific to that type.
 ItemEvent = tuple[str, dict[str, Any]]
 
 _ECHOED_FIELDS = {"instructions", "max_output_tokens", "metadata", "previous_response_id", "temperature", "top_p"}
 
 
 class OutputItem:
-    """`key` is unique to the item. `open` and `close` come inside the events that add it and finish it."""
+    """One item of a response's output. `key` is the unique part of its id.
+
+    `open`, `write` and `close` yield the events between `output_item.added` and `output_item.done`.
+    """
 
     prefix: str
 
@@ -51,7 +54,7 @@ class OutputItem:
 
 
 class ReasoningItem(OutputItem):
-    """The whole reasoning stands as its summary, which is the part that clients show."""
+    """A reasoning item. Its summary holds the whole reasoning, since clients show only the summary."""
 
     prefix = "rs"
 
@@ -157,7 +160,7 @@ def _create_item(block: Block, key: str, declared: DeclaredTool | None) -> Outpu
 
 
 class ResponsesSerializer:
-    """`on_finished` is given the finished response before the client is, who may build on it at once."""
+    """Calls `on_finished` with the response before the client gets it, since the client may refer to it at once."""
 
     def __init__(
         self,
@@ -169,11 +172,11 @@ class ResponsesSerializer:
         self._tools = tools
         self._on_finished = on_finished
         self._handle = generation.handle
-        # Any client can read a request's id in the status, and whoever knows a response's id can fetch it.
+        # The id grants access to the stored response, so it adds a secret to the request id, which the status shows.
         self._id = generation.id + secrets.token_hex(12)
         self._sequence_numbers = itertools.count()
         self._outputs: list[OutputItem] = []
-        # Those of tokens whose text has not come out yet.
+        # The logprobs of tokens whose text has not been sent yet.
         self._logprobs: list[dict[str, Any]] = []
         self._response: dict[str, Any] = {
             "id": f"resp_{self._id}",

@@ -1,4 +1,4 @@
-"""The tools of Responses. The model sees each as a plain function, and its calls are turned back."""
+"""The schema of a Responses request, and its conversion to a GenerateRequest."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -24,10 +24,9 @@ from omlx.server.openai.common import (
 from omlx.server.schema import Body, OutputLimit, TaggedBody
 
 TOOL_SEARCH = "tool_search"
-# Tools that OpenAI's servers run. No client waits for a call to one, so they are hints.
+# Tools that OpenAI's servers run. No client waits for a call to one, so they are ignored.
 _HOSTED_TOOLS = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp", "clock", "programmatic")
-
-# Records of what OpenAI's servers did, which mean nothing to this model.
+# Input items that record calls to hosted tools. They are ignored too.
 _HOSTED_ITEMS = ("web_search", "file_search", "code_interpreter", "image_generation", "mcp_")
 
 
@@ -51,7 +50,7 @@ class ResponsesTool(TaggedBody):
 
 @dataclass(frozen=True)
 class DeclaredTool:
-    """A tool as the model sees it, and as the client knows it."""
+    """A tool as the model sees it (a plain function), with the type, name and namespace that the client gave it."""
 
     tool: Tool
     type: str
@@ -60,7 +59,7 @@ class DeclaredTool:
 
 
 class ToolReference(TaggedBody):
-    """A tool, or a namespace of them, as `tool_choice` names it."""
+    """A tool or a namespace that `tool_choice` names."""
 
     required_fields: ClassVar = dict.fromkeys(("function", "custom", "namespace"), ("name",))
 
@@ -69,7 +68,7 @@ class ToolReference(TaggedBody):
     namespace: str | None = None
 
     def names(self, tools: Mapping[str, DeclaredTool]) -> list[str]:
-        """What the model calls them."""
+        """Return the names under which the model sees the referenced tools."""
         if self.type.startswith(_HOSTED_TOOLS) or (self.type == TOOL_SEARCH and TOOL_SEARCH not in tools):
             return []
         members = [name for name, each in tools.items() if self.type == "namespace" and each.namespace == self.name]
@@ -85,14 +84,14 @@ class ResponsesToolChoice(ToolReference):
 
 
 def flat_name(namespace: str | None, name: str) -> str:
-    """Several formats give a dot in a name a meaning of its own."""
+    """Return `namespace__name`. A dot is not used, since it has its own meaning in several tool-call formats."""
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
 def _convert_tools(
     tools: list[ResponsesTool], field: str, deferred: bool | None, parent: ResponsesTool | None = None
 ) -> Iterator[DeclaredTool]:
-    """With `deferred` None, each tool says for itself."""
+    """Yield the tools, with namespaces flattened. If `deferred` is None, each tool's `defer_loading` applies."""
     for number, wire in enumerate(tools):
         at = f"{field}[{number}]"
         if wire.type == "namespace" and not parent:
@@ -147,7 +146,7 @@ class InputItem(TaggedBody):
     @model_validator(mode="before")
     @classmethod
     def _strip_hosted_item(cls, data: Any) -> Any:
-        """Such a record is never read, and its fields have other forms than their namesakes here."""
+        """Keep only the type of a hosted tool's item, since its other fields would fail this model's validation."""
         is_hosted = isinstance(data, dict) and str(data.get("type")).startswith(_HOSTED_ITEMS)
         return {"type": data["type"]} if is_hosted else data
 
@@ -188,11 +187,11 @@ class ResponsesRequest(SamplingFields):
     def to_request(
         self, earlier: list[InputItem], items: list[InputItem]
     ) -> tuple[GenerateRequest, dict[str, DeclaredTool]]:
-        """The query for these items after those of earlier responses, and its tools by the model's names for them."""
+        """Return the request for the `earlier` items followed by `items`, and its tools by their flat names."""
         self.reject_if_set("background", "Stream the response instead.")
         self.reject_if_set("conversation", "Use previous_response_id.")
         self.reject_if_set("prompt", "Send its text as instructions.")
-        # Anthropic's field of that name is an object, which proxies pass on as a hint.
+        # OpenAI's field is a list. Proxies also pass on Anthropic's, which is an object and is ignored.
         if isinstance(self.context_management, list):
             self.reject_if_set("context_management", "Shorten the prompt yourself: omlx never cuts one.")
         tools = self.tools or []
@@ -226,7 +225,7 @@ class ResponsesRequest(SamplingFields):
 
 
 class _ItemReader:
-    """Reads items into messages, and gathers the tools that they bring."""
+    """Converts input items to messages, and collects the tools that the items declare."""
 
     def __init__(self, tools: Iterator[DeclaredTool], instructions: str | None) -> None:
         self.builder = MessageBuilder()
@@ -251,7 +250,7 @@ class _ItemReader:
         elif item.type == "tool_search_output":
             builder.add("tool", self._add_tools(_convert_tools(item.tools, f"{field}.tools", True)), item.call_id or "")
         elif item.type == "additional_tools":
-            # To put a late one in the header would change the first tokens of the prompt.
+            # A tool that is added later is described in place, since listing it at the top would change the prefix.
             is_late = builder.has_started
             descriptions = self._add_tools(_convert_tools(item.tools, f"{field}.tools", is_late))
             if is_late and descriptions:
@@ -264,13 +263,13 @@ class _ItemReader:
         for new in tools:
             known = self.tools.setdefault(new.tool.name, new)
             if known.name != new.name:
-                raise InvalidRequest(f"tools: two would both be called {new.tool.name!r}. Rename one.", "tools")
+                raise InvalidRequest(f"tools: two tools would both be named {new.tool.name!r}. Rename one.", "tools")
             descriptions.append(describe_tool(new.tool))
         return descriptions
 
 
 def _reasoning_text(item: InputItem) -> str:
-    """Clients differ in which of its three forms they send back."""
+    """Return a reasoning item's text. Clients send back `encrypted_content`, `content` or `summary`."""
     shown = item.content or item.summary or ""
     texts = [shown] if isinstance(shown, str) else [part.text or "" for part in shown]
     return decode_reasoning(item.encrypted_content) or "\n".join(filter(None, texts))

@@ -29,7 +29,7 @@ _OTHERS = {
 
 @pytest.fixture(scope="session")
 def cast(tmp_path_factory):
-    """A folder of puppets, and of two models that babble."""
+    """A folder of puppets, which say scripted replies, and of two random models."""
     folder = tmp_path_factory.mktemp("cast")
     for name, script in _THINKERS.items():
         puppet(folder / name, script, QWEN_XML, QWEN_MARKERS)
@@ -90,7 +90,7 @@ def prompt_of(served, submitted):
 
 @pytest.fixture
 def stalled(served):
-    """Holds the engine in one step, as a long prefill does, until the event that it gives is set."""
+    """Holds the engine in one step, as a long prefill does, until the yielded event is set."""
 
     @contextlib.contextmanager
     def stall(model):

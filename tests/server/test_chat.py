@@ -80,7 +80,7 @@ def test_choices_differ_and_a_seed_repeats_them(served, stream):
     assert first == again and len(set(first)) == 3
 
 
-def test_a_stop_string_ends_the_answer_and_not_the_thought(served, stream):
+def test_a_stop_string_ends_the_answer_and_not_the_reasoning(served, stream):
     said = CHAT.ask(served, CHAT.body("thinker") | {"stop": ["see", " END"]}, stream)
     assert (said.reasoning, said.text, said.end) == ("Let me see.", "It is 4 ✓.", "stop")
 
@@ -191,7 +191,7 @@ def test_completions_refuse_what_they_do_not_honour(served, change):
     assert caught.value.param == next(iter(change))
 
 
-def test_tokens_go_there_and_back(http, prompt_of):
+def test_tokenize_and_detokenize_round_trip(http, prompt_of):
     reply = http.post("/tokenize", json={"prompt": "né<|im_end|>"}).json()
     assert (reply["count"], reply["max_model_len"]) == (4, 32768)
     assert http.post("/detokenize", json={"tokens": reply["tokens"]}).json()["prompt"] == "né<|im_end|>"

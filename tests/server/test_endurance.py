@@ -81,7 +81,7 @@ def test_a_cache_file_that_cannot_be_opened_just_now_is_kept(tiny, rigs, home, m
 
 
 @pytest.mark.parametrize("rest", [b"Content-Length: 99\r\n\r\n{", b"Transfer-Encoding: chunked\r\n\r\n1\r\n{\r\n"])
-def test_a_body_that_stalls_gets_a_408_and_gives_its_place_back(served, monkeypatch, rest):
+def test_a_body_that_stalls_gets_a_408_and_frees_its_queue_slot(served, monkeypatch, rest):
     monkeypatch.setattr(middleware, "BODY_SECONDS", 0.2)
     with contextlib.ExitStack() as stack:
         stalled = [stack.enter_context(connect(served.url)) for _ in range(8 + middleware.MAX_WAITING)]

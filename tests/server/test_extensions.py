@@ -1,4 +1,4 @@
-"""Fields beyond the vendors' own, which are honoured or refused, and prompts far past any window."""
+"""Other servers' fields, which are honoured or refused, and prompts that far exceed the context window."""
 
 import json
 
@@ -49,12 +49,12 @@ IDLE |= {"options": {}, "truncation": "disabled", "format": ""}
 IDLE |= {"n_predict": -1, "ignore_eos": False, "min_tokens": 0, "n": 1, "response_format": {"type": "text"}}
 
 
-def test_what_agents_send_and_values_that_ask_for_nothing_are_accepted(http, protocol):
+def test_what_agents_send_and_neutral_values_are_accepted(http, protocol):
     reply = http.post(protocol.path, json=protocol.body("plain", tools=[READ]) | SENT[protocol] | IDLE)
     assert reply.status_code == 200 and "Hello there." in reply.text
 
 
-def test_completions_accept_values_that_ask_for_nothing(http):
+def test_completions_accept_neutral_values(http):
     assert http.post("/v1/completions", json={"prompt": "a", **IDLE}).json()["choices"][0]["text"] == "Hello there."
 
 
@@ -136,8 +136,8 @@ def test_a_finished_grammar_ends_the_reply_all_the_same(served, longer):
 
 
 @OPENAI
-def test_usage_gives_the_share_of_guesses_that_were_kept(served, protocol, submitted, monkeypatch):
-    # Left to itself, the pacer stops the guessing on a machine where it happens not to pay.
+def test_usage_reports_the_acceptance_rate(served, protocol, submitted, monkeypatch):
+    # The controller would turn speculation off on a machine where it happens to save no time.
     monkeypatch.setattr(SpeculationController, "allows", property(lambda self: len(self._plain) >= 2))
     body = protocol.body("plain", "Hello there. " * 3, max_tokens=200) | {"temperature": 0}
     usage, request = protocol.ask(served, body | {"extra_body": {"ignore_eos": True}}).raw.usage, submitted[0]

@@ -1,4 +1,4 @@
-"""The server's own tool loop. tests/cli/chat/test_mcp.py has its answers, and the servers' failures."""
+"""The server's tool loop. tests/cli/chat/test_mcp.py covers its answers and the failures of MCP servers."""
 
 import json
 import socket

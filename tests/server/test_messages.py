@@ -1,4 +1,4 @@
-"""What is Anthropic's alone."""
+"""The features that only Anthropic's Messages API has."""
 
 import anthropic
 import pytest
@@ -46,7 +46,7 @@ def test_sampling_fields_reach_the_engine(served, submitted):
     assert fields.items() <= vars(submitted[0].sampling).items()
 
 
-def test_a_budget_ends_the_thought(served):
+def test_a_budget_ends_the_reasoning(served):
     body = MESSAGES.body("thinker") | {"thinking": {"type": "enabled", "budget_tokens": 2}}
     assert MESSAGES.ask(served, body).reasoning == "Let me"
 
@@ -133,7 +133,7 @@ def test_a_deferred_tool_that_nothing_can_load_is_shown(prompt_of):
         assert "Reads a file." in prompt_of(MESSAGES, MESSAGES.body("plain") | {"tools": tools}).text
 
 
-def test_server_tools_are_hints_and_built_in_client_tools_are_refused(served, prompt_of):
+def test_hosted_tools_are_ignored_and_built_in_client_tools_are_refused(served, prompt_of):
     body = MESSAGES.body("plain")
     hinted = prompt_of(MESSAGES, body | {"tools": [{"type": "web_search_20250305", "name": "web_search"}]})
     assert hinted.tokens == prompt_of(MESSAGES, body).tokens
@@ -158,7 +158,7 @@ def test_documents_of_text_failed_results_and_other_servers_blocks(prompt_of):
     ("messages", "complaint"),
     [
         (turns("Hi", "The answer is"), "messages[1]: omlx does not support assistant message prefill"),
-        (turns([{"type": "tool_result"}]), "messages[0].content[0]: One of type 'tool_result' needs the field"),
+        (turns([{"type": "tool_result"}]), "messages[0].content[0]: An object of type 'tool_result' needs the field"),
     ],
 )
 def test_errors_are_in_anthropics_form(served, messages, complaint):

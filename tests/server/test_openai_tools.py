@@ -61,7 +61,7 @@ def test_a_list_that_cannot_be_honoured_is_refused(served, protocol, mode, names
 @pytest.mark.parametrize(
     "mention", [{"type": "namespace", "name": "files"}, {"type": "custom", "name": "patch", "namespace": "files"}]
 )
-def test_responses_allows_by_namespace_and_passes_over_server_tools(served, mention):
+def test_responses_allows_by_namespace_and_ignores_hosted_tools(served, mention):
     tools = [{"type": "namespace", "name": "files", "description": "", "tools": [{"type": "custom", "name": "patch"}]}]
     choice = {"type": "allowed_tools", "mode": "required", "tools": [mention, {"type": "web_search"}]}
     reply = RESPONSES.ask(served, RESPONSES.body("patcher") | {"tools": tools, "tool_choice": choice}).raw

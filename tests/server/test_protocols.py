@@ -1,4 +1,4 @@
-"""What Chat Completions, Responses and Messages must all do alike."""
+"""The behaviour that Chat Completions, Responses and Messages share."""
 
 import json
 import socket
@@ -29,7 +29,7 @@ def test_reasoning_is_split_from_the_answer(served, protocol, stream):
     assert protocol.ask(served, protocol.body("thinker"), stream) == Said("Let me see.", "It is 4 ✓. END of it.")
 
 
-def test_a_thought_that_is_cut_short_is_no_answer(served, protocol, stream):
+def test_reasoning_that_is_cut_short_is_no_answer(served, protocol, stream):
     assert protocol.ask(served, protocol.body("thinker", max_tokens=2), stream) == Said("Let me", end="length")
 
 
@@ -139,7 +139,7 @@ def test_an_unknown_name_is_a_404_that_lists_the_models(served, protocol, stream
         protocol.ask(served, protocol.body("nonesuch"), stream)
 
 
-def test_unknown_hints_are_ignored(http, protocol):
+def test_unknown_fields_are_ignored(http, protocol):
     hints = {"safeguards": {}, "context_management": {"edits": []}, "prompt_cache_key": "k", "client_metadata": {}}
     assert http.post(protocol.path + "?beta=true", json=protocol.body("plain") | hints).status_code == 200
 

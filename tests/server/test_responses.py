@@ -1,4 +1,4 @@
-"""What is the Responses API's alone."""
+"""The features that only the Responses API has."""
 
 import json
 
@@ -111,7 +111,7 @@ def test_retrieve_and_delete(served, prompt_of):
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_RESPONSES", 2), ("MAX_BYTES", 8000)])
-def test_the_store_drops_the_least_used(served, http, monkeypatch, limit, value):
+def test_the_store_evicts_the_least_recently_used(served, http, monkeypatch, limit, value):
     monkeypatch.setattr(responses, limit, value)
     used, unused = (served.openai.responses.create(model="plain", input="x" * 2500).id for _ in range(2))
     served.openai.responses.retrieve(used)

@@ -1,6 +1,6 @@
-"""Stands in for the coding agent that it is named after, and reads its set-up where that agent does.
+"""A fake coding agent. The name that it runs under selects the agent whose configuration it reads.
 
-Each line of input makes it ask the server and print what it saw. The line `exit N` ends it.
+For each line of input, it sends a request and prints the reply with its configuration. The line `exit N` ends it.
 """
 
 import json
@@ -45,7 +45,7 @@ def openclaw_config():
 
 def openclaw():
     config = openclaw_config()
-    # Its prompt names this folder, which is otherwise the config's.
+    # OpenClaw's prompt names this folder, which would otherwise default to the config's folder.
     assert Path(ENV["OPENCLAW_STATE_DIR"]) == Path.home() / ".openclaw"
     name, model = config["agents"]["defaults"]["model"]["primary"].split("/", 1)
     return from_provider(config["models"]["providers"][name], model)

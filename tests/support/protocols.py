@@ -1,4 +1,4 @@
-"""One question in each of the three chat protocols, asked with its SDK and checked against its types."""
+"""Sends a request in each of the three chat protocols through its SDK, and validates the reply against its types."""
 
 import json
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ _RESPONSE_EVENT = TypeAdapter(Annotated[responses.ResponseStreamEvent, Field(dis
 
 @dataclass
 class Said:
-    """`end` is the reason for stopping, as Chat Completions names it."""
+    """A reply in a form that is the same for every protocol. `end` is the Chat Completions finish reason."""
 
     reasoning: str = ""
     text: str = ""
@@ -40,7 +40,7 @@ def _arguments(text):
 
 
 def _sent(model):
-    """The SDKs build their objects without checking them. This gives back what the server sent."""
+    """Return the JSON that the server sent, for validation. The SDKs build their objects without validating them."""
     return model.to_dict(mode="json", warnings=False)
 
 
@@ -58,7 +58,6 @@ class Chat:
         return body | ({"reasoning_effort": effort} if effort else {})
 
     def ask(self, served, body, stream=False, watch=None):
-
         events = []
         if stream:
             state = ChatCompletionStreamState()
@@ -74,7 +73,7 @@ class Chat:
         return Said(getattr(message, "reasoning_content", ""), message.content or "", calls, end, reply, events)
 
     def answer(self, body, said, result):
-        """The next request of a tool loop."""
+        """Return the next request of a tool loop."""
         message = _sent(said.raw.choices[0].message)
         told = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": result}
         return body | {"messages": [*body["messages"], message, told]}
@@ -100,7 +99,6 @@ class Responses:
         return body | ({"reasoning": {"effort": effort}} if effort else {})
 
     def ask(self, served, body, stream=False, watch=None):
-
         events = []
         if stream:
             state = ResponseStreamState(input_tools=omit, text_format=omit)
@@ -160,7 +158,7 @@ class Messages:
         if stream:
             with client.messages.stream(**body) as streaming:
                 for event in streaming:
-                    # The rest are the SDK's own.
+                    # The SDK adds the other events itself.
                     if event.type.startswith(("message_", "content_block_")):
                         events.append(_MESSAGE_EVENT.validate_python(_sent(event)))
                         watch and watch(events)

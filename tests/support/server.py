@@ -70,7 +70,7 @@ def serving(default=None, **settings):
 
 
 def omlx(*args, stdin=b"", **options):
-    """Run the installed command. Its output comes back as text."""
+    """Run the installed command, and return its result with the output decoded."""
     done = subprocess.run([OMLX, *map(str, args)], input=stdin, capture_output=True, timeout=120, **options)
     return subprocess.CompletedProcess(done.args, done.returncode, done.stdout.decode(), done.stderr.decode())
 
@@ -92,7 +92,7 @@ def has_ended(process):
 
 
 def free_ports():
-    """The first of two, below the range that the system hands out by itself."""
+    """Return the first of two consecutive free ports, below the system's ephemeral range."""
     for port in range(20000 + os.getpid() % 500 * 20, 32000, 2):
         try:
             with socket.create_server(("127.0.0.1", port)), socket.create_server(("127.0.0.1", port + 1)):

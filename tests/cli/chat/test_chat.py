@@ -62,13 +62,15 @@ def test_long_facts_are_folded_on_a_terminal_alone(capsys, monkeypatch):
     assert (piped, folded) == (f"Name  {facts['Name']}", ["Name  one two three four five", "      well-known"])
 
 
-def test_stats_tell_of_speculation_when_there_was_any(models):
+def test_stats_report_speculation_only_when_tokens_were_drafted(models):
     with on_terminal("run", "speller", "--model-dir", models, "-v") as chat:
         chat.prompt()
         assert "speculation" not in chat.say("Hi")
         chat.say("/clear")
         for shown in (chat.say("abcdefXYZ"), chat.say("/stats")):
-            accepted, drafted, percent = map(int, re.search(r"(\d+) of (\d+) guesses accepted .(\d+)%", shown).groups())
+            accepted, drafted, percent = map(
+                int, re.search(r"(\d+) of (\d+) draft tokens accepted .(\d+)%", shown).groups()
+            )
             assert 0 < accepted < drafted and percent == round(100 * accepted / drafted)
 
 

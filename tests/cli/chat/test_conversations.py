@@ -130,3 +130,11 @@ def test_conversations_are_listed_and_removed(home):
     assert conversations.files() == [old]
     invoke("chats", "rm", "--all", "--yes")
     assert not any((home / "chats").iterdir())
+
+
+def test_removing_a_conversation_also_removes_a_copy_that_a_crash_left():
+    StoredChat(messages=[{"role": "user", "content": "Secret"}]).save()
+    (file,) = conversations.files()
+    file.with_name(f".{file.name}.k3x9").write_bytes(file.read_bytes())
+    conversations.remove([file])
+    assert not list(file.parent.iterdir())

@@ -1,4 +1,4 @@
-"""Who may ask, and how much."""
+"""Access control and request limits."""
 
 import contextlib
 import json
@@ -28,12 +28,12 @@ def locked(cast):
 
 
 @pytest.fixture(scope="module")
-def door(locked):
+def locked_http(locked):
     with httpx2.Client(base_url=locked.url) as client:
         yield client
 
 
-def test_each_sdk_needs_the_key_and_it_is_never_shown(locked, door, caplog):
+def test_each_sdk_needs_the_key_and_it_is_never_shown(locked, locked_http, caplog):
     caplog.set_level(logging.DEBUG, "omlx")
     hello = MESSAGES.body("plain")
     with pytest.raises(openai.AuthenticationError, match="key is missing or wrong"):
@@ -42,15 +42,15 @@ def test_each_sdk_needs_the_key_and_it_is_never_shown(locked, door, caplog):
         locked.anthropic.messages.create(**hello)
     assert locked.openai.with_options(api_key=KEY).chat.completions.create(**hello).choices[0].finish_reason == "stop"
     assert locked.anthropic.with_options(api_key=KEY).messages.create(**hello).stop_reason == "end_turn"
-    chosen, status = locked.server.service.settings, door.get("/omlx/status", headers={"x-api-key": KEY})
+    chosen, status = locked.server.service.settings, locked_http.get("/omlx/status", headers={"x-api-key": KEY})
     assert status.status_code == 200 and KEY not in f"{caplog.text}{chosen}{settings.of_engine(chosen)}{status.text}"
 
 
-def test_only_health_is_open(door):
+def test_only_health_is_open(locked_http):
     paths = ("/health", "/v1/models", "/omlx/status", "/metrics", "/nothing")
-    assert [door.get(path).status_code for path in paths] == [200, 401, 401, 401, 401]
+    assert [locked_http.get(path).status_code for path in paths] == [200, 401, 401, 401, 401]
     for wrong in (b"Bearer", b"Basic " + KEY.encode(), b"Bearer " + KEY[:-1].encode(), b"Bearer \xff"):
-        assert door.get("/v1/models", headers={"Authorization": wrong}).status_code == 401
+        assert locked_http.get("/v1/models", headers={"Authorization": wrong}).status_code == 401
 
 
 def test_the_owners_socket_needs_no_key():
@@ -88,8 +88,8 @@ def test_a_setting_that_could_never_match_is_refused(name, text):
     + [({"Origin": PAGE}, 200), ({"Origin": "http://localhost:1", "Host": "localhost:1"}, 200)],
     ids=str,
 )
-def test_foreign_hosts_and_origins(door, headers, status):
-    assert door.get("/health", headers=headers).status_code == status
+def test_foreign_hosts_and_origins(locked_http, headers, status):
+    assert locked_http.get("/health", headers=headers).status_code == status
 
 
 def test_a_server_with_no_key_refuses_them_too(http, submitted):
@@ -99,15 +99,15 @@ def test_a_server_with_no_key_refuses_them_too(http, submitted):
     assert not submitted
 
 
-def test_an_allowed_page_gets_cors_headers(door):
+def test_an_allowed_page_gets_cors_headers(locked_http):
     asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
-    preflight = door.options(CHAT.path, headers={"Origin": PAGE, **asking})
+    preflight = locked_http.options(CHAT.path, headers={"Origin": PAGE, **asking})
     assert (preflight.status_code, preflight.headers["access-control-allow-headers"]) == (200, "authorization")
     for key, status in ((KEY, 200), ("wrong", 401)):
         body = CHAT.body("plain") | {"stream": True}
-        reply = door.post(CHAT.path, json=body, headers={"Origin": PAGE, "x-api-key": key})
+        reply = locked_http.post(CHAT.path, json=body, headers={"Origin": PAGE, "x-api-key": key})
         assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (status, PAGE)
-    foreign = door.options(CHAT.path, headers={"Origin": "https://evil.example", **asking})
+    foreign = locked_http.options(CHAT.path, headers={"Origin": "https://evil.example", **asking})
     assert foreign.status_code == 403 and "access-control-allow-origin" not in foreign.headers
 
 
@@ -130,7 +130,7 @@ def test_nesting(http, depth, status):
     assert reply.status_code == status and ("nested" in reply.text) == (status == 400)
 
 
-def test_a_full_queue_refuses_at_once_and_gives_its_places_back(served, http, stalled, submitted):
+def test_a_full_queue_refuses_at_once_and_frees_its_slots(served, http, stalled, submitted):
     def ask(n, **more):
         return http.stream("POST", CHAT.path, json=CHAT.body("plain", max_tokens=1) | {"n": n, "stream": True} | more)
 
