@@ -1,4 +1,4 @@
-"""The log: a line for each request and each event of note, with no text of any prompt."""
+"""Writes and reads the server's log, which has a line for each request and never contains prompt text."""
 
 import contextlib
 import io
@@ -18,26 +18,26 @@ MAX_BYTES = 5 * MB
 NUM_BACKUPS = 2
 
 _POLL_SECONDS = 0.2
-# These come from the device or the system. Any other's message may quote the data that it failed on.
-_QUOTABLE = (RuntimeError, MemoryError, OSError)
+# These errors come from the device or the system. The message of any other exception may quote a prompt.
+_SAFE_TO_LOG = (RuntimeError, MemoryError, OSError)
 
 
 def configure(level: str, to_file: bool, to_terminal: bool) -> None:
-    handlers: list[logging.Handler] = [_File()] if to_file else []
+    handlers: list[logging.Handler] = [_PrivateFileHandler()] if to_file else []
     if to_terminal and not (to_file and _is_log(2)):
         handlers.append(logging.StreamHandler(sys.stderr))
     line = "%(asctime)s %(levelname)s %(message)s" if to_file else "%(message)s"
     for handler in handlers:
         handler.setFormatter(_RedactingFormatter(line, "%Y-%m-%d %H:%M:%S"))
-    # Libraries stay at warnings, since their debugging lines hold whole requests and replies.
+    # Libraries log only warnings, since their debug lines contain whole requests and replies.
     logging.basicConfig(level=logging.WARNING, handlers=handlers, force=True)
     logging.getLogger("omlx").setLevel("DEBUG" if level == "trace" else level.upper())
-    # Otherwise transformers says at each start that PyTorch is missing.
+    # Otherwise transformers warns at each start that PyTorch is missing.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
-class _File(RotatingFileHandler):
-    """Owner-only. Output that was sent to the log, as a background engine's is, stays with it when it rotates."""
+class _PrivateFileHandler(RotatingFileHandler):
+    """Writes a log that only its owner can read. If stdout or stderr goes to the log, it follows each rotation."""
 
     def __init__(self) -> None:
         fs.make_private(paths.log_file().parent)
@@ -55,9 +55,11 @@ class _File(RotatingFileHandler):
 
 
 class _RedactingFormatter(logging.Formatter):
+    """Leaves an exception's message out of its traceback, unless the message cannot contain a prompt."""
+
     def formatException(self, ei: Any) -> str:
         kind, error, frames = ei
-        ending = f"{kind.__name__}: {error}" if isinstance(error, _QUOTABLE) else kind.__name__
+        ending = f"{kind.__name__}: {error}" if isinstance(error, _SAFE_TO_LOG) else kind.__name__
         return "".join([*traceback.format_tb(frames), ending])
 
 
@@ -68,31 +70,31 @@ def _is_log(descriptor: int) -> bool:
 
 
 def read(num_lines: int, follow: bool = False) -> Iterator[str]:
-    """The last lines, from the rotated files too. With `follow`, then every new line, for ever."""
-    with contextlib.closing(_Reader()) as reader:
+    """Yield the last lines of the log, including its rotated files. With `follow`, go on to yield every new line."""
+    with contextlib.closing(_LogReader()) as reader:
         yield from reader.new_lines()[-num_lines or sys.maxsize :]
         while follow:
             time.sleep(_POLL_SECONDS)
             yield from reader.new_lines()
 
 
-class _Reader:
-    """Holds the newest file open, which tells it apart under whatever name it has next."""
+class _LogReader:
+    """Reads new lines across rotations. It keeps the newest file open, to recognize that file after a rename."""
 
     def __init__(self) -> None:
         self._file: BinaryIO | None = None
-        self._unfinished = b""
+        self._partial_line = b""
 
     def new_lines(self) -> list[str]:
         newer = self._newer_files()
         if self._file and os.fstat(self._file.fileno()).st_size < self._file.tell():
             self._file.seek(0)
-        data = self._unfinished + (self._file.read() if self._file else b"")
+        data = self._partial_line + (self._file.read() if self._file else b"")
         for file in newer:
             self.close()
             self._file = file
             data += file.read()
-        *lines, self._unfinished = data.split(b"\n")
+        *lines, self._partial_line = data.split(b"\n")
         return [line.decode(errors="replace") for line in lines]
 
     def close(self) -> None:
@@ -100,7 +102,10 @@ class _Reader:
             self._file.close()
 
     def _newer_files(self) -> list[BinaryIO]:
-        """Oldest first. They are opened newest first, so a rotation meanwhile shows one twice and hides none."""
+        """Open the log files that are newer than the current one, and return them oldest first.
+
+        They are opened newest first, so a concurrent rotation can show a file twice but cannot hide one.
+        """
         log = paths.log_file()
         found: dict[int, BinaryIO] = {}
         for name in (log.name, *(f"{log.name}.{number + 1}" for number in range(NUM_BACKUPS))):

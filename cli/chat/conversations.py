@@ -1,4 +1,4 @@
-"""Stored conversations, one JSON file each. docs/chat.md gives the format."""
+"""Stores each conversation as a JSON file, in the format that docs/chat.md describes."""
 
 import contextlib
 import os
@@ -15,18 +15,18 @@ from omlx.core.errors import NotFound, OmlxError
 
 FORMAT_VERSION = 1
 
-Message = dict[str, Any]
+StoredMessage = dict[str, Any]
 
 
 @dataclass
 class StoredChat:
-    """`model` is a name, and `model_path` its folder. Messages are those of Chat Completions, without the system's."""
+    """A conversation with the name and folder of its model. `messages` is in Chat Completions format, less `system`."""
 
     model: str = ""
     model_path: str = ""
     system: str = ""
-    messages: list[Message] = field(default_factory=list)
-    # The file, and what it held when this process last read or wrote it.
+    messages: list[StoredMessage] = field(default_factory=list)
+    # The file, and its content when this process last read or wrote it.
     _stored: tuple[Path, bytes] | None = None
 
     @property
@@ -34,23 +34,19 @@ class StoredChat:
         return [message["content"] for message in self.messages if message["role"] == "user"]
 
     def save(self) -> None:
-        """If another run has changed or removed the file meanwhile, this goes into a new one."""
+        """Write the conversation. If another run has changed or removed its file, write a new file instead."""
         fields = {name: getattr(self, name) for name in ("model", "model_path", "system", "messages")}
         data = orjson.dumps({"version": FORMAT_VERSION, **fields}, option=orjson.OPT_APPEND_NEWLINE)
         with fs.locked(paths.chats_dir()) as folder:
             file, known = self._stored or (None, b"")
             if not (file and file.exists() and file.read_bytes() == known):
                 file = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.json"
-            with open(folder / ".partial", "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as partial:
-                partial.write(data)
-                partial.flush()
-                os.fsync(partial.fileno())
-            (folder / ".partial").replace(file)
+            fs.write_atomically(file, data)
         self._stored = file, data
 
 
 def files() -> list[Path]:
-    """The last one used comes first."""
+    """Return the conversation files, most recently used first."""
     dated = []
     for file in paths.chats_dir().glob("*.json"):
         with contextlib.suppress(FileNotFoundError):
@@ -59,28 +55,28 @@ def files() -> list[Path]:
 
 
 def history_file() -> Path:
-    """What was typed at the chat's prompt."""
+    """Return the file that holds the input history of the interactive chat."""
     return paths.chats_dir() / "history"
 
 
 def last() -> StoredChat:
     if not (stored := files()):
         raise NotFound("There is no conversation to continue. Start one with `omlx run MODEL`.")
-    return _to_continue(stored[0], "The last conversation")
+    return _load_to_continue(stored[0], "The last conversation")
 
 
 def is_id(word: str) -> bool:
-    """Whether a word is meant as an id, even as a mistyped one. A file that was renamed has its new name for one."""
+    """Whether a word looks like a conversation id, even a mistyped one, or is the name of a renamed file."""
     return bool(re.fullmatch(r"\d{8}-\d{6}(-[\w.]*)?", word)) or any(file.stem == word for file in files())
 
 
 def named(id: str) -> StoredChat:
     if not (file := next((file for file in files() if id in (file.stem, file.name)), None)):
         raise NotFound(f"There is no conversation {id!r}. `omlx chats` lists them.")
-    return _to_continue(file, "The conversation")
+    return _load_to_continue(file, "The conversation")
 
 
-def _to_continue(file: Path, subject: str) -> StoredChat:
+def _load_to_continue(file: Path, subject: str) -> StoredChat:
     try:
         return load(file)
     except OmlxError as error:
@@ -89,7 +85,7 @@ def _to_continue(file: Path, subject: str) -> StoredChat:
 
 
 def load(file: Path) -> StoredChat:
-    """An error's text says what is wrong with the file, as in "is damaged"."""
+    """Read a conversation. The message of an OmlxError is a predicate for the file, such as "is damaged"."""
     try:
         document = orjson.loads(data := file.read_bytes())
     except OSError as error:
@@ -99,15 +95,16 @@ def load(file: Path) -> StoredChat:
     match document:
         case {"version": int(version)} if version > FORMAT_VERSION:
             raise OmlxError(f"has format version {version}, which needs a newer omlx")
-        case {"version": 1, "model": str(model), "model_path": str(path), "system": str(system), "messages": [*said]}:
-            if all(map(_is_message, said)):
-                return StoredChat(model, path, system, said, (file, data))
+        case {"version": 1, "model": str(model), "model_path": str(path), "system": str(system), "messages": [*items]}:
+            if all(map(_is_message, items)):
+                return StoredChat(model, path, system, items, (file, data))
     raise OmlxError("is damaged")
 
 
-def remove(doomed: list[Path]) -> None:
+def remove(targets: list[Path]) -> None:
+    """Delete these files, and any temporary file that a crash left behind."""
     with fs.locked(paths.chats_dir()) as folder:
-        for file in (*doomed, folder / ".partial"):
+        for file in (*targets, *folder.glob(".*.json.*"), folder / ".partial"):
             file.unlink(missing_ok=True)
 
 

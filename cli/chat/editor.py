@@ -1,4 +1,4 @@
-"""The chat's prompt: line editing, history and messages of several lines."""
+"""The chat's input line: editing, history and multi-line messages."""
 
 import re
 from collections.abc import Container, Iterable
@@ -18,13 +18,13 @@ from omlx.core import fs, paths
 _QUOTES = '"""'
 
 
-def editor(commands: Iterable[str], is_stored: bool) -> PromptSession[str]:
-    """Enter sends, unless triple quotes are open. Alt-Enter, and a line end that is pasted, add a line."""
+def create_editor(commands: Iterable[str], is_stored: bool) -> PromptSession[str]:
+    """Return the prompt. Enter sends unless triple quotes are open; Alt-Enter and pasted newlines add a line."""
     keys = KeyBindings()
 
     @keys.add("enter", filter=has_focus(DEFAULT_BUFFER))
     def send(event: KeyPressEvent) -> None:
-        if _is_open(event.current_buffer.text):
+        if _has_open_quotes(event.current_buffer.text):
             event.current_buffer.insert_text("\n")
         else:
             event.current_buffer.validate_and_handle()
@@ -45,7 +45,7 @@ def editor(commands: Iterable[str], is_stored: bool) -> PromptSession[str]:
     )
 
 
-def unquoted(text: str) -> str:
+def strip_quotes(text: str) -> str:
     stripped = text.strip()
     if len(stripped) >= 2 * len(_QUOTES) and stripped.startswith(_QUOTES) and stripped.endswith(_QUOTES):
         return stripped[len(_QUOTES) : -len(_QUOTES)].strip("\n")
@@ -53,19 +53,19 @@ def unquoted(text: str) -> str:
 
 
 def forget_typed(questions: Container[str]) -> None:
-    """Take these messages out of the history."""
+    """Remove these messages from the input history."""
     with fs.locked(paths.chats_dir()) as folder:
         typed, rest = FileHistory(conversations.history_file()), folder / ".partial"
         rest.unlink(missing_ok=True)
         rest.touch(mode=0o600)
         for text in reversed(list(typed.load_history_strings())):
-            if unquoted(text) not in questions:
+            if strip_quotes(text) not in questions:
                 FileHistory(rest).store_string(text)
         rest.replace(conversations.history_file())
 
 
-def _is_open(text: str) -> bool:
-    """Only quotes that begin the message, or a command's text, count."""
+def _has_open_quotes(text: str) -> bool:
+    """Whether the message, or a command's argument, starts with triple quotes that are not closed yet."""
     return bool(re.match(rf"\s*(/[a-z ]+)?{_QUOTES}", text)) and text.count(_QUOTES) % 2 == 1
 
 
