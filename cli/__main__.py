@@ -1,4 +1,4 @@
-"""`python -m omlx.cli`, for starting this very install whatever is on PATH."""
+"""`python -m omlx.cli`, which runs this installation even when another `omlx` is on PATH."""
 
 from omlx.cli.main import main
 

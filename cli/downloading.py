@@ -1,4 +1,4 @@
-"""A download as the user sees it, on stderr."""
+"""Downloads a model, and shows the progress on stderr."""
 
 import contextlib
 import sys
@@ -23,20 +23,20 @@ LARGE_BYTES = GB
 def download(hub_id: str, settings: Settings) -> ModelInfo:
     job = plan(Hub(hub_id, settings.hf_endpoint))
     job.check_space()
-    for line in _announcement(job):
+    for line in _start_messages(job):
         note(line)
-    with (_bar if sys.stderr.isatty() else _lines)(job) as progress:
+    with (_progress_bar if sys.stderr.isatty() else _progress_lines)(job) as progress:
         info = describe(job.run(progress))
     if info.is_incomplete:
-        # Every file was just checked against the hub's, so the advice to pull again is left off.
-        lack = str(info.problem).partition(". Run")[0]
-        raise ModelUnusable(f"{hub_id} cannot be used. {lack}, on the hub too. Choose another build of the model.")
+        # Every file was just checked against the hub's, so pulling again would not help.
+        problem = str(info.problem).partition(". Run")[0]
+        raise ModelUnusable(f"{hub_id} cannot be used. {problem}, on the hub too. Choose another build of the model.")
     if info.problem:
         raise BrokenModel(info)
     return info
 
 
-def _announcement(job: Download) -> Iterator[str]:
+def _start_messages(job: Download) -> Iterator[str]:
     hub_id, total, remaining = job.revision.hub_id, job.total_bytes, job.remaining_bytes
     if total and not remaining:
         yield f"Checking {hub_id}, which is already on disk."
@@ -50,7 +50,7 @@ def _announcement(job: Download) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _bar(job: Download) -> Iterator[Progress]:
+def _progress_bar(job: Download) -> Iterator[Progress]:
     columns = (
         rich.progress.BarColumn(),
         rich.progress.TaskProgressColumn(),
@@ -64,8 +64,8 @@ def _bar(job: Download) -> Iterator[Progress]:
 
 
 @contextlib.contextmanager
-def _lines(job: Download) -> Iterator[Progress]:
-    """A line for each tenth, for logs."""
+def _progress_lines(job: Download) -> Iterator[Progress]:
+    """Print a line at every 10%, for a stderr that is not a terminal."""
     total = job.total_bytes
     shown = 10 * (total - job.remaining_bytes) // (total or 1)
 

@@ -1,4 +1,4 @@
-"""An engine for one command: the running one, a new one in the background, or one in this process."""
+"""Connects a command to an engine: the running one, a new background one, or one in this process."""
 
 import contextlib
 import math
@@ -6,9 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import click
-
-from omlx.cli.options import current_choices
+from omlx.cli.options import raw_settings
 from omlx.cli.output import note
 from omlx.cli.resolve import ensure_draft
 from omlx.core import fs, paths
@@ -21,15 +19,15 @@ from omlx.server.client.http import Client, Unreachable
 
 T = TypeVar("T")
 
-# An engine may be replaced or expire between two calls. Another is then started, but not for ever.
-_NUM_TRIES = 4
+# An engine may exit or be replaced between two calls, and a new one is then started.
+_MAX_ATTEMPTS = 4
 _POLL_SECONDS = 1.0
-_MAKE_ROOM = "Close other programs, or see what it holds with `omlx ps`."
-
-local_option = click.option("--local", is_flag=True, help="Run in this process, and leave no engine behind.")
+_MEMORY_ADVICE = "Close other programs, or see what it holds with `omlx ps`."
 
 
 class EngineClient:
+    """Sends requests to the in-process engine of `client`, or else to a shared engine that it starts on demand."""
+
     def __init__(self, settings: Settings, client: Client | None) -> None:
         self._settings = settings
         self._is_local = client is not None
@@ -45,47 +43,55 @@ class EngineClient:
         return loaded
 
     def post(self, route: str, body: dict[str, Any]) -> Any:
-        with self._telling_of_a_wait():
-            return self._retrying(lambda client: client.post(route, body))
+        with self._report_memory_wait():
+            return self._with_retries(lambda client: client.post(route, body))
 
     def stream(self, route: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         def begin(client: Client) -> tuple[dict[str, Any], Iterator[dict[str, Any]]]:
             chunks = client.stream(route, body)
             return next(chunks), chunks
 
-        first, rest = self._retrying(begin)
+        first, rest = self._with_retries(begin)
         yield first
-        with self._telling_of_a_wait(first["id"]):
-            yield from rest
+        with self._report_memory_wait(first["id"]) as received:
+            for chunk in rest:
+                received.set()
+                yield chunk
 
     @contextlib.contextmanager
-    def _telling_of_a_wait(self, reply_id: str | None = None) -> Iterator[None]:
-        """Meanwhile, say once that the reply, or else the engine, waits for memory, if it does."""
-        done = threading.Event()
+    def _report_memory_wait(self, reply_id: str | None = None) -> Iterator[threading.Event]:
+        """Print one notice if the reply, or the engine when there is no `reply_id`, is waiting for memory.
+
+        Set the yielded event at each chunk. The status is polled only after an interval in which no chunk came.
+        """
+        done, received = threading.Event(), threading.Event()
 
         def is_waiting(status: dict[str, Any]) -> bool:
-            # A request that is queued behind one that waits for memory waits for it too.
+            # When the head of the queue waits for memory, so does every request behind it.
             queued = tuple(request["id"] for request in status["requests"] if request["phase"] == "queue")
             return bool(status["batch"]["waits_for_memory"]) and (reply_id is None or reply_id.endswith(queued))
 
         def watch() -> None:
             while not done.wait(_POLL_SECONDS):
+                if received.is_set():
+                    received.clear()
+                    continue
                 with contextlib.suppress(OmlxError):
                     if self._client and is_waiting(status := self._client.get("/omlx/status")) and not done.is_set():
                         ceiling = format_size(status["memory"]["ceiling"])
-                        note(f"Waiting for memory: omlx may use {ceiling} now. {_MAKE_ROOM}")
+                        note(f"Waiting for memory: omlx may use {ceiling} now. {_MEMORY_ADVICE}")
                         return
 
         threading.Thread(target=watch, daemon=True).start()
         try:
-            yield
+            yield received
         finally:
             done.set()
 
-    def _retrying(self, call: Callable[[Client], T]) -> T:
-        for _ in range(1 if self._is_local else _NUM_TRIES):
+    def _with_retries(self, call: Callable[[Client], T]) -> T:
+        for _ in range(1 if self._is_local else _MAX_ATTEMPTS):
             if self._client is None:
-                self._client = daemon.connect(current_choices(), note)
+                self._client = daemon.connect(raw_settings(), note)
             try:
                 return call(self._client)
             except Unreachable:
@@ -95,6 +101,7 @@ class EngineClient:
 
 @contextlib.contextmanager
 def connection(settings: Settings, local: bool = False) -> Iterator[EngineClient]:
+    """Yield an engine client. With `local`, the engine runs in this process and ends with the block."""
     warn_if_slow()
     ensure_draft(settings)
     if not local:
@@ -108,7 +115,7 @@ def connection(settings: Settings, local: bool = False) -> Iterator[EngineClient
 
 
 def warn_if_slow() -> None:
-    """Say once, for each install, that the CPU's fast path is missing."""
+    """Warn that the CPU's fast path is missing, once for each installation."""
     from omlx.core.devices.cpu import blas
     from omlx.server.client.address import build
 
@@ -116,10 +123,10 @@ def warn_if_slow() -> None:
         return
     from omlx.core.devices import host
 
-    told = paths.state_dir() / "told-slow"
+    marker = paths.state_dir() / "marker-slow"
     with contextlib.suppress(OSError):
-        if host.device_kind() != "cpu" or (told.exists() and told.read_text() == build()):
+        if host.device_kind() != "cpu" or (marker.exists() and marker.read_text() == build()):
             return
-        fs.make_private(told.parent)
-        told.write_text(build())
+        fs.make_private(marker.parent)
+        marker.write_text(build())
     note(advice)

@@ -1,4 +1,4 @@
-"""Text from files, pipes and arguments."""
+"""Reads and decodes the text of files, pipes and arguments."""
 
 import os
 import sys
@@ -13,17 +13,16 @@ from omlx.cli.options import Parsed
 from omlx.cli.output import note
 from omlx.core import text
 from omlx.core.errors import OmlxError
-from omlx.core.parsing.json_schema import unwrapped
 
 
 def encoding_option(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds `--encoding`, which the functions here then follow."""
+    """Add `--encoding`, which the readers of this module then use."""
 
-    def keep(ctx: click.Context, _: click.Parameter, value: str | None) -> None:
+    def remember(ctx: click.Context, _: click.Parameter, value: str | None) -> None:
         ctx.meta["omlx.encoding"] = value
 
     kind, help = Parsed(text.encoding_name), "The encoding of files and piped input. Default: detected."
-    option = click.option("--encoding", type=kind, metavar="NAME", help=help, callback=keep, expose_value=False)
+    option = click.option("--encoding", type=kind, metavar="NAME", help=help, callback=remember, expose_value=False)
     return option(command)
 
 
@@ -40,20 +39,20 @@ def read_file(path: Path) -> str:
 
 
 def read_stdin() -> str:
-    """What is piped in, if anything."""
+    """Return the piped input, or an empty string if there is none."""
     raw = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read()
     return text.decode(raw, "The piped input", given_encoding(), note) if raw else ""
 
 
 def from_argument(argument: str) -> str:
-    """Python keeps an argument's undecodable bytes as surrogates, which JSON cannot carry."""
+    """Decode an argument. Python keeps its undecodable bytes as surrogates, which JSON cannot carry."""
     if argument.encode(errors="ignore").decode() == argument:
         return argument
     return text.decode(os.fsencode(argument), "An argument", given_encoding(), note)
 
 
 def read_attachments(files: tuple[Path, ...]) -> list[str]:
-    """The files' texts, as a prompt shows them. Each of several is named, so that a question can tell them apart."""
+    """Return the files' texts for a prompt. Several files are each tagged with a name that a question can use."""
     if len(files) == 1:
         return [read_file(files[0])]
     named = ((orjson.dumps(from_argument(str(file))).decode(), read_file(file).rstrip("\n")) for file in files)
@@ -61,6 +60,8 @@ def read_attachments(files: tuple[Path, ...]) -> list[str]:
 
 
 def read_schema(path: Path) -> Any:
+    from omlx.core.parsing.json_schema import unwrapped
+
     try:
         schema = unwrapped(orjson.loads(read_file(path)))
     except orjson.JSONDecodeError as error:

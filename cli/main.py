@@ -1,4 +1,4 @@
-"""The `omlx` command. A subcommand's file is imported only when it is used."""
+"""The entry point of the `omlx` command."""
 
 import importlib
 import os
@@ -11,61 +11,64 @@ from omlx.cli.output import printable
 from omlx.core import VERSION
 from omlx.core.errors import OmlxError
 
-# In the order of the help. Each is defined, under its own name, in the file of that name.
-COMMANDS = (
-    "run",
-    "serve",
-    "launch",
-    "top",
-    "ps",
-    "pull",
-    "ls",
-    "show",
-    "rm",
-    "load",
-    "unload",
-    "alias",
-    "embed",
-    "rerank",
-    "stop",
-    "cache",
-    "chats",
-    "bench",
-    "doctor",
-    "config",
-    "logs",
-    "service",
-    "completion",
-)
+# Each command and the module of omlx.cli.commands that defines it, in the order of the help.
+COMMANDS = {
+    "run": "run",
+    "serve": "serve",
+    "launch": "launch",
+    "top": "status",
+    "ps": "status",
+    "pull": "models",
+    "ls": "models",
+    "show": "models",
+    "rm": "models",
+    "load": "models",
+    "unload": "models",
+    "alias": "models",
+    "embed": "embed",
+    "rerank": "embed",
+    "stop": "serve",
+    "cache": "cache",
+    "chats": "chats",
+    "bench": "bench",
+    "doctor": "doctor",
+    "config": "config",
+    "logs": "serve",
+    "service": "service",
+    "completion": "completion",
+}
 
-# What other tools call these, where the nearest spelling would mislead.
-_KNOWN_ELSEWHERE = {"chat": "run", "help": "--help", "models": "ls", "start": "serve", "status": "ps"}
+# Other tools' names for these commands, for which the closest spelling would be a misleading suggestion.
+_SUGGESTIONS = {"chat": "run", "help": "--help", "models": "ls", "start": "serve", "status": "ps"}
 
-INTERRUPTED = 130
+EXIT_INTERRUPTED = 130
 
 
-class Omlx(click.Group):
+class LazyGroup(click.Group):
+    """Imports a subcommand's module only when it is used, and turns errors into messages and exit codes."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(importlib.import_module(f"omlx.cli.commands.{cmd_name}"), cmd_name)
+        module = importlib.import_module(f"omlx.cli.commands.{COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
         if ctx.resilient_parsing:
-            importlib.import_module("omlx.cli.commands.completion").attach(command)
+            importlib.import_module("omlx.cli.commands.completion").add_completers(command)
         return command
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         if not (ctx.resilient_parsing or args[0] in COMMANDS or args[0].startswith("-")):
             import difflib
 
-            near = _KNOWN_ELSEWHERE.get(args[0]) or "".join(difflib.get_close_matches(args[0], COMMANDS, n=1))
+            near = _SUGGESTIONS.get(args[0]) or "".join(difflib.get_close_matches(args[0], COMMANDS, n=1))
             ctx.fail(f"No such command {args[0]!r}." + (f" Did you mean {near!r}?" if near else ""))
         return super().resolve_command(ctx, args)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """`--debug` is taken anywhere before `--`, so that it can be added to the end of a command that failed."""
+        """Accept `--debug` anywhere before `--`, so that it can be appended to a command that failed."""
         end = args.index("--") if "--" in args else len(args)
         if "--debug" in args[:end]:
             args = ["--debug", *(arg for arg in args[:end] if arg != "--debug"), *args[end:]]
@@ -77,12 +80,12 @@ class Omlx(click.Group):
             sys.stdout.flush()
             return result
         except BrokenPipeError:
-            # The reader has all that it wanted. Python would complain again when it flushes at exit.
+            # The reader closed the pipe. Without this, Python's flush at exit would fail again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(0)
         except (KeyboardInterrupt, click.Abort):
             click.echo(err=True)
-            ctx.exit(INTERRUPTED)
+            ctx.exit(EXIT_INTERRUPTED)
         except (click.ClickException, click.exceptions.Exit):
             raise
         except Exception as error:
@@ -92,7 +95,7 @@ class Omlx(click.Group):
             raise click.ClickException(printable(f"{error}{hint}")) from error
 
 
-@click.group(cls=Omlx, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(VERSION, prog_name="omlx")
 @click.option("--debug", is_flag=True, help="Show the traceback of an error.")
 def main(debug: bool) -> None:

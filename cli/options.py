@@ -1,4 +1,4 @@
-"""What the commands' options share: settings as flags, and `--json`."""
+"""The options that commands share, and the flags that are generated from the settings."""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from omlx.core.errors import OmlxError
 F = TypeVar("F", bound=Callable[..., Any])
 
 CACHE_SETTINGS = ("paged_ssd_cache_dir", "paged_ssd_cache_max_size")
-# All that a command which may start an engine takes.
+# The settings of every command that may start an engine.
 ENGINE_SETTINGS = tuple(
     name for name in DECLARATIONS if name not in (*settings.OF_THE_LISTENER, *settings.OF_THE_CONVERSATION)
 )
@@ -23,10 +23,11 @@ SERVER_SETTINGS = tuple(name for name in DECLARATIONS if name not in ("keepalive
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+local_option = click.option("--local", is_flag=True, help="Run in this process, and leave no engine behind.")
 
 
 class Parsed(click.ParamType[Any]):
-    """An option that one of our own parsers reads. With `keep_text` it is only checked."""
+    """A parameter type that uses one of omlx's parsers. With `keep_text`, it validates and returns the text."""
 
     name = "value"
 
@@ -43,41 +44,44 @@ class Parsed(click.ParamType[Any]):
 
 
 def with_settings(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Add these settings as flags, and pass all settings, resolved, as `settings`."""
+    """Add a flag for each named setting, and pass the resolved `Settings` to the command as `settings`."""
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(command)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             given = {name: kwargs.pop(name) for name in names}
-            chosen = settings.choices({name: ("true",) if value is True else value for name, value in given.items()})
-            click.get_current_context().meta["omlx.choices"] = chosen
-            return command(*args, settings=settings.resolve(chosen), **kwargs)
+            raw = settings.choices({name: ("true",) if value is True else value for name, value in given.items()})
+            click.get_current_context().meta["omlx.raw_settings"] = raw
+            return command(*args, settings=settings.resolve(raw), **kwargs)
 
         for name in reversed(names):
-            wrapper = _flag(name)(wrapper)
+            wrapper = _setting_option(name)(wrapper)
         return wrapper
 
     return decorate
 
 
-def current_choices() -> dict[str, RawSetting]:
-    """The settings that the user gave the running command, and where."""
-    chosen: dict[str, RawSetting] = click.get_current_context().meta["omlx.choices"]
-    return chosen
+def raw_settings() -> dict[str, RawSetting]:
+    """Return the settings that the user gave the running command, each with its source."""
+    raw: dict[str, RawSetting] = click.get_current_context().meta["omlx.raw_settings"]
+    return raw
 
 
-def given_flags() -> list[str]:
-    """The running command's flags for settings, to pass on. A secret is left out: anyone can read a command line."""
+def setting_flags() -> list[str]:
+    """Return the running command's setting flags, to pass to a subprocess.
+
+    Secrets are left out, because other users can read a command line.
+    """
     flags = []
-    for name, choice in current_choices().items():
+    for name, setting in raw_settings().items():
         parse = DECLARATIONS[name].parse
-        if choice.source == settings.flag(name) and parse is not parsers.secret:
-            texts = settings.absolute_texts(name, choice)
-            flags += [choice.source] if parse is parsers.switch else [f"{choice.source}={text}" for text in texts]
+        if setting.source == settings.flag(name) and parse is not parsers.secret:
+            texts = settings.absolute_texts(name, setting)
+            flags += [setting.source] if parse is parsers.switch else [f"{setting.source}={text}" for text in texts]
     return flags
 
 
-def _flag(name: str) -> Callable[[F], F]:
+def _setting_option(name: str) -> Callable[[F], F]:
     declaration = DECLARATIONS[name]
     if declaration.parse is parsers.switch:
         return click.option(settings.flag(name), is_flag=True, help=declaration.help)

@@ -1,4 +1,4 @@
-"""Answers and reports go to stdout, and all else to stderr. Text from elsewhere never acts on a terminal."""
+"""Terminal output. Answers and reports go to stdout, and everything else goes to stderr."""
 
 import os
 import re
@@ -13,13 +13,13 @@ import orjson
 
 from omlx.core.errors import OmlxError
 
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_LEAST_ROOM = 20
+_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MIN_WRAP_WIDTH = 20
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey, but for tabs and line ends."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+    """Escape control characters other than tabs and newlines, so that untrusted text cannot drive a terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def styled(text: str, **style: Any) -> str:
@@ -27,12 +27,12 @@ def styled(text: str, **style: Any) -> str:
 
 
 def note(text: str, end: str = "\n") -> None:
-    """A dim remark on stderr."""
+    """Print a dim message on stderr."""
     click.echo(styled(printable(text) + end, dim=True), nl=False, err=True)
 
 
 def confirm(question: str) -> None:
-    """Asks before something is deleted, and raises unless the answer is yes."""
+    """Ask for confirmation of a deletion, and raise unless the answer is yes."""
     if not sys.stdin.isatty():
         raise click.UsageError("There is no terminal to ask on. Add --yes to delete without being asked.")
     if not click.confirm(printable(question), err=True):
@@ -40,7 +40,7 @@ def confirm(question: str) -> None:
 
 
 def write(text: str) -> None:
-    """Part of an answer. A pipe gets it exactly, in UTF-8."""
+    """Write text to stdout at once: escaped for a terminal, and unchanged UTF-8 for a pipe."""
     if sys.stdout.isatty():
         sys.stdout.buffer.write(printable(text).encode(sys.stdout.encoding, "replace"))
     else:
@@ -53,7 +53,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[str] = ()) -> None:
-    """Aligned columns with no borders, so that grep and awk can read them. `right` names the numeric ones."""
+    """Print aligned columns without borders, for grep and awk. `right` names the right-aligned columns."""
     from rich.cells import cell_len
 
     lines = [list(header), *([" ".join(printable(str(cell)).split()) for cell in row] for row in rows)]
@@ -67,11 +67,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: 
 
 
 def print_facts(facts: dict[str, str]) -> None:
-    """A line each for a pipe. On a terminal a long one is folded between words, under its own start."""
+    """Print a name and its value on each line. On a terminal, long values wrap with a hanging indent."""
     width = max(map(len, facts))
-    room = shutil.get_terminal_size().columns - width - 2 if sys.stdout.isatty() else sys.maxsize
+    wrap_width = shutil.get_terminal_size().columns - width - 2 if sys.stdout.isatty() else sys.maxsize
     for name, value in facts.items():
         lines = [printable(value)]
-        if len(lines[0]) > room > _LEAST_ROOM:
-            lines = textwrap.wrap(lines[0], room, break_long_words=False, break_on_hyphens=False)
+        if len(lines[0]) > wrap_width > _MIN_WRAP_WIDTH:
+            lines = textwrap.wrap(lines[0], wrap_width, break_long_words=False, break_on_hyphens=False)
         click.echo(f"{name:<{width}}  " + f"\n{'':<{width}}  ".join(lines))

@@ -1,28 +1,26 @@
-"""From the name on a command line to a model on disk, by way of a download if need be."""
+"""Resolves a model name from the command line to a model on disk, and downloads the model if necessary."""
 
 import os
 
 from omlx.core.config import model_settings
 from omlx.core.config.settings import Settings
-from omlx.core.errors import ModelNotFound, OmlxError
+from omlx.core.errors import ModelNotFound, WrongKind
 from omlx.core.models import catalogue, discovery
 from omlx.core.models.architectures import Kind
 from omlx.core.models.find import BrokenModel, discover, find, looks_like_path
 from omlx.core.models.info import ModelInfo
 
-# What a download needs is imported only for one: a model on disk is found in a few milliseconds.
-
 
 def find_model(name: str, settings: Settings, kind: Kind = "chat") -> ModelInfo:
-    """The model that an alias, a folder, a hub id or a short name means. `kind` is preferred among matches."""
-    return find(behind_alias(name), settings.model_dir, allow_path=True, kind=kind, memory=total_memory)
+    """Return the model that an alias, a folder, a hub id or a short name refers to, preferring one of `kind`."""
+    return find(resolve_alias(name), settings.model_dir, allow_path=True, kind=kind, memory=_total_memory)
 
 
 def ensure_model(name: str, settings: Settings, kind: Kind = "chat") -> ModelInfo:
-    """As `find_model`, but one of the hub or the catalogue is downloaded if it is missing."""
-    name = behind_alias(name)
+    """Return the model as `find_model` does, but download a hub or catalogue model that is missing or incomplete."""
+    name = resolve_alias(name)
     try:
-        return find(name, settings.model_dir, allow_path=True, kind=kind, memory=total_memory)
+        return find(name, settings.model_dir, allow_path=True, kind=kind, memory=_total_memory)
     except BrokenModel as error:
         if not (error.info.is_incomplete and discovery.hub_repo(error.info.path)) or looks_like_path(name):
             raise
@@ -32,20 +30,22 @@ def ensure_model(name: str, settings: Settings, kind: Kind = "chat") -> ModelInf
         if (os.path.lexists(name) if "/" in name else kind != "chat") or not (named := hub_id_for(name)):
             raise
         hub_id = named
+    # Imported late, so that finding a model on disk takes only milliseconds.
     from omlx.cli.downloading import download
 
     return download(hub_id, settings)
 
 
-def ensure_chat_model(name: str, settings: Settings) -> ModelInfo:
-    """One of another kind is refused before an engine loads it."""
-    if (info := ensure_model(name, settings)).kind != "chat":
-        raise OmlxError(f"{info.name} is not a chat model. `omlx ls` shows each model's kind.")
+def ensure_chat_model(name: str, settings: Settings, may_download: bool = True) -> ModelInfo:
+    """Return a chat model. A model of another kind is refused here, before an engine loads it."""
+    info = (ensure_model if may_download else find_model)(name, settings)
+    if info.kind != "chat":
+        raise WrongKind(info.name, info.kind, "chat")
     return info
 
 
 def chat_models(settings: Settings) -> list[ModelInfo]:
-    """The usable ones on disk."""
+    """Return the usable chat models on disk."""
     return [info for info in discover(settings.model_dir) if info.kind == "chat" and not info.problem]
 
 
@@ -55,16 +55,17 @@ def ensure_draft(settings: Settings) -> None:
 
 
 def hub_id_for(name: str) -> str | None:
+    """Return the hub id for a catalogue name or a `publisher/model` name, and None for any other name."""
     if entries := catalogue.CATALOGUE.get(name.lower()):
-        return catalogue.choose(entries, total_memory()).hub_id
+        return catalogue.choose(entries, _total_memory()).hub_id
     return name if "/" in name and not looks_like_path(name) else None
 
 
-def behind_alias(name: str) -> str:
+def resolve_alias(name: str) -> str:
     return model_settings.read().target(name) or name
 
 
-def total_memory() -> int:
+def _total_memory() -> int:
     from omlx.core.devices import host
 
     return host.total_memory()

@@ -1,4 +1,4 @@
-"""The two service managers: launchd on a Mac, and systemd's user manager on Linux."""
+"""Installs the server as a user service, with launchd on macOS and systemd on Linux."""
 
 import os
 import platform
@@ -11,26 +11,26 @@ from pathlib import Path
 from omlx.core import fs, paths
 from omlx.core.errors import OmlxError
 
-# Running requests get 30 seconds, and then the cache is saved.
+# This allows 30 seconds for running requests, and time to save the cache.
 _STOP_SECONDS = 60
 _RESTART_SECONDS = 10
-_GUARDED = ("Desktop", "Documents", "Downloads", "Library/Mobile Documents", "Library/CloudStorage")
+_PROTECTED_FOLDERS = ("Desktop", "Documents", "Downloads", "Library/Mobile Documents", "Library/CloudStorage")
 
 
-def of_this_machine() -> "Launchd | Systemd":
+def detect() -> "Launchd | Systemd":
     return Launchd() if platform.system() == "Darwin" else Systemd()
 
 
 class Launchd:
     label = "omlx-cli.serve"
     advice = "It runs while you are logged in."
-    how_to_read = "omlx logs"
+    log_command = "omlx logs"
 
     def __init__(self) -> None:
         self.file = Path.home() / "Library" / "LaunchAgents" / f"{self.label}.plist"
         self._domain = f"gui/{os.getuid()}"
         self._target = f"{self._domain}/{self.label}"
-        self.how_to_start = f"launchctl kickstart {self._target}"
+        self.start_command = f"launchctl kickstart {self._target}"
 
     def install(self, command: list[str], environment: dict[str, str]) -> None:
         self._call("print", self._domain)
@@ -43,11 +43,11 @@ class Launchd:
             "KeepAlive": {"SuccessfulExit": False},
             "ThrottleInterval": _RESTART_SECONDS,
             "ExitTimeOut": _STOP_SECONDS,
-            # Any other kind of job has its processor time and its disk throttled.
+            # launchd throttles the CPU and disk use of every other process type.
             "ProcessType": "Interactive",
             "StandardErrorPath": str(paths.log_file()),
         }
-        _write(self.file, plistlib.dumps(job))
+        _write_private(self.file, plistlib.dumps(job))
         self._unload()
         self._call("enable", self._target)
         self._call("bootstrap", self._domain, str(self.file))
@@ -60,13 +60,13 @@ class Launchd:
         match = re.search(r"^\s*pid = (\d+)$", self._describe(), re.MULTILINE)
         return int(match[1]) if match else None
 
-    def is_guarded(self, folder: Path) -> bool:
-        """Whether macOS asks before a program reads there. A service cannot be asked, and is refused."""
-        guarded = [Path("/Volumes"), *(Path.home() / name for name in _GUARDED)]
-        return any(folder.resolve().is_relative_to(each.resolve()) for each in guarded)
+    def is_protected(self, folder: Path) -> bool:
+        """Return whether macOS requires consent to read the folder. A service cannot ask for it, and is denied."""
+        protected = [Path("/Volumes"), *(Path.home() / name for name in _PROTECTED_FOLDERS)]
+        return any(folder.resolve().is_relative_to(each.resolve()) for each in protected)
 
     def _unload(self) -> None:
-        """`bootout` may return while the job still stops, and `bootstrap` fails until it has."""
+        """Unload the job and wait for it: `bootout` may return early, and `bootstrap` fails until the job is gone."""
         self._call("bootout", self._target, check=False)
         deadline = time.monotonic() + _STOP_SECONDS + 5
         while self._describe():
@@ -84,8 +84,8 @@ class Launchd:
 class Systemd:
     unit = "omlx.service"
     advice = "To keep it running while you are logged out, run `loginctl enable-linger`."
-    how_to_start = "systemctl --user start omlx"
-    how_to_read = "omlx logs, and for a failed start: journalctl --user -u omlx"
+    start_command = "systemctl --user start omlx"
+    log_command = "omlx logs, and for a failed start: journalctl --user -u omlx"
 
     def __init__(self) -> None:
         self.file = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "systemd", "user", self.unit)
@@ -96,16 +96,16 @@ class Systemd:
             "[Unit]",
             "Description=omlx, a server for local language models",
             "\n[Service]",
-            # The colon keeps a $ in an argument from naming a variable.
-            "ExecStart=" + " ".join(map(_quoted, [f":{command[0]}", *command[1:]])),
-            *(f"Environment={_quoted(f'{name}={value}')}" for name, value in environment.items()),
+            # The colon stops systemd from expanding a $ in an argument.
+            "ExecStart=" + " ".join(map(_quote, [f":{command[0]}", *command[1:]])),
+            *(f"Environment={_quote(f'{name}={value}')}" for name, value in environment.items()),
             "Restart=on-failure",
             f"RestartSec={_RESTART_SECONDS}",
             f"TimeoutStopSec={_STOP_SECONDS}",
             "\n[Install]",
             "WantedBy=default.target\n",
         ]
-        _write(self.file, "\n".join(lines).encode())
+        _write_private(self.file, "\n".join(lines).encode())
         self._call("daemon-reload")
         self._call("enable", self.unit)
         self._call("restart", self.unit)
@@ -118,20 +118,20 @@ class Systemd:
     def pid(self) -> int | None:
         return int(self._call("show", "--property=MainPID", "--value", self.unit).strip() or 0) or None
 
-    def is_guarded(self, folder: Path) -> bool:
+    def is_protected(self, folder: Path) -> bool:
         return False
 
     def _call(self, *arguments: str) -> str:
         return _run(["systemctl", "--user", *arguments], True, "A service needs systemd and a login session")
 
 
-def _quoted(text: str) -> str:
-    """One word of a unit file, by systemd.syntax(7). A % would begin a specifier."""
+def _quote(text: str) -> str:
+    """Quote one word of a unit file, following systemd.syntax(7). A single % would begin a specifier."""
     return '"' + re.sub(r'[\x00-\x1f\x7f"\\]', lambda match: f"\\x{ord(match[0]):02x}", text).replace("%", "%%") + '"'
 
 
-def _write(file: Path, content: bytes) -> None:
-    """For its owner alone, since it may hold the key."""
+def _write_private(file: Path, content: bytes) -> None:
+    """Write a file that only its owner can read, since it may hold the API key."""
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         fs.write_atomically(file, content)
@@ -140,7 +140,7 @@ def _write(file: Path, content: bytes) -> None:
 
 
 def _run(command: list[str], check: bool, requirement: str) -> str:
-    """The output of a command that succeeds."""
+    """Run a command and return its output. A failure raises if `check` is set, and otherwise returns no text."""
     advice = f"{requirement}; without that, run `omlx serve` under tmux or your own supervisor."
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)

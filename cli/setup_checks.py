@@ -1,4 +1,4 @@
-"""What `omlx doctor` looks at. Each check gives its findings, and changes nothing."""
+"""The checks of `omlx doctor`. Each check yields findings, changes nothing, and is reported under its function name."""
 
 import difflib
 import importlib.util
@@ -21,16 +21,17 @@ from omlx.core.devices import ceiling, host
 from omlx.core.devices.cpu import blas
 from omlx.core.errors import OmlxError
 from omlx.core.models.find import discover
+from omlx.core.text import last_line
 from omlx.core.units import GB, format_size
 from omlx.server.client import address
 from omlx.server.client.http import Client
 from omlx.server.port import listen_on
 
-_PATIENCE_SECONDS = 5
-_MLX_SECONDS = 120
-_LITTLE_DISK = 5 * GB
-# A broken MLX may abort the process that imports it.
-_TRY_MLX = """
+_TIMEOUT_SECONDS = 5
+_MLX_TIMEOUT_SECONDS = 120
+_LOW_DISK_BYTES = 5 * GB
+# This runs in a subprocess, because a broken MLX may abort the process that imports it.
+_MLX_PROBE = """
 from omlx.core import devices
 devices.prepare()
 import mlx.core as mx
@@ -41,7 +42,7 @@ print(mx.default_device().type.name, f"MLX {mx.__version__} on", mx.device_info(
 
 @dataclass(frozen=True)
 class Finding:
-    """A fault stops omlx from working. A warning makes it slower, or may surprise."""
+    """One result of a check. A fault stops omlx from working, and a warning marks something slow or surprising."""
 
     level: Literal["ok", "warning", "fault"]
     message: str
@@ -63,15 +64,14 @@ def config(settings: Settings) -> Iterator[Finding]:
 
 
 def device(settings: Settings) -> Iterator[Finding]:
-    yield from _builds()
-    done = subprocess.run(
-        [sys.executable, "-P", "-c", _TRY_MLX], capture_output=True, text=True, errors="replace", timeout=_MLX_SECONDS
-    )
+    yield from _check_builds()
+    command = [sys.executable, "-P", "-c", _MLX_PROBE]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_MLX_TIMEOUT_SECONDS)
     if done.returncode:
-        why = done.stderr.strip().rpartition("\n")[2] or f"it ended with status {done.returncode}"
-        yield Finding("fault", f"MLX does not work: {why}", "Reinstall omlx in a new virtual environment.")
+        reason = last_line(done.stderr) or f"it ended with status {done.returncode}"
+        yield Finding("fault", f"MLX does not work: {reason}", "Reinstall omlx in a new virtual environment.")
         return
-    kind, _, description = done.stdout.strip().rpartition("\n")[2].partition(" ")
+    kind, _, description = last_line(done.stdout).partition(" ")
     if kind == "gpu":
         yield Finding("ok", description)
     elif host.device_kind() != "cpu":
@@ -82,7 +82,8 @@ def device(settings: Settings) -> Iterator[Finding]:
         yield Finding("ok", f"{description}, with omlx's kernels on {blas.num_threads()} threads")
 
 
-def _builds() -> Iterator[Finding]:
+def _check_builds() -> Iterator[Finding]:
+    """Check that the installed builds of Python and MLX suit the hardware."""
     if platform.system() == "Darwin":
         if output_of("sysctl", "-n", "sysctl.proc_translated") == "1":
             fix = "Install an arm64 Python, as `uv python install` does from a native terminal, and omlx with it."
@@ -119,15 +120,15 @@ def memory(settings: Settings) -> Iterator[Finding]:
 
 def folders(settings: Settings) -> Iterator[Finding]:
     for folder in (paths.state_dir(), paths.log_file().parent):
-        if why := _unwritable(folder):
-            yield Finding("fault", f"Cannot write in {folder}: {why}.", "Make it yours, or set OMLX_HOME to a folder.")
+        if reason := _write_error(folder):
+            yield Finding("fault", f"Cannot write in {folder}: {reason}.", "Fix its owner, or set OMLX_HOME.")
     cache, elsewhere = settings.cache_dir, "choose another with `omlx config set paged_ssd_cache_dir DIR`"
     if settings.no_cache:
         yield Finding("warning", "The cache is off, so every prompt is computed in full.", "Unset no_cache.")
-    elif why := _unwritable(cache):
-        yield Finding("fault", f"Cannot write the cache in {cache}: {why}.", f"Make it yours, or {elsewhere}.")
-    elif (free := shutil.disk_usage(_nearest(cache)).free) < _LITTLE_DISK:
-        yield Finding("warning", f"The cache's disk has only {format_size(free)} free.", f"Free some, or {elsewhere}.")
+    elif reason := _write_error(cache):
+        yield Finding("fault", f"Cannot write the cache in {cache}: {reason}.", f"Fix its owner, or {elsewhere}.")
+    elif (free := shutil.disk_usage(_existing_ancestor(cache)).free) < _LOW_DISK_BYTES:
+        yield Finding("warning", f"The cache's disk has only {format_size(free)} free.", f"Make room, or {elsewhere}.")
     else:
         yield Finding("ok", f"The cache is in {cache}, with {format_size(free)} free")
 
@@ -171,10 +172,10 @@ def server(settings: Settings) -> Iterator[Finding]:
 
 def path(settings: Settings) -> Iterator[Finding]:
     programs = [found for folder in os.get_exec_path() if (found := shutil.which("omlx", path=folder))]
-    others = [program for program in dict.fromkeys(programs) if not _is_ours(Path(program))]
+    others = [program for program in dict.fromkeys(programs) if not _is_this_install(Path(program))]
     first = f"Put {Path(sys.executable).parent} first on PATH"
     for other in others:
-        whose = "the oMLX app's" if _is_the_apps(Path(other)) else "another"
+        whose = "the oMLX app's" if _is_omlx_app(Path(other)) else "another"
         order = "runs in place of" if other == programs[0] else "comes after"
         yield Finding("warning", f"{other} is {whose} `omlx`, and {order} this one.", f"{first}, or remove that.")
     if not programs:
@@ -187,14 +188,15 @@ CHECKS: tuple[Callable[[Settings], Iterator[Finding]], ...] = (config, device, m
 
 
 def running_engine() -> dict[str, Any] | None:
-    """Its status. One that is stuck is not waited for."""
+    """Return the local engine's status, or None if there is no engine or it does not answer in time."""
     try:
-        return dict(Client(address.socket_path(), timeout=_PATIENCE_SECONDS).get("/omlx/status"))
+        return dict(Client(address.socket_path(), timeout=_TIMEOUT_SECONDS).get("/omlx/status"))
     except OmlxError:
         return None
 
 
 def port_problem(settings: Settings) -> str | None:
+    """Return the reason that the configured port cannot be bound, if there is one."""
     try:
         listen_on(settings.host, settings.port)[0].close()
     except OmlxError as error:
@@ -203,38 +205,38 @@ def port_problem(settings: Settings) -> str | None:
 
 
 def output_of(*command: str) -> str:
-    """Empty if the program is missing or stuck."""
+    """Return a program's output, or an empty string if the program is missing or times out."""
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_PATIENCE_SECONDS)
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_SECONDS)
     except (OSError, subprocess.TimeoutExpired):
         return ""
     return done.stdout.strip()
 
 
-def _nearest(folder: Path) -> Path:
+def _existing_ancestor(folder: Path) -> Path:
     return next(path for path in (folder, *folder.parents) if os.path.lexists(path))
 
 
-def _unwritable(folder: Path) -> str | None:
+def _write_error(folder: Path) -> str | None:
     try:
-        with tempfile.TemporaryFile(dir=_nearest(folder), buffering=0) as file:
+        with tempfile.TemporaryFile(dir=_existing_ancestor(folder), buffering=0) as file:
             file.write(b"omlx")
     except OSError as error:
         return error.strerror
     return None
 
 
-def _is_ours(program: Path) -> bool:
-    """Installers link to the script beside the interpreter, or write one that names it."""
+def _is_this_install(program: Path) -> bool:
+    """Return whether the program links to the script beside this interpreter, or is a script that runs it."""
     beside = program.resolve() == Path(sys.executable).with_name("omlx").resolve()
-    return beside or (os.fsencode(sys.executable) in (text := _opening(program)) and b"omlx.cli.main" in text)
+    return beside or (os.fsencode(sys.executable) in (text := _read_head(program)) and b"omlx.cli.main" in text)
 
 
-def _is_the_apps(program: Path) -> bool:
+def _is_omlx_app(program: Path) -> bool:
     signs = (b"oMLX.app", b"/.omlx/", b"from omlx.cli import main")
-    return any(sign in os.fsencode(program.resolve()) + _opening(program) for sign in signs)
+    return any(sign in os.fsencode(program.resolve()) + _read_head(program) for sign in signs)
 
 
-def _opening(program: Path) -> bytes:
+def _read_head(program: Path) -> bytes:
     with program.open("rb") as file:
         return file.read(4096)

@@ -1,1 +1,1 @@
-"""What `omlx bench` is made of. `timer` stands alone, and suits any OpenAI-compatible server."""
+"""The implementation of `omlx bench`."""

@@ -1,4 +1,4 @@
-"""What is measured, and in what order. Within a round the servers take turns, so that noise falls on all alike."""
+"""The benchmark's tests and their order. Servers take turns in each round, so that noise affects them equally."""
 
 import statistics
 from collections.abc import Callable, Iterator
@@ -13,16 +13,16 @@ from omlx.core.errors import OmlxError
 COLD, NEXT_TURN, WARM, RESTART, BATCH = "cold", "next turn", "warm", "restart", "batch"
 COUNTS = ("prompt_tokens", "cached_tokens", "output_tokens", "accepted_tokens")
 
-# Enough to get some text where only the first token is timed: a reasoning model begins with a marker.
+# The reply length when only the first token is timed. One is too few, as a reasoning model starts with a marker.
 _FEW_TOKENS = 8
 _FOLLOW_UP = "Go on."
-# What a second turn's template and question may add.
+# The most tokens that the template and question of a second turn add.
 _TURN_TOKENS = 64
 
 
 @dataclass
-class Row:
-    """The runs of one test on one server. `size` is a prompt's tokens, or a batch's requests."""
+class Measurement:
+    """The runs of one test on one server. `size` is the prompt's length in tokens, or the batch's size."""
 
     server: str
     test: str
@@ -38,7 +38,7 @@ class BenchmarkPlan:
     batches: list[int]
     num_runs: int
     max_tokens: int
-    rows: dict[tuple[str, str, int], Row] = field(default_factory=dict)
+    rows: dict[tuple[str, str, int], Measurement] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     has_failed: bool = False
 
@@ -47,28 +47,33 @@ class BenchmarkPlan:
         return len(self.contexts) * (self.num_runs + 1) + len(self.batches) * self.num_runs
 
     def steps(self) -> Iterator[str]:
-        """Measure, naming each step before it is taken. The peak only rises, so each stage has a new process."""
-        is_new = True
+        """Run the tests, yielding the name of each step before it starts.
+
+        Peak memory never falls within a process, so each prompt length, and then the batches, get a new process.
+        """
+        is_fresh = True
         for length in self.contexts:
             if targets := [target for target in self.targets if self._fits(target, length)]:
-                self._renew(unless=is_new)
-                is_new = False
-                yield from self._context(targets, length)
-        self._renew(unless=is_new or not self.batches)
+                if not is_fresh:
+                    self._restart_all()
+                is_fresh = False
+                yield from self._measure_context(targets, length)
+        if self.batches and not is_fresh:
+            self._restart_all()
         for size in self.batches:
-            yield from self._rounds(list(self.targets), f"Batch of {size}", self._batch, size)
+            yield from self._rounds(list(self.targets), f"Batch of {size}", self._measure_batch, size)
 
-    def _context(self, targets: list[Target], length: int) -> Iterator[str]:
+    def _measure_context(self, targets: list[Target], length: int) -> Iterator[str]:
         prompts: list[Messages] = []
-        yield from self._rounds(targets, f"{length:,} tokens", self._conversation, length, prompts)
+        yield from self._rounds(targets, f"{length:,} tokens", self._measure_conversation, length, prompts)
         yield f"{length:,} tokens, restarting"
-        for target in (target for target in targets if target.scratch):
+        for target in (target for target in targets if target.server):
             target.restart(keep_cache=True)
             for prompt in prompts:
                 self._record(target, RESTART, length, target.timer.time(prompt, _FEW_TOKENS))
 
     def _rounds(self, targets: list[Target], title: str, measure: Callable[..., None], *args: Any) -> Iterator[str]:
-        """Who goes first changes each round. A server that refuses or dies is dropped from `targets`."""
+        """Run `measure` on each target in every round, in rotating order. A target that fails leaves `targets`."""
         for number in range(self.num_runs):
             yield f"{title}, run {number + 1}"
             first = number % max(1, len(targets))
@@ -80,19 +85,19 @@ class BenchmarkPlan:
                     self._note(f"{title}: skipped on {target.name}. {error}")
                     targets.remove(target)
 
-    def _conversation(self, target: Target, length: int, prompts: list[Messages]) -> None:
+    def _measure_conversation(self, target: Target, length: int, prompts: list[Messages]) -> None:
         prompts.append(prompt := target.prompt(length))
         cold = target.timer.time(prompt, self.max_tokens)
         row = self._record(target, COLD, length, cold)
-        # Later rounds would count the cache that this one leaves in RAM.
+        # Only the first round's peak is kept, since later peaks include the RAM cache of earlier rounds.
         row.peak_memory = row.peak_memory or target.peak_memory()
-        self._check(target, length, cold)
+        self._check_cold_run(target, length, cold)
         turn = [*prompt, {"role": "assistant", "content": cold.text}, {"role": "user", "content": _FOLLOW_UP}]
         self._record(target, NEXT_TURN, length, target.timer.time(turn, _FEW_TOKENS))
         self._record(target, WARM, length, target.timer.time(prompt, _FEW_TOKENS))
 
-    def _batch(self, target: Target, size: int) -> None:
-        def together(max_tokens: int) -> list[Timing]:
+    def _measure_batch(self, target: Target, size: int) -> None:
+        def send_batch(max_tokens: int) -> list[Timing]:
             pool = ThreadPoolExecutor(size)
             try:
                 return list(pool.map(lambda _: target.timer.time(target.prompt(0), max_tokens), range(size)))
@@ -100,10 +105,10 @@ class BenchmarkPlan:
                 pool.shutdown(wait=False)
 
         if (target.name, BATCH, size) not in self.rows:
-            together(_FEW_TOKENS)
-        self._record(target, BATCH, size, *together(self.max_tokens)).peak_memory = target.peak_memory()
+            send_batch(_FEW_TOKENS)
+        self._record(target, BATCH, size, *send_batch(self.max_tokens)).peak_memory = target.peak_memory()
 
-    def _record(self, target: Target, test: str, size: int, *timings: Timing) -> Row:
+    def _record(self, target: Target, test: str, size: int, *timings: Timing) -> Measurement:
         def median(name: str) -> Any:
             values = [getattr(timing, name) for timing in timings]
             return None if None in values else statistics.median_low(values)
@@ -114,23 +119,19 @@ class BenchmarkPlan:
         if test in (COLD, BATCH) and any(timing.output_tokens < self.max_tokens for timing in timings):
             self._note(f"{target.name} ended some replies before {self.max_tokens} tokens. Speeds count what it sent.")
         if run["decode_tokens_per_second"] and run["accepted_tokens"]:
-            self._note(
-                f"{target.name} guessed tokens ahead, so its decode speed depends on how much its replies repeat."
-            )
-        row = self.rows.setdefault((target.name, test, size), Row(target.name, test, size))
+            self._note(f"{target.name} used speculation, so its decode speed depends on how much its replies repeat.")
+        row = self.rows.setdefault((target.name, test, size), Measurement(target.name, test, size))
         row.runs.append(run)
         return row
 
-    def _check(self, target: Target, length: int, cold: Timing) -> None:
+    def _check_cold_run(self, target: Target, length: int, cold: Timing) -> None:
         if cold.prompt_tokens is None:
-            self._note(
-                f"{target.name} reports no usage, so a word of a prompt or a chunk of a reply counts as a token."
-            )
+            self._note(f"{target.name} reports no usage, so each prompt word and reply chunk counts as a token.")
         elif abs(cold.prompt_tokens - length) > 0.1 * length:
-            self._note(f"{target.name} counted far from {length:,} tokens in the prompt. See what it reported.")
+            self._note(f"{target.name} counted far from {length:,} tokens in the prompt. See the PROMPT column.")
         if cold.cached_tokens is None:
-            self._note(f"{target.name} reports no cached tokens, so nothing proves its cold runs cold.")
-        elif cold.cached_tokens >= target.least_tokens:
+            self._note(f"{target.name} reports no cached tokens, so its cold runs may have used a cache.")
+        elif cold.cached_tokens >= target.min_tokens:
             self._note(f"{target.name} had more than the template's opening cached in a cold run, so it was not cold.")
 
     def _fits(self, target: Target, length: int) -> bool:
@@ -139,8 +140,8 @@ class BenchmarkPlan:
             return False
         return True
 
-    def _renew(self, unless: bool) -> None:
-        for target in () if unless else self.targets:
+    def _restart_all(self) -> None:
+        for target in self.targets:
             target.restart(keep_cache=False)
 
     def _note(self, text: str) -> None:

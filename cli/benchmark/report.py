@@ -1,4 +1,4 @@
-"""A finished plan as a result, and a result as a table with a chart or as CSV."""
+"""Summarises a finished benchmark, and prints the result as a table with charts or as CSV."""
 
 import csv
 import io
@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from omlx.cli.benchmark.plan import BATCH, COUNTS, BenchmarkPlan, Row
+from omlx.cli.benchmark.plan import BATCH, COUNTS, BenchmarkPlan, Measurement
 from omlx.cli.benchmark.target import DECODING
 from omlx.cli.output import print_facts, print_table, write
 from omlx.cli.setup_checks import output_of
@@ -19,7 +19,7 @@ from omlx.core.devices import host
 from omlx.core.units import format_size
 from omlx.tui import formatting
 
-_FIGURES = _WAIT, _PREFILL, _DECODE = "time_to_first_token", "prefill_tokens_per_second", "decode_tokens_per_second"
+_METRICS = _TTFT, _PREFILL, _DECODE = "time_to_first_token", "prefill_tokens_per_second", "decode_tokens_per_second"
 _THERMAL_LEVELS = {"0": "nominal", "1": "moderate", "2": "heavy", "3": "trapping", "4": "sleeping"}
 _BAR_WIDTH = 32
 
@@ -30,7 +30,7 @@ def thermal_pressure() -> str | None:
     return _THERMAL_LEVELS.get(output_of("notifyutil", "-g", "com.apple.system.thermalpressurelevel")[-1:])
 
 
-def result_of(plan: BenchmarkPlan, servers: list[dict[str, Any]], thermal_before: str | None) -> dict[str, Any]:
+def build_result(plan: BenchmarkPlan, servers: list[dict[str, Any]], thermal_before: str | None) -> dict[str, Any]:
     stages = list(dict.fromkeys((row.test, row.size) for row in plan.rows.values()))
     keys = [(target.name, *stage) for stage in stages for target in plan.targets]
     first = plan.targets[0].name
@@ -50,17 +50,17 @@ def result_of(plan: BenchmarkPlan, servers: list[dict[str, Any]], thermal_before
     }
 
 
-def _summary(row: Row, baseline: Row | None) -> dict[str, Any]:
-    """`speedup` is the median over the rounds of how many times faster this server was than the first."""
+def _summary(row: Measurement, baseline: Measurement | None) -> dict[str, Any]:
+    """Summarise one test's runs. `speedup` is the median of the rounds' speed ratios to the `baseline` server."""
     summary: dict[str, Any] = {"server": row.server, "test": row.test, "size": row.size, "peak_memory": row.peak_memory}
     summary["speculated"] = any(run[_DECODE] and run["accepted_tokens"] for run in row.runs)
-    for name in (*COUNTS, *_FIGURES):
+    for name in (*COUNTS, *_METRICS):
         values = [run[name] for run in row.runs if run[name] is not None]
         if not values or name in COUNTS:
             summary[name] = statistics.median_low(values) if values else None
             continue
         pairs = zip(row.runs, baseline.runs if baseline and baseline is not row else (), strict=False)
-        ratios = [(a[name] / b[name]) ** (-1 if name == _WAIT else 1) for a, b in pairs if a[name] and b[name]]
+        ratios = [(a[name] / b[name]) ** (-1 if name == _TTFT else 1) for a, b in pairs if a[name] and b[name]]
         speedup = statistics.median(ratios) if ratios else None
         summary[name] = {
             "median": statistics.median(values),
@@ -72,7 +72,7 @@ def _summary(row: Row, baseline: Row | None) -> dict[str, Any]:
 
 
 def print_csv(result: dict[str, Any]) -> None:
-    """Each line carries the conditions, so that lines from several runs can share a sheet."""
+    """Print a CSV row for each test. Each row repeats the conditions, so that several runs can share a sheet."""
     servers = {server["name"]: server for server in result["servers"]}
     shared = {name: result[name] for name in ("date", "machine", "route")}
     shared |= {f"local_{name}": version for name, version in result["versions"].items()}
@@ -80,18 +80,18 @@ def print_csv(result: dict[str, Any]) -> None:
     lines = []
     for row in result["rows"]:
         line = {name: row[name] for name in ("server", "test", "size", *COUNTS, "speculated", "peak_memory")}
-        for name in _FIGURES:
+        for name in _METRICS:
             line |= {f"{name}_{part}": (row[name] or {}).get(part) for part in ("median", "min", "max", "speedup")}
         server = servers[row["server"]]
         line |= {"runs": len(row["runs"]), **{name: server[name] for name in ("model", "device", *DECODING)}}
-        lines.append(line | {"sampling": _pairs(server["sampling"]), "cache": server["cache"]} | shared)
+        lines.append(line | {"sampling": _format_pairs(server["sampling"]), "cache": server["cache"]} | shared)
     text = io.StringIO()
-    csv.writer(text).writerows([lines[0], *([_inert(cell) for cell in line.values()] for line in lines)])
+    csv.writer(text).writerows([lines[0], *([_escape_formula(cell) for cell in line.values()] for line in lines)])
     write(text.getvalue())
 
 
-def _inert(cell: object) -> object:
-    """A spreadsheet would run text that starts like a formula, even after a semicolon that it takes for a comma."""
+def _escape_formula(cell: object) -> object:
+    """Stop a spreadsheet from running a cell as a formula. Semicolons are replaced, as some split cells at them."""
     if not isinstance(cell, str):
         return cell
     text = " ".join(cell.replace(";", ",").split())
@@ -99,7 +99,7 @@ def _inert(cell: object) -> object:
 
 
 def print_report(result: dict[str, Any]) -> None:
-    facts = {"Machine": result["machine"], "Versions": _pairs(result["versions"])}
+    facts = {"Machine": result["machine"], "Versions": _format_pairs(result["versions"])}
     if result["thermal_pressure"]:
         facts["Thermal"] = "{before}, then {after}".format(**result["thermal_pressure"])
     facts["Route"] = f"{result['route']}, up to {result['max_tokens']} tokens out"
@@ -109,7 +109,7 @@ def print_report(result: dict[str, Any]) -> None:
     for server in result["servers"]:
         device = f" on {server['device']}" if server["device"] else ""
         decoding = formatting.decoding(server) if server["omlx"] else "speculation and KV bits unknown"
-        about = (f"{server['model']}{device}", _pairs(server["sampling"]), decoding, f"cache: {server['cache']}")
+        about = (f"{server['model']}{device}", _format_pairs(server["sampling"]), decoding, f"cache: {server['cache']}")
         facts[server["name"]] = "; ".join(about)
     if any(row["speculated"] for row in result["rows"]):
         facts["*"] = "sped up by speculation"
@@ -126,10 +126,12 @@ def _print_rows(rows: list[dict[str, Any]], name_servers: bool) -> None:
     header = ("TEST", "PROMPT", "CACHED", "FIRST TOKEN", "PREFILL/S", "DECODE/S", "PEAK")
     print_table(header, ([title(row), *_cells(row)] for row in rows), right=header[1:])
     block = "█" if "utf" in sys.stdout.encoding.lower() else "#"
-    for heading, name, of_batches in (("WAIT FOR THE FIRST TOKEN", _WAIT, False), ("TOKENS A SECOND", _DECODE, True)):
+    for heading, name, of_batches in (("WAIT FOR THE FIRST TOKEN", _TTFT, False), ("TOKENS A SECOND", _DECODE, True)):
         if bars := {title(r): r[name]["median"] for r in rows if r[name] and (r["test"] == BATCH) == of_batches}:
             scale = _BAR_WIDTH / max(bars.values())
-            lines = [(key, _number(name, value), block * round(value * scale) or "|") for key, value in bars.items()]
+            lines = [
+                (key, _format_number(name, value), block * round(value * scale) or "|") for key, value in bars.items()
+            ]
             click.echo()
             print_table((heading, "", " "), lines, right=("",))
 
@@ -137,19 +139,19 @@ def _print_rows(rows: list[dict[str, Any]], name_servers: bool) -> None:
 def _cells(row: dict[str, Any]) -> list[str]:
     counts = ["-" if row[name] is None else f"{row[name]:,}" for name in COUNTS[:2]]
     peak = format_size(row["peak_memory"]) if row["peak_memory"] else "-"
-    return [*counts, *(_figure(name, **row[name]) if row[name] else "-" for name in _FIGURES), peak]
+    return [*counts, *(_format_metric(name, **row[name]) if row[name] else "-" for name in _METRICS), peak]
 
 
-def _figure(name: str, median: float, min: float, max: float, speedup: float | None) -> str:
+def _format_metric(name: str, median: float, min: float, max: float, speedup: float | None) -> str:
     spread = f" ±{(max - min) / 2 / median:.0%}" if max > min else ""
-    return _number(name, median) + spread + (f" {speedup:.2f}x" if speedup else "")
+    return _format_number(name, median) + spread + (f" {speedup:.2f}x" if speedup else "")
 
 
-def _number(name: str, value: float) -> str:
-    if name == _WAIT:
+def _format_number(name: str, value: float) -> str:
+    if name == _TTFT:
         return f"{value:.2f} s" if value >= 1 else f"{value * 1000:.0f} ms"
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
 
 
-def _pairs(values: dict[str, Any]) -> str:
+def _format_pairs(values: dict[str, Any]) -> str:
     return ", ".join(f"{name} {value}" for name, value in values.items())

@@ -1,4 +1,7 @@
-"""Times streamed chat completions from one OpenAI-compatible server, by the client's clock."""
+"""Times streamed chat completions from any OpenAI-compatible server, by the client's clock.
+
+`server.client.http` is too strict for other servers, which may omit `[DONE]` or report errors in other forms.
+"""
 
 import contextlib
 import time
@@ -20,22 +23,22 @@ _TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
 
 
 class RequestRefused(OmlxError):
-    """The server will not take this request, though it may take another."""
+    """The server refused this request, but is still running and may accept another."""
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Moments are `time.perf_counter`'s. A count is None if the server did not report it."""
+    """The times, from `time.perf_counter`, and token counts of one request. An unreported count is None."""
 
     sent: float
     arrivals: tuple[float, ...]
-    """When each chunk of the reply came."""
+    """The arrival time of each chunk that held text."""
     text: str
     prompt_tokens: int | None
     cached_tokens: int | None
     completion_tokens: int | None
     accepted_tokens: int | None = None
-    """Those of the reply that the server had guessed ahead."""
+    """The number of draft tokens that the server accepted."""
 
     @property
     def output_tokens(self) -> int:
@@ -53,7 +56,7 @@ class Timing:
 
 
 def decode_rate(timings: list[Timing]) -> float | None:
-    """Of requests that ran together, from the first token of any to the last. None if nothing was streamed."""
+    """Return the tokens per second of concurrent requests, from first token to last, or None if none streamed."""
     if all(len(timing.arrivals) == 1 for timing in timings):
         return None
     seconds = max(timing.arrivals[-1] for timing in timings) - min(timing.arrivals[0] for timing in timings)
@@ -61,13 +64,13 @@ def decode_rate(timings: list[Timing]) -> float | None:
 
 
 class Timer:
-    """Safe for several threads. `options` go into every request. The URL may end in /v1 or not."""
+    """A thread-safe client that times requests. `options` are sent with each one, and the URL may end in /v1."""
 
     def __init__(self, url: str, model: str = "", api_key: str | None = None, **options: Any) -> None:
         self.model, self.options = model, options
         headers = {"User-Agent": f"omlx-bench/{VERSION}", **({"Authorization": f"Bearer {api_key}"} if api_key else {})}
         base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        # A proxy would be timed too, and a connection that is kept would favour the servers that keep one.
+        # No proxy is used, since it would be timed too. Keep-alive would favour the servers that support it.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
         try:
             if urlsplit(base).scheme not in ("http", "https"):
@@ -102,14 +105,14 @@ class Timer:
         return Timing(sent, tuple(arrivals), "".join(pieces), *counts)
 
     def _chunks(self, response: httpx2.Response) -> Iterator[dict[str, Any]]:
-        # Not iter_lines, which also cuts at the Unicode line separators that JSON may hold.
+        # iter_lines would also split at the Unicode line separators that JSON may contain.
         unfinished = b""
         for data in response.iter_bytes():
             *lines, unfinished = (unfinished + data).split(b"\n")
             for line in lines:
                 if line.startswith(b"data:") and (payload := line[5:].strip()) not in (b"", b"[DONE]"):
                     if (chunk := orjson.loads(payload)).get("error"):
-                        raise RequestRefused(f"{self.url} failed: {_complaint(payload)}")
+                        raise RequestRefused(f"{self.url} failed: {_error_message(payload)}")
                     yield chunk
 
     @contextlib.contextmanager
@@ -117,17 +120,15 @@ class Timer:
         try:
             with self._http.stream(method, route, content=content, headers={"Content-Type": "application/json"}) as got:
                 if not got.is_success:
-                    raise RequestRefused(f"{self.url} answered {got.status_code}: {_complaint(got.read())}")
+                    raise RequestRefused(f"{self.url} answered {got.status_code}: {_error_message(got.read())}")
                 yield got
         except httpx2.HTTPError as error:
             raise OmlxError(f"{self.url} does not answer ({error}). Check that its server is running.") from None
         except orjson.JSONDecodeError:
-            raise RequestRefused(
-                f"{self.url} does not answer in JSON. Give the URL of an OpenAI-compatible API."
-            ) from None
+            raise RequestRefused(f"{self.url} does not answer in JSON. Give an OpenAI-compatible URL.") from None
 
 
-def _complaint(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     try:
         return str(orjson.loads(body)["error"]["message"])
     except (ValueError, LookupError, TypeError):

@@ -1,1 +1,1 @@
-"""One file for each command or group of commands."""
+"""The subcommands of `omlx`, with one module for each group of related commands."""

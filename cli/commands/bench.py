@@ -1,4 +1,4 @@
-"""omlx bench"""
+"""`omlx bench`: measures the speed, memory and cache of a server over HTTP."""
 
 import contextlib
 import re
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from omlx.cli.engine_client import warn_if_slow
-from omlx.cli.options import ENGINE_SETTINGS, Parsed, current_choices, given_flags, json_option, with_settings
+from omlx.cli.options import ENGINE_SETTINGS, Parsed, json_option, raw_settings, setting_flags, with_settings
 from omlx.cli.output import note, print_json
 from omlx.cli.resolve import chat_models, ensure_chat_model, ensure_draft
 from omlx.core.config.parsers import secret
@@ -25,15 +25,15 @@ _MAX_BATCH = 256
 _SETTINGS = [name for name in ENGINE_SETTINGS if name not in ("keepalive", "mcp_config", "no_speculation")]
 
 
-def _counts(text: str) -> list[int]:
-    """Read `512,8k`, or `none`."""
+def _parse_counts(text: str) -> list[int]:
+    """Parse a list such as `512,8k`, or `none`."""
     matches = [re.fullmatch(r"([1-9][0-9]{0,6})(k?)", part.strip()) for part in text.lower().split(",")]
     if not all(matches) and text != "none":
         raise OmlxError(f"{text!r} is not a list of numbers. Write it like 512,8k, or none.")
     return sorted({int(match[1]) * (1024 if match[2] else 1) for match in matches if match})
 
 
-_COUNTS: dict[str, Any] = {"type": Parsed(_counts), "metavar": "LIST", "show_default": True}
+_COUNTS: dict[str, Any] = {"type": Parsed(_parse_counts), "metavar": "LIST", "show_default": True}
 _COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N", "show_default": True}
 
 
@@ -46,7 +46,7 @@ _COUNT: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N", "show_d
 @click.option(
     "--speculation/--no-speculation",
     default=None,
-    help="Let the server guess tokens ahead, which flatters replies that repeat. Default: only with --draft-model.",
+    help="Use speculative decoding, which inflates the speed of repetitive replies. Default: only with --draft-model.",
 )
 @click.option("--url", "urls", metavar="URL[#MODEL]", multiple=True, help="Measure this server. Repeat to compare.")
 @click.option("--api-key", "key", type=Parsed(secret), metavar="KEY", help="Sent to every --url.")
@@ -80,17 +80,17 @@ def bench(
         raise click.UsageError("Give --json or --csv, not both.")
     if not (contexts or batches) or max(batches, default=0) > _MAX_BATCH:
         raise click.UsageError(f"Give a --context, or a --batch of at most {_MAX_BATCH}.")
-    flags = given_flags()
+    flags = setting_flags()
     if speculation is not None:
         flags.append("--speculation" if speculation else "--no-speculation")
     if urls and flags:
-        raise click.UsageError(f"{flags[0]} cannot change a server that is already running. Leave out it or --url.")
+        raise click.UsageError(f"{flags[0]} cannot change a server that is already running. Drop that flag or --url.")
     thermal = report.thermal_pressure()
     with contextlib.ExitStack() as stack:
-        targets = _others(urls, model, key) if urls else [_own(model, speculation, settings, stack)]
+        targets = _url_targets(urls, model, key) if urls else [_local_target(model, speculation, settings, stack)]
         plan = BenchmarkPlan(targets, contexts, batches, runs, max_tokens)
-        about = {"cache": "as it was found"} if urls else _describe_own(settings)
-        result = report.result_of(plan, [server | about for server in _carry_out(plan)], thermal)
+        about = {"cache": "as it was found"} if urls else _describe_local(settings)
+        result = report.build_result(plan, [server | about for server in _run(plan)], thermal)
     if plan.rows:
         (print_json if as_json else report.print_csv if as_csv else report.print_report)(result)
     for text in plan.notes:
@@ -101,7 +101,7 @@ def bench(
         raise OmlxError("A server stopped answering, so some tests are missing.")
 
 
-def _others(urls: tuple[str, ...], model: str | None, key: str | None) -> list["Target"]:
+def _url_targets(urls: tuple[str, ...], model: str | None, key: str | None) -> list["Target"]:
     from omlx.cli.benchmark.target import SAMPLING, Target
     from omlx.cli.benchmark.timer import Timer
 
@@ -113,25 +113,28 @@ def _others(urls: tuple[str, ...], model: str | None, key: str | None) -> list["
     return targets
 
 
-def _own(model: str | None, speculation: bool | None, settings: Settings, stack: contextlib.ExitStack) -> "Target":
+def _local_target(
+    model: str | None, speculation: bool | None, settings: Settings, stack: contextlib.ExitStack
+) -> "Target":
+    """Start a temporary server that lasts as long as `stack`, and return its target."""
     from omlx.cli import setup_checks
-    from omlx.cli.benchmark.scratch import scratch_server
-    from omlx.cli.benchmark.target import SAMPLING, Target
+    from omlx.cli.benchmark.target import SAMPLING, Target, temporary_server
     from omlx.cli.benchmark.timer import Timer
 
     model = model or _smallest_model(settings)
     info = ensure_chat_model(model, settings)
     if speculation is None:
-        speculation = any(flag.startswith("--draft-model=") for flag in given_flags())
+        speculation = any(flag.startswith("--draft-model=") for flag in setting_flags())
     if speculation:
         ensure_draft(settings)
     warn_if_slow()
     if held := sum(loaded["weight_bytes"] for loaded in (setup_checks.running_engine() or {}).get("models", ())):
         note(f"Another engine holds {format_size(held)} of models, which may slow this one. `omlx stop` ends it.")
+    # Exiting by an exception lets the stack stop the server and delete its folder.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             stack.callback(signal.signal, number, signal.signal(number, lambda number, frame: sys.exit(128 + number)))
-    server = stack.enter_context(scratch_server(model, given_flags(), speculation, settings))
+    server = stack.enter_context(temporary_server(model, setting_flags(), speculation, settings))
     return Target(Timer(server.restart(keep_cache=False), info.name, server.key, **SAMPLING), server)
 
 
@@ -141,13 +144,13 @@ def _smallest_model(settings: Settings) -> str:
     return min(usable, key=lambda info: info.weight_bytes).name
 
 
-def _describe_own(settings: Settings) -> dict[str, Any]:
-    chosen = {name: list(choice.texts) for name, choice in current_choices().items() if name in _SETTINGS}
+def _describe_local(settings: Settings) -> dict[str, Any]:
+    chosen = {name: list(choice.texts) for name, choice in raw_settings().items() if name in _SETTINGS}
     return {"cache": "off" if settings.no_cache else "empty at first", "settings": chosen}
 
 
-def _carry_out(plan: "BenchmarkPlan") -> list[dict[str, Any]]:
-    """Gives what the servers said of themselves."""
+def _run(plan: "BenchmarkPlan") -> list[dict[str, Any]]:
+    """Run the plan with a progress bar, and return each server's description."""
     from rich.console import Console
     from rich.progress import Progress
 

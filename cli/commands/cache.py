@@ -1,18 +1,18 @@
-"""omlx cache"""
+"""`omlx cache`: inspects and maintains the prompt cache."""
 
 import time
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
 import click
 
 from omlx.cli import inputs
-from omlx.cli.engine_client import connection, local_option
-from omlx.cli.options import CACHE_SETTINGS, ENGINE_SETTINGS, FILE, Parsed, json_option, with_settings
+from omlx.cli.engine_client import connection
+from omlx.cli.options import CACHE_SETTINGS, ENGINE_SETTINGS, FILE, Parsed, json_option, local_option, with_settings
 from omlx.cli.output import note, print_facts, print_json, print_table
-from omlx.cli.resolve import behind_alias, ensure_chat_model
+from omlx.cli.resolve import ensure_chat_model, resolve_alias
 from omlx.core.config.settings import Settings
 from omlx.core.errors import OmlxError
 from omlx.core.units import Size, format_duration, format_size, parse_duration, parse_size
@@ -21,6 +21,8 @@ from omlx.tui import formatting
 
 if TYPE_CHECKING:
     from omlx.core.cache.store import Store
+
+_RAM_STATS = ("ram_bytes", "ram_cap", "write_backlog")
 
 
 @click.group(short_help="Inspect and tidy the prompt cache.")
@@ -44,15 +46,13 @@ def stats(as_json: bool, settings: Settings) -> None:
     """
     from omlx.core.cache import maintenance
 
-    live = _Live(settings)
-    with live.store() as store:
-        facts = {**maintenance.stats(store), "ram_bytes": 0, "ram_cap": 0, "write_backlog": 0}
-    if live.client:
-        engine = live.client.get("/omlx/status")["cache"]
-        # An engine with no disk tier keeps its counts to itself.
-        facts |= (
-            {key: engine[key] for key in ("ram_bytes", "ram_cap", "write_backlog")} if engine["disk_cap"] else engine
-        )
+    active = _ActiveCache(settings)
+    with active.store() as store:
+        facts: dict[str, Any] = maintenance.stats(store) | dict.fromkeys(_RAM_STATS, 0)
+    if active.client:
+        engine = active.client.get("/omlx/status")["cache"]
+        # An engine without a disk tier writes no counts to disk, so all of them come from its status.
+        facts |= {key: engine[key] for key in _RAM_STATS} if engine["disk_cap"] else engine
     if as_json:
         print_json(facts)
         return
@@ -63,7 +63,9 @@ def stats(as_json: bool, settings: Settings) -> None:
             "Folder": facts["folder"],
             "On disk": f"{format_size(facts['disk_bytes'])} of {format_size(facts['disk_cap'])}",
             "Files": f"{facts['files']:,}",
-            "In RAM": f"{in_ram}, {format_size(facts['write_backlog'])} to write" if live.client else "no engine runs",
+            "In RAM": f"{in_ram}, {format_size(facts['write_backlog'])} to write"
+            if active.client
+            else "no engine runs",
             "Prompts": f"{facts['requests']:,} with {num_tokens:,} tokens",
             "Hit rate": f"{facts['ram_hit_rate']:.0%} from RAM, {facts['ssd_hit_rate']:.0%} from SSD",
             "Time saved": f"about {format_duration(facts['seconds_saved'])}",
@@ -79,11 +81,11 @@ def ls(as_json: bool, settings: Settings) -> None:
     """\b
     omlx cache ls
 
-    List the conversations on disk, by model. A shared prefix counts for the one that first wrote it.
+    List the conversations on disk, by model. A shared prefix counts towards the conversation that wrote it.
     """
     from omlx.core.cache import maintenance
 
-    with _Live(settings).store() as store:
+    with _ActiveCache(settings).store() as store:
         found = maintenance.conversations(store)
     if as_json:
         print_json(found)
@@ -104,11 +106,11 @@ def verify(as_json: bool, settings: Settings) -> None:
     """\b
     omlx cache verify
 
-    Read every file and check its checksum. Damaged ones are removed, and then the exit code is 1.
+    Read every file and check its checksum. Damaged files are removed, and the exit code is then 1.
     """
     from omlx.core.cache import maintenance
 
-    with _Live(settings).store() as store:
+    with _ActiveCache(settings).store() as store:
         result = maintenance.verify(store)
     if as_json:
         print_json(result)
@@ -132,9 +134,9 @@ def clear(as_json: bool, settings: Settings) -> None:
     """
     from omlx.core.cache import maintenance
 
-    live = _Live(settings)
-    result = live.client.post("/v1/cache/clear") if live.client else {"ram_bytes": 0, "disk_bytes": 0, "files": 0}
-    with live.store() as store:
+    active = _ActiveCache(settings)
+    result = active.client.post("/v1/cache/clear") if active.client else {"ram_bytes": 0, "disk_bytes": 0, "files": 0}
+    with active.store() as store:
         freed = maintenance.clear(store)
     result |= {"disk_bytes": result["disk_bytes"] + freed.bytes, "files": result["files"] + freed.files}
     if as_json:
@@ -146,7 +148,7 @@ def clear(as_json: bool, settings: Settings) -> None:
 
 @cache.command(short_help="Free disk space.")
 @click.option("--max-size", type=Parsed(parse_size), metavar="SIZE", help="Keep at most this much: 10GB, 20%.")
-@click.option("--older-than", type=Parsed(parse_duration), metavar="AGE", help="Remove what is unused for 7d, 12h.")
+@click.option("--older-than", type=Parsed(parse_duration), metavar="AGE", help="Remove entries unused for 7d, 12h.")
 @click.option("--model", metavar="NAME", help="Apply the size or age to this model; with neither, remove all of it.")
 @click.option("--dry-run", is_flag=True, help="Say what would be freed, and delete nothing.")
 @json_option
@@ -158,15 +160,15 @@ def prune(
     omlx cache prune --max-size 10GB
     omlx cache prune --older-than 7d --dry-run
 
-    Enforce the cap and remove what can never be used again; then what the options ask, least recently used first.
+    Enforce the size cap and remove stale entries. Then apply the options, least recently used entries first.
     """
     from omlx.core.cache import maintenance, namespaces
 
-    live = _Live(settings)
-    with live.store() as store:
+    active = _ActiveCache(settings)
+    with active.store() as store:
         is_chosen = None
         if model is not None:
-            is_chosen = namespaces.named(behind_alias(model), store.index.origins().values(), settings.model_dir)
+            is_chosen = namespaces.named(resolve_alias(model), store.index.origins().values(), settings.model_dir)
         freed = maintenance.prune(
             store,
             is_obsolete=namespaces.Obsolescence(settings.model_dir),
@@ -177,7 +179,7 @@ def prune(
         )
         left = store.used() - (freed.bytes if dry_run else 0)
     if freed.files and not dry_run:
-        live.forget([])
+        active.forget([])
     result = freed.report(dry_run)
     if as_json:
         print_json(result)
@@ -189,7 +191,7 @@ def prune(
 @cache.command(short_help="Compute a system text ahead of time.")
 @click.argument("model")
 @click.option("-s", "--system", metavar="TEXT", help="The system text.")
-@click.option("-f", "--file", type=FILE, help="A file that holds it.")
+@click.option("-f", "--file", type=FILE, help="A file that holds the system text.")
 @inputs.encoding_option
 @json_option
 @local_option
@@ -198,7 +200,7 @@ def warm(model: str, system: str | None, file: Path | None, as_json: bool, local
     """\b
     omlx cache warm qwen -f system-prompt.txt
 
-    Compute a system text and save it, so that the first question under it starts at once.
+    Prefill a system text and cache it, so that the first prompt that uses it starts at once.
     """
     if bool(system) == bool(file):
         raise click.UsageError("Give the system text with either -s TEXT or -f FILE.")
@@ -224,16 +226,16 @@ def why(request: str | None, as_json: bool, settings: Settings) -> None:
     omlx cache why
     omlx cache why chatcmpl-3f9a1c07b2de
 
-    Explain the last miss, or that of REQUEST: where the prompt left the nearest cached one, the cost and the fix.
+    Explain the last miss, or that of REQUEST: where the prompt differs from the cache, the cost and the fix.
     """
     from omlx.core.cache import reasons
     from omlx.core.cache.store import Store
 
-    live = _Live(settings)
-    if live.client:
-        found = reasons.Explanation(**live.client.get(f"/omlx/cache/why?{urlencode({'id': request or ''})}"))
+    active = _ActiveCache(settings)
+    if active.client:
+        found = reasons.Explanation(**active.client.get(f"/omlx/cache/why?{urlencode({'id': request or ''})}"))
     else:
-        found = reasons.choose(reasons.load(Store(live.folder).folder)[0], request)
+        found = reasons.choose(reasons.load(Store(active.folder).folder)[0], request)
     if as_json:
         print_json(found)
         return
@@ -250,15 +252,15 @@ def forget(titles: list[str], settings: Settings) -> None:
     """Remove the conversations with these titles from the cache, on disk and in a running engine."""
     from omlx.core.cache import maintenance
 
-    live = _Live(settings)
-    live.forget(titles)
-    if live.folder.exists():
-        with live.store() as store:
+    active = _ActiveCache(settings)
+    active.forget(titles)
+    if active.folder.exists():
+        with active.store() as store:
             maintenance.forget(store, titles)
 
 
-class _Live:
-    """The cache that a command means: the running engine's, unless the user named another folder."""
+class _ActiveCache:
+    """The cache that a command acts on: the running engine's, unless the user named another folder."""
 
     def __init__(self, settings: Settings) -> None:
         self.client, self.folder, self._cap = None, settings.cache_dir, settings.paged_ssd_cache_max_size

@@ -1,4 +1,4 @@
-"""`omlx chats`: list and remove stored conversations."""
+"""`omlx chats`: lists and removes stored conversations."""
 
 import contextlib
 import time
@@ -35,14 +35,14 @@ def chats(ctx: click.Context, as_json: bool) -> None:
     if as_json:
         print_json(summaries)
     elif summaries:
-        print_table(("ID", "AGE", "MODEL", "TURNS", "OPENING"), map(_row, summaries), right=("AGE", "TURNS"))
+        print_table(("ID", "AGE", "MODEL", "TURNS", "OPENING"), map(_table_row, summaries), right=("AGE", "TURNS"))
     else:
         note("No conversation is stored. `omlx run MODEL` starts one.")
 
 
 @chats.command(short_help="Remove conversations.")
 @click.argument("chat_ids", metavar="[ID]...", nargs=-1)
-@click.option("--all", "everything", is_flag=True, help="Remove all of them, and the history of the chat's prompt.")
+@click.option("--all", "everything", is_flag=True, help="Remove all conversations, and the chat's input history.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask before removing all.")
 @json_option
 @with_settings(*CACHE_SETTINGS)
@@ -51,7 +51,7 @@ def rm(chat_ids: tuple[str, ...], everything: bool, yes: bool, as_json: bool, se
     omlx chats rm 20260301-091500-3fa2c1
     omlx chats rm --all
 
-    Remove conversations by the ids that `omlx chats` shows. They also leave the cache and the prompt's history.
+    Remove conversations by the ids that `omlx chats` shows. They also leave the cache and the input history.
     """
     if bool(chat_ids) == everything:
         raise click.UsageError("Give the ids that `omlx chats` shows, or --all.")
@@ -60,19 +60,19 @@ def rm(chat_ids: tuple[str, ...], everything: bool, yes: bool, as_json: bool, se
         raise NotFound(f"There is no conversation {unknown[0]!r}, so nothing was removed. `omlx chats` lists them.")
     if everything and not yes:
         confirm(f"Remove all conversations ({len(stored)}) and the prompt's history?")
-    doomed = list(dict.fromkeys(chat_ids) or stored)
-    questions = [_questions(stored[id]) for id in doomed]
-    # The chats go last, so that a failure here leaves a command that can be run again.
+    selected = list(dict.fromkeys(chat_ids) or stored)
+    questions = [_questions(stored[id]) for id in selected]
+    # The chats are deleted last, so that the command can be run again after a failure here.
     cache.forget([title_of(each[0]) for each in questions if each], settings)
     if conversations.history_file().exists() and not everything:
         from omlx.cli.chat.editor import forget_typed
 
         forget_typed({question for each in questions for question in each})
-    conversations.remove([stored[id] for id in doomed] + [conversations.history_file()] * everything)
+    conversations.remove([stored[id] for id in selected] + [conversations.history_file()] * everything)
     if as_json:
-        print_json({"removed": doomed})
+        print_json({"removed": selected})
     else:
-        note(f"Removed {len(doomed)} of {len(stored)} conversations.")
+        note(f"Removed {len(selected)} of {len(stored)} conversations.")
 
 
 def _questions(file: Path) -> list[str]:
@@ -98,6 +98,6 @@ def _summary(file: Path) -> dict[str, Any]:
     }
 
 
-def _row(summary: dict[str, Any]) -> list[object]:
+def _table_row(summary: dict[str, Any]) -> list[object]:
     age = format_duration(max(1, time.time() - summary["updated"]))
     return [summary["id"], age, summary["model"] or "-", summary["num_turns"], summary["problem"] or summary["opening"]]

@@ -1,4 +1,4 @@
-"""omlx completion. The scripts ask omlx itself, by Click's protocol, so they know every command and flag."""
+"""`omlx completion`, and the completers that its scripts call through Click's completion protocol."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -9,7 +9,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from omlx.cli.chat import conversations
-from omlx.cli.lenient_config import OF_A_MODEL, load_config_leniently
+from omlx.cli.lenient_config import MODEL_SETTINGS, load_config_leniently
 from omlx.cli.output import write
 from omlx.core.config import model_settings, parsers
 from omlx.core.config.settings import DECLARATIONS
@@ -18,7 +18,7 @@ from omlx.core.models import catalogue, discovery
 
 Completer = Callable[[click.Context, str], list[CompletionItem]]
 
-# Click's own scripts mishandle --flag=value, and the one for bash quotes nothing and needs 4.4, where macOS has 3.2.
+# Click's own scripts mishandle --flag=value, and its bash script quotes nothing and needs 4.4 (macOS has 3.2).
 _SCRIPTS = {"bash": "omlx.bash", "zsh": "_omlx", "fish": "omlx.fish"}
 
 
@@ -35,17 +35,20 @@ def completion(shell: str) -> None:
     write((Path(__file__).with_name("completions") / _SCRIPTS[shell]).read_text())
 
 
-def attach(command: click.Command) -> None:
-    """Make the parameters of a command and its subcommands complete, by their names. For completing only."""
+def add_completers(command: click.Command) -> None:
+    """Give completers to the parameters of a command and its subcommands, chosen by each parameter's name.
+
+    This replaces the parameters' types, so the command must not be run afterwards.
+    """
     for parameter in command.params:
         if completer := _completer(command, parameter):
-            parameter.type = _Completed(completer)
+            parameter.type = _CompletingType(completer)
     if isinstance(command, click.Group):
         for subcommand in command.commands.values():
-            attach(subcommand)
+            add_completers(subcommand)
 
 
-class _Completed(click.ParamType[Any]):
+class _CompletingType(click.ParamType[Any]):
     name = "value"
 
     def __init__(self, completer: Completer) -> None:
@@ -58,33 +61,33 @@ class _Completed(click.ParamType[Any]):
 def _completer(command: click.Command, parameter: click.Parameter) -> Completer | None:
     name = parameter.name or ""
     if name.rpartition("_")[2] in ("model", "models") or (command.name, name) == ("rm", "names"):
-        return _models
+        return _complete_model
     if parameter.nargs == -1 and (parameter.metavar or "").startswith("MODEL "):
-        return lambda ctx, typed: [] if ctx.params.get(name) else _models(ctx, typed)
+        return lambda ctx, prefix: [] if ctx.params.get(name) else _complete_model(ctx, prefix)
     if name == "setting":
-        return lambda ctx, typed: _starting(typed, OF_A_MODEL if ctx.params["model"] else DECLARATIONS)
+        return lambda ctx, prefix: _matches(prefix, MODEL_SETTINGS if ctx.params["model"] else DECLARATIONS)
     if name == "chat_ids":
-        return lambda ctx, typed: _starting(typed, (file.stem for file in conversations.files()))
+        return lambda ctx, prefix: _matches(prefix, (file.stem for file in conversations.files()))
     if name == "setting_values":
-        return lambda ctx, typed: _values(str(ctx.params["setting"]).replace("-", "_"), ctx, typed)
+        return lambda ctx, prefix: _complete_value(str(ctx.params["setting"]).replace("-", "_"), ctx, prefix)
     if name in DECLARATIONS and DECLARATIONS[name].parse is not parsers.switch:
-        return lambda ctx, typed: _values(name, ctx, typed)
+        return lambda ctx, prefix: _complete_value(name, ctx, prefix)
     return None
 
 
-def _values(name: str, ctx: click.Context, typed: str) -> list[CompletionItem]:
+def _complete_value(name: str, ctx: click.Context, prefix: str) -> list[CompletionItem]:
     if not (declaration := DECLARATIONS.get(name)):
         return []
     if declaration.metavar == "MODEL":
-        return _models(ctx, typed)
+        return _complete_model(ctx, prefix)
     if declaration.metavar in ("DIR", "FILE"):
-        return [CompletionItem(typed, declaration.metavar.lower())]
+        return [CompletionItem(prefix, declaration.metavar.lower())]
     if isinstance(declaration.parse, parsers.OneOf):
-        return _starting(typed, declaration.parse.choices)
-    return _starting(typed, ("true", "false") if declaration.parse is parsers.switch else ())
+        return _matches(prefix, declaration.parse.choices)
+    return _matches(prefix, ("true", "false") if declaration.parse is parsers.switch else ())
 
 
-def _models(ctx: click.Context, typed: str) -> list[CompletionItem]:
+def _complete_model(ctx: click.Context, prefix: str) -> list[CompletionItem]:
     folders = (
         tuple(map(discovery.expand, ctx.params.get("model_dir") or ())) or load_config_leniently().settings.model_dir
     )
@@ -92,11 +95,11 @@ def _models(ctx: click.Context, typed: str) -> list[CompletionItem]:
     with contextlib.suppress(OmlxError):
         aliases += model_settings.read().aliases
     names = sorted({place.name for place in discovery.scan(folders)})
-    # A model answers to its name without the publisher too.
-    found = _starting(typed, [*aliases, *catalogue.CATALOGUE, *names])
-    found += _starting(typed, (name.partition("/")[2] for name in names if typed and not name.startswith(typed)))
-    return found or [CompletionItem(typed, "dir")]
+    # A model can also be named without its publisher.
+    found = _matches(prefix, [*aliases, *catalogue.CATALOGUE, *names])
+    found += _matches(prefix, (name.partition("/")[2] for name in names if prefix and not name.startswith(prefix)))
+    return found or [CompletionItem(prefix, "dir")]
 
 
-def _starting(typed: str, words: Iterable[str]) -> list[CompletionItem]:
-    return [CompletionItem(word) for word in dict.fromkeys(words) if word.startswith(typed) and word.isprintable()]
+def _matches(prefix: str, words: Iterable[str]) -> list[CompletionItem]:
+    return [CompletionItem(word) for word in dict.fromkeys(words) if word.startswith(prefix) and word.isprintable()]

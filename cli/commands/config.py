@@ -1,4 +1,4 @@
-"""omlx config. It is how a mistake is repaired, so none of it needs the file to be right."""
+"""`omlx config`: shows and edits the settings. It works on a faulty config.toml, since it is the way to repair one."""
 
 import contextlib
 import difflib
@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from omlx.cli.inputs import encoding_option, given_encoding
-from omlx.cli.lenient_config import OF_A_MODEL, LenientConfig, load_config_leniently
+from omlx.cli.lenient_config import MODEL_SETTINGS, LenientConfig, load_config_leniently
 from omlx.cli.options import json_option
 from omlx.cli.output import note, print_json, print_table, write
 from omlx.core import paths
@@ -34,21 +34,23 @@ def config(ctx: click.Context, as_json: bool) -> None:
     omlx config
     omlx config set port 9000
 
-    Show each setting and where its value came from. A flag outranks an OMLX_ variable, which outranks config.toml.
+    Show each setting and where its value came from. Flags override OMLX_ variables, which override config.toml.
     """
     if ctx.invoked_subcommand:
         return
     found = load_config_leniently()
     if as_json:
-        facts = {name: _facts(found, name) for name in DECLARATIONS}
+        facts = {name: _value_and_source(found, name) for name in DECLARATIONS}
         print_json({"file": paths.config_file(), "settings": facts, "models": found.models, "problems": found.problems})
     else:
         rows = [(name, ", ".join(found.texts(name)) or "-", found.source(name)) for name in DECLARATIONS]
         print_table(("SETTING", "VALUE", "FROM"), rows)
-        if rows := [(name, key, _text(value)) for name, table in found.models.items() for key, value in table.items()]:
+        if rows := [
+            (name, key, _format_value(value)) for name, table in found.models.items() for key, value in table.items()
+        ]:
             click.echo()
             print_table(("MODEL", "SETTING", "VALUE"), rows)
-        _remind(found)
+        _print_problems(found)
     ctx.exit(1 if found.problems else 0)
 
 
@@ -62,17 +64,17 @@ def get(setting: str, model: str | None, as_json: bool) -> None:
 
     Print the value in force: a line for each if there are several, and nothing if there is none. A key is masked.
     """
-    name, found = _name(setting, model), load_config_leniently()
+    name, found = _setting_name(setting, model), load_config_leniently()
     if model:
-        values = [value for key, value in found.models.get(_heading(model), {}).items() if _spelling(key) == name]
-        facts, lines = {"value": next(iter(values), None)}, list(map(_text, values))
+        values = [value for key, value in found.models.get(_table_key(model), {}).items() if _normalize(key) == name]
+        facts, lines = {"value": next(iter(values), None)}, list(map(_format_value, values))
     else:
-        facts, lines = _facts(found, name), found.texts(name)
+        facts, lines = _value_and_source(found, name), found.texts(name)
     if as_json:
         print_json(facts)
     else:
         write("".join(f"{line}\n" for line in lines))
-    _remind(found)
+    _print_problems(found)
 
 
 @config.command("set", short_help="Change one setting.", context_settings={"ignore_unknown_options": True})
@@ -91,25 +93,25 @@ def set_(setting: str, setting_values: tuple[str, ...], model: str | None) -> No
     """
     from omlx.core.config.config_file import editing
 
-    name, model = _name(setting, model), model and _heading(model)
-    value = _model_value(model, name, setting_values) if model else _value(name, setting_values)
+    name, model = _setting_name(setting, model), model and _table_key(model)
+    value = _parse_model_value(model, name, setting_values) if model else _parse_value(name, setting_values)
     with editing(None if model else name, given_encoding(), note) as document:
-        table = _table(document, model, create=True)
-        first, *others = [key for key in table if _spelling(key) == name] or [name]
+        table = _find_table(document, model, create=True)
+        first, *others = [key for key in table if _normalize(key) == name] or [name]
         for key in others:
             del table[key]
         table[first] = value
         if name == "alias":
             model_settings.parse(document.unwrap())
     if not model and os.environ.get(settings.variable(name)):
-        note(f"{settings.variable(name)} is set, and outranks the file.")
+        note(f"{settings.variable(name)} is set, and overrides the file.")
     found = load_config_leniently()
     if model:
         try:
             find(model, found.settings.model_dir, allow_path=looks_like_path(model))
         except OmlxError as error:
-            note(f"That is saved, but applies to no model yet. {error}")
-    _remind(found)
+            note(f"The setting is saved, but applies to no model yet. {error}")
+    _print_problems(found)
 
 
 @config.command(short_help="Return one setting to its default.")
@@ -120,21 +122,21 @@ def unset(setting: str, model: str | None) -> None:
     """\b
     omlx config unset port
 
-    Take a setting out of config.toml. This removes a misspelt one too.
+    Take a setting out of config.toml. This also removes a misspelt setting.
     """
     from omlx.core.config.config_file import editing
 
     if model and model not in load_config_leniently().models:
-        model = _heading(model)
+        model = _table_key(model)
     with editing(None if model else setting, given_encoding(), note) as document:
-        table = _table(document, model, create=False)
-        if not (keys := [key for key in table if _spelling(key) == _spelling(setting)]):
-            _name(setting, model)
+        table = _find_table(document, model, create=False)
+        if not (keys := [key for key in table if _normalize(key) == _normalize(setting)]):
+            _setting_name(setting, model)
         for key in keys:
             del table[key]
         if model and not table and isinstance(tables := document.get("models"), dict):
             tables.pop(model, None)
-    _remind(load_config_leniently())
+    _print_problems(load_config_leniently())
 
 
 @config.command(short_help="Print where config.toml is.")
@@ -151,16 +153,17 @@ def path(as_json: bool) -> None:
         write(f"{paths.config_file()}\n")
 
 
-def _spelling(typed: str) -> str:
-    """A setting may be named as its flag or its variable is."""
+def _normalize(typed: str) -> str:
+    """Return a setting's name, given as a name, a flag or an environment variable."""
     return typed.lower().lstrip("-").replace("-", "_").removeprefix("omlx_")
 
 
-def _name(typed: str, model: str | None) -> str:
-    names = OF_A_MODEL if model else DECLARATIONS
-    if (name := _spelling(typed)) in names:
+def _setting_name(typed: str, model: str | None) -> str:
+    """Return the name of a global or per-model setting, or raise with a suggestion."""
+    names = MODEL_SETTINGS if model else DECLARATIONS
+    if (name := _normalize(typed)) in names:
         return name
-    if name in OF_A_MODEL:
+    if name in MODEL_SETTINGS:
         raise OmlxError(f"{name} is set for each model. Add --model NAME.")
     if name in DECLARATIONS:
         raise OmlxError(f"{name} is set for all models at once. Leave out --model.")
@@ -169,8 +172,8 @@ def _name(typed: str, model: str | None) -> str:
     raise OmlxError(f"There is no setting {typed!r}. {hint}")
 
 
-def _heading(model: str) -> str:
-    """A table is read from any folder and knows no alias, so it is headed by what those stand for."""
+def _table_key(model: str) -> str:
+    """Return the key of a model's table. Aliases and relative paths are resolved, since a key cannot be either."""
     with contextlib.suppress(OmlxError):
         if target := model_settings.read().target(model):
             return target
@@ -179,8 +182,8 @@ def _heading(model: str) -> str:
     return model
 
 
-def _value(name: str, texts: tuple[str, ...]) -> Any:
-    """What to write: numbers and switches as TOML's own, and the rest as it was typed."""
+def _parse_value(name: str, texts: tuple[str, ...]) -> Any:
+    """Validate a value and return it for TOML: integers and booleans as such, and other values as text."""
     declaration = DECLARATIONS[name]
     if not texts and declaration.parse is parsers.secret:
         texts = (
@@ -196,7 +199,8 @@ def _value(name: str, texts: tuple[str, ...]) -> Any:
     return list(texts) if declaration.repeated else texts[0]
 
 
-def _model_value(model: str, name: str, texts: tuple[str, ...]) -> Any:
+def _parse_model_value(model: str, name: str, texts: tuple[str, ...]) -> Any:
+    """Validate a per-model value, which is read as TOML if possible and otherwise as a string."""
     import tomlkit
 
     if len(texts) != 1 and not (texts and name == "alias"):
@@ -210,7 +214,8 @@ def _model_value(model: str, name: str, texts: tuple[str, ...]) -> Any:
     return value
 
 
-def _table(document: Any, model: str | None, create: bool) -> MutableMapping[str, Any]:
+def _find_table(document: Any, model: str | None, create: bool) -> MutableMapping[str, Any]:
+    """Return the model's table, or the whole document if `model` is None."""
     table = document
     for key in ("models", model) if model else ():
         if create and not isinstance(table.get(key), dict):
@@ -220,17 +225,17 @@ def _table(document: Any, model: str | None, create: bool) -> MutableMapping[str
     return found
 
 
-def _facts(found: LenientConfig, name: str) -> dict[str, Any]:
+def _value_and_source(found: LenientConfig, name: str) -> dict[str, Any]:
     texts, value = found.texts(name), getattr(found.settings, name)
     if not isinstance(value, int):
         value = texts if DECLARATIONS[name].repeated else next(iter(texts), None)
     return {"value": value, "source": found.source(name)}
 
 
-def _text(value: Any) -> str:
+def _format_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _remind(found: LenientConfig) -> None:
+def _print_problems(found: LenientConfig) -> None:
     for problem in found.problems:
         note(problem)

@@ -1,4 +1,4 @@
-"""omlx doctor"""
+"""`omlx doctor`: runs the set-up checks or the self-test."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -29,17 +29,17 @@ def doctor(ctx: click.Context, self_test: bool, as_json: bool) -> None:
 
         ctx.exit(0 if report.self_test(as_json) else 1)
     findings = []
-    for finding in _examine():
+    for finding in _run_checks():
         findings.append(finding)
         if not as_json:
-            _show(**finding)
-    is_sound = all(finding["level"] != "fault" for finding in findings)
+            _print_finding(**finding)
+    is_ok = all(finding["level"] != "fault" for finding in findings)
     if as_json:
-        print_json({"ok": is_sound, "findings": findings})
-    ctx.exit(0 if is_sound else 1)
+        print_json({"ok": is_ok, "findings": findings})
+    ctx.exit(0 if is_ok else 1)
 
 
-def _examine() -> Iterator[dict[str, Any]]:
+def _run_checks() -> Iterator[dict[str, Any]]:
     from omlx.cli.lenient_config import load_config_leniently
     from omlx.cli.setup_checks import CHECKS, Finding
 
@@ -48,15 +48,15 @@ def _examine() -> Iterator[dict[str, Any]]:
         findings: list[Finding] = []
         try:
             findings.extend(check(settings))
-        except Exception as error:  # noqa: BLE001 (a set-up that breaks one check must not hide the others)
-            fix = "If that is not a cause you can remove, reinstall omlx in a new virtual environment."
+        except Exception as error:  # noqa: BLE001 (one broken check must not hide the others)
+            fix = "If you cannot fix that cause, reinstall omlx in a new virtual environment."
             findings.append(Finding("fault", f"The check failed with {type(error).__name__}: {error}", fix))
         for finding in findings:
             texts = {name: text and printable(text) for name, text in dataclasses.asdict(finding).items()}
             yield {"check": check.__name__, **texts}
 
 
-def _show(check: str, level: str, message: str, fix: str | None) -> None:
+def _print_finding(check: str, level: str, message: str, fix: str | None) -> None:
     click.echo(f"{styled(level.ljust(8), fg=_COLOURS[level])} {check:<8} {message}")
     if fix:
         click.echo(f"{'':<17} Fix: {fix}")

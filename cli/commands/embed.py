@@ -1,5 +1,6 @@
-"""omlx embed"""
+"""The commands that run encoder models: embed and rerank."""
 
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,22 +9,23 @@ import click
 import orjson
 
 from omlx.cli import inputs
-from omlx.cli.engine_client import connection, local_option
-from omlx.cli.options import ENGINE_SETTINGS, FILE, json_option, with_settings
+from omlx.cli.engine_client import connection
+from omlx.cli.options import ENGINE_SETTINGS, FILE, json_option, local_option, with_settings
 from omlx.cli.output import print_json, write
 from omlx.cli.resolve import ensure_model
 from omlx.core.config.settings import Settings
 from omlx.core.errors import OmlxError
 from omlx.core.models.architectures import Kind
 
-# Well under the server's limits on a request's inputs and bytes.
+# This is well under the server's limits on the inputs and bytes of a request.
 _TEXTS_PER_REQUEST = 256
+_INPUT_INDEX = re.compile(r"\b(Input|Document) (\d+)\b")
 
 
-def text_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """What `embed` and `rerank` share."""
+def _text_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the options that `embed` and `rerank` share."""
     options = (
-        click.option("-f", "--file", "files", type=FILE, multiple=True, help="A file that is one text."),
+        click.option("-f", "--file", "files", type=FILE, multiple=True, help="A file to read as one text."),
         click.option("--lines", is_flag=True, help="Take each line of a file as a text."),
         click.option("--truncate", is_flag=True, help="Drop the end of a text that is too long for the model."),
         inputs.encoding_option,
@@ -40,7 +42,7 @@ def text_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.argument("model")
 @click.argument("texts", nargs=-1)
 @click.option("--dimensions", type=click.IntRange(min=1), metavar="N", help="Keep the first N, and renormalise.")
-@text_options
+@_text_options
 def embed(
     model: str,
     texts: tuple[str, ...],
@@ -57,9 +59,9 @@ def embed(
 
     Print a JSON array on a line for each text: each argument, each file, or else each line that is piped in.
     """
-    found = gather(texts, files, lines)
+    found = _read_texts(texts, files, lines)
     vectors = []
-    for start, reply in replies(model, "embedding", found, body, settings, local):
+    for start, reply in _post_in_batches(model, "embedding", found, body, settings, local):
         for item in reply["data"]:
             if as_json:
                 vectors.append({**found[start + item["index"]], "embedding": item["embedding"]})
@@ -69,23 +71,65 @@ def embed(
         print_json(vectors)
 
 
-def gather(texts: tuple[str, ...], files: tuple[Path, ...], by_line: bool) -> list[dict[str, Any]]:
-    """Each text, with the file and the line that it came from. Blank lines are not texts."""
+@click.command(short_help="Sort texts by their relevance to a query.")
+@click.argument("model")
+@click.argument("query")
+@click.argument("texts", nargs=-1)
+@click.option("-n", "--top", type=click.IntRange(min=1), metavar="N", help="Print only the best N.")
+@_text_options
+def rerank(
+    model: str,
+    query: str,
+    texts: tuple[str, ...],
+    top: int | None,
+    files: tuple[Path, ...],
+    lines: bool,
+    truncate: bool,
+    as_json: bool,
+    local: bool,
+    settings: Settings,
+) -> None:
+    """\b
+    omlx rerank ms-marco "capital of France" "Paris is" "Rome is"
+    git log --oneline | omlx rerank ms-marco "memory leak" -n 5
+
+    Print a score from 0 to 1, a tab and the text, best first. A text is an argument, a file, or else a piped line.
+    """
+    found = _read_texts(texts, files, lines)
+    body = {"query": inputs.from_argument(query), "truncate": truncate, "return_documents": False}
+    for start, reply in _post_in_batches(model, "reranker", found, body, settings, local):
+        for result in reply["results"]:
+            found[start + result["index"]]["score"] = result["relevance_score"]
+    best = sorted(found, key=lambda each: -each["score"])[:top]
+    if as_json:
+        print_json(best)
+    else:
+        write("".join(f"{each['score']:.6f}\t{_result_label(each)}\n" for each in best))
+
+
+def _result_label(each: dict[str, Any]) -> str:
+    """Return the text on one line, or the file's name if the text is a whole file."""
+    label: str = each["file"] if "file" in each and "line" not in each else each["text"]
+    return label.replace("\n", " ")
+
+
+def _read_texts(texts: tuple[str, ...], files: tuple[Path, ...], by_line: bool) -> list[dict[str, Any]]:
+    """Return each text with its index and, where it has them, its file and line number. Blank lines are skipped."""
     found: list[dict[str, Any]] = [{"text": inputs.from_argument(text)} for text in texts]
     for file in files:
         text, source = inputs.read_file(file), {"file": inputs.from_argument(str(file))}
-        found += [source | line for line in _lines(text)] if by_line else [source | {"text": text}]
+        found += [source | line for line in _split_lines(text)] if by_line else [source | {"text": text}]
     if not (texts or files):
-        found = _lines(inputs.read_stdin())
+        found = _split_lines(inputs.read_stdin())
     if not found:
         raise click.UsageError("There is no text. Give it as arguments, name a file with -f, or pipe lines in.")
     return [{"index": index, **each} for index, each in enumerate(found)]
 
 
-def replies(
+def _post_in_batches(
     model: str, kind: Kind, found: list[dict[str, Any]], body: dict[str, Any], settings: Settings, local: bool
 ) -> Iterator[tuple[int, Any]]:
-    """The engine's reply for each slice of the texts, with the slice's start."""
+    """Send the texts to the engine in batches, and yield the index of each batch's first text with the reply."""
     route, field = ("/v1/embeddings", "input") if kind == "embedding" else ("/v1/rerank", "documents")
     info = ensure_model(model, settings, kind)
     with connection(settings, local) as engine:
@@ -96,10 +140,15 @@ def replies(
             try:
                 reply = engine.post(route, {**body, "model": str(info.path), field: texts})
             except OmlxError as error:
-                counting = f" (Number 0 there is text {start} of all.)" if start else ""
-                raise OmlxError(str(error).replace("set `truncate`", "pass --truncate") + counting) from None
+                raise _batch_error(str(error), start) from None
             yield start, reply
 
 
-def _lines(text: str) -> list[dict[str, Any]]:
+def _batch_error(message: str, start: int) -> OmlxError:
+    """Return the server's error with the failed text's index among all texts. The server counts within a batch."""
+    message = _INPUT_INDEX.sub(lambda match: f"{match[1]} {start + int(match[2])}", message, count=1)
+    return OmlxError(message + (" On the command line, pass --truncate." if "`truncate`" in message else ""))
+
+
+def _split_lines(text: str) -> list[dict[str, Any]]:
     return [{"line": number, "text": line} for number, line in enumerate(text.split("\n"), start=1) if line.strip()]

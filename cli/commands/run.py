@@ -1,4 +1,4 @@
-"""omlx run"""
+"""`omlx run`: answers one prompt, or starts a chat."""
 
 import contextlib
 import os
@@ -12,10 +12,10 @@ from omlx.cli.chat import conversations
 from omlx.cli.chat.answer import report
 from omlx.cli.chat.conversations import StoredChat
 from omlx.cli.chat.session import OPTIONS, ChatSession
-from omlx.cli.engine_client import connection, local_option
-from omlx.cli.options import ENGINE_SETTINGS, FILE, current_choices, with_settings
+from omlx.cli.engine_client import connection
+from omlx.cli.options import ENGINE_SETTINGS, FILE, local_option, raw_settings, with_settings
 from omlx.cli.output import note, print_json, write
-from omlx.cli.resolve import behind_alias, ensure_chat_model, hub_id_for
+from omlx.cli.resolve import ensure_chat_model, hub_id_for, resolve_alias
 from omlx.core.config.settings import OF_THE_CONVERSATION, Settings
 from omlx.core.errors import OmlxError
 from omlx.core.models.find import BrokenModel, find, looks_like_path
@@ -56,8 +56,8 @@ def run(
 ) -> None:
     """\b
     omlx run qwen "Why is the sky blue?"
-    omlx run -c "And at sunset?"
-    omlx run -c 20260301-091500-3fa2c1 "And at night?"
+    omlx run -c "And index sunset?"
+    omlx run -c 20260301-091500-3fa2c1 "And index night?"
     git diff | omlx run qwen -s "You review code." "Any bugs?"
     omlx run qwen
 
@@ -66,11 +66,11 @@ def run(
     """
     if not (words or resume):
         raise click.UsageError("Missing argument 'MODEL'.")
-    conversation, words = _resumed(words) if resume else (StoredChat(), words)
-    model, prompt = (words[0], words[1:]) if not resume or _names_model(words, settings) else (None, words)
+    conversation, words = _conversation_to_resume(words) if resume else (StoredChat(), words)
+    model, prompt = (words[0], words[1:]) if not resume or _starts_with_model(words, settings) else (None, words)
     if model and not prompt and " " in model and not (looks_like_path(model) or _is_on_disk(model, settings)):
         raise click.UsageError('Name a model before the prompt, as in `omlx run qwen "Hello"`, or add -c to continue.')
-    question = _question(files, prompt)
+    question = _build_prompt(files, prompt)
     if not question and (files or as_json or not (os.isatty(0) and os.isatty(1))):
         raise click.UsageError("There is nothing to answer. Give a prompt, pipe one in, or name a file with -f.")
     if system is not None:
@@ -78,47 +78,47 @@ def run(
     if schema:
         options["response_format"] = {"type": "json_schema", "json_schema": {"schema": inputs.read_schema(schema)}}
     options["no_store"] = settings.no_store
-    info = _model_of(conversation, settings) if model is None else ensure_chat_model(model, settings)
+    info = _conversation_model(conversation, settings) if model is None else ensure_chat_model(model, settings)
     is_stored = not settings.no_store and (resume or not local)
-    with _tools(settings, must_ask=not yes) as tools, connection(settings, local) as engine:
-        dialogue = ChatSession(engine, info, conversation, options, tools, is_stored)
+    with _mcp_tools(settings, must_ask=not yes) as tools, connection(settings, local) as engine:
+        session = ChatSession(engine, info, conversation, options, tools, is_stored)
         if question:
-            _answer_once(dialogue, question, as_json, verbose)
+            _answer_once(session, question, as_json, verbose)
         else:
             from omlx.cli.chat.repl import Chat
 
-            Chat(dialogue, settings, verbose).run()
+            Chat(session, settings, verbose).run()
 
 
-def _answer_once(dialogue: ChatSession, question: str, as_json: bool, verbose: bool) -> None:
-    answer = dialogue.say(question, lambda: contextlib.nullcontext(None if as_json else write))
+def _answer_once(session: ChatSession, question: str, as_json: bool, verbose: bool) -> None:
+    answer = session.say(question, lambda: contextlib.nullcontext(None if as_json else write))
     if as_json:
-        print_json({"model": dialogue.model.name, **answer.as_json()})
+        print_json({"model": session.model.name, **answer.as_json()})
     if verbose:
-        report(answer, dialogue.load_seconds)
-    if answer.finish_reason == "length" and "response_format" in dialogue.options:
-        fix = "Raise --max-tokens" if dialogue.options["max_tokens"] else "Shorten the prompt"
+        report(answer, session.load_seconds)
+    if answer.finish_reason == "length" and "response_format" in session.options:
+        fix = "Raise --max-tokens" if session.options["max_tokens"] else "Shorten the prompt"
         raise OmlxError(f"The JSON is incomplete, since it reached the output limit. {fix}, or ask for less.")
 
 
-def _resumed(words: tuple[str, ...]) -> tuple[StoredChat, tuple[str, ...]]:
-    """The conversation that -c means, and the other words. Its id may stand before the model or after it."""
-    for at, word in enumerate(words[:2]):
+def _conversation_to_resume(words: tuple[str, ...]) -> tuple[StoredChat, tuple[str, ...]]:
+    """Return the conversation that -c refers to, and the remaining words. Its id may precede or follow the model."""
+    for index, word in enumerate(words[:2]):
         if conversations.is_id(word):
-            return conversations.named(word), words[:at] + words[at + 1 :]
+            return conversations.named(word), words[:index] + words[index + 1 :]
     return conversations.last(), words
 
 
-def _question(files: tuple[Path, ...], prompt: tuple[str, ...]) -> str:
+def _build_prompt(files: tuple[Path, ...], prompt: tuple[str, ...]) -> str:
     parts = [inputs.read_stdin(), *inputs.read_attachments(files), inputs.from_argument(" ".join(prompt))]
     return "\n\n".join(part.rstrip("\n") for part in parts if part.strip())
 
 
-def _names_model(words: tuple[str, ...], settings: Settings) -> bool:
-    """After -c, whether the first word is a model. A mere part of a name, like "instruct", may begin a prompt."""
+def _starts_with_model(words: tuple[str, ...], settings: Settings) -> bool:
+    """Return whether the first word after -c names a model. A part of a name, such as "instruct", starts a prompt."""
     if not words or (" " in words[0] and not looks_like_path(words[0])):
         return False
-    if hub_id_for(words[0]) or behind_alias(words[0]) != words[0] or (len(words) == 2 and " " in words[1]):
+    if hub_id_for(words[0]) or resolve_alias(words[0]) != words[0] or (len(words) == 2 and " " in words[1]):
         return True
     try:
         name = find(words[0], settings.model_dir, allow_path=True).name.lower()
@@ -135,8 +135,11 @@ def _is_on_disk(name: str, settings: Settings) -> bool:
     return True
 
 
-def _model_of(conversation: StoredChat, settings: Settings) -> ModelInfo:
-    """The same folder, under its name if that still leads there. Once the folder is gone, whatever has the name."""
+def _conversation_model(conversation: StoredChat, settings: Settings) -> ModelInfo:
+    """Return the model in the conversation's folder, found by name if possible so that it keeps that name.
+
+    If the folder is gone, another model with the same name is used.
+    """
     for name in (conversation.model, conversation.model_path):
         with contextlib.suppress(OmlxError):
             info = find(name, settings.model_dir, allow_path=True)
@@ -148,11 +151,11 @@ def _model_of(conversation: StoredChat, settings: Settings) -> ModelInfo:
     raise OmlxError(f"The conversation's model, {conversation.model}, is gone. Name another: `omlx run -c MODEL`.")
 
 
-def _tools(settings: Settings, must_ask: bool) -> contextlib.AbstractContextManager["Tools | None"]:
+def _mcp_tools(settings: Settings, must_ask: bool) -> contextlib.AbstractContextManager["Tools | None"]:
     if not settings.mcp_config:
         return contextlib.nullcontext()
     from omlx.cli.chat import tools
 
-    # One that config.toml names has nothing to do with the files of this command.
-    is_named_here = current_choices()["mcp_config"].source == "--mcp-config"
-    return tools.started(settings.mcp_config, inputs.given_encoding() if is_named_here else None, must_ask)
+    # --encoding describes the files on this command line, and not a file that config.toml names.
+    is_from_flag = raw_settings()["mcp_config"].source == "--mcp-config"
+    return tools.started(settings.mcp_config, inputs.given_encoding() if is_from_flag else None, must_ask)

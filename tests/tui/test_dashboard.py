@@ -12,7 +12,7 @@ import time
 import pytest
 from click.testing import CliRunner
 
-from omlx.cli.commands.ps import client_of
+from omlx.cli.commands.status import make_client
 from omlx.cli.main import main
 from omlx.core.config.settings import Settings
 from omlx.core.units import format_size
@@ -33,7 +33,7 @@ CELL_WIDTH = 12.2
 
 def watch(url, size=(80, 24), **options):
     def connect(timeout):
-        return client_of(url, None, timeout) if isinstance(url, str | None) else Client(url, timeout=timeout)
+        return make_client(url, None, timeout) if isinstance(url, str | None) else Client(url, timeout=timeout)
 
     app = Top(connect, url and str(url), interval=0.05, **options)
     return app.run_test(size=size, notifications=True)

@@ -103,4 +103,4 @@ def test_the_key_comes_from_the_flag_or_the_environment(monkeypatch):
 def test_ps_imports_nothing_heavy():
     code = "import sys, omlx.cli.main as m; m.main(['ps'], standalone_mode=False); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "omlx.cli.commands.ps" in modules and not {"textual", "mlx"} & set(modules)
+    assert "omlx.cli.commands.status" in modules and not {"textual", "mlx"} & set(modules)

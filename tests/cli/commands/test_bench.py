@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from omlx.cli.benchmark.plan import COUNTS, BenchmarkPlan, Row
-from omlx.cli.benchmark.report import result_of
+from omlx.cli.benchmark.plan import COUNTS, BenchmarkPlan, Measurement
+from omlx.cli.benchmark.report import build_result
 from omlx.cli.benchmark.timer import Timer, Timing, decode_rate
 from support.models import puppet
 from support.server import serving
@@ -142,11 +142,11 @@ def test_a_speedup_is_the_median_of_the_rounds_ratios():
     def row(server, *seconds):
         blank = dict.fromkeys((*COUNTS, "prefill_tokens_per_second"))
         runs = [{**blank, "time_to_first_token": wait, "decode_tokens_per_second": 1 / wait} for wait in seconds]
-        return (server, "cold", 1), Row(server, "cold", 1, runs)
+        return (server, "cold", 1), Measurement(server, "cold", 1, runs)
 
     targets = [SimpleNamespace(name="a"), SimpleNamespace(name="b")]
     plan = BenchmarkPlan(targets, [1], [], 3, 1, dict([row("a", 2, 8, 4), row("b", 1, 4, 16)]))
-    second = result_of(plan, [], None)["rows"][1]
+    second = build_result(plan, [], None)["rows"][1]
     assert second["time_to_first_token"] == {"median": 4, "min": 1, "max": 16, "speedup": 2}
     assert second["decode_tokens_per_second"]["speedup"] == 2
 

@@ -1,8 +1,9 @@
-"""omlx ps"""
+"""The commands that show the engine's status: ps and top."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+import sys
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 import click
@@ -17,12 +18,12 @@ from omlx.server.client.http import Client, Unreachable
 from omlx.tui import formatting
 from omlx.tui.trends import Row, Status, memory_shares, read_status, requests_of
 
-_TIMEOUT = 10.0
+_TIMEOUT_SECONDS = 10.0
 _NUM_RECENT = 5
 
 
-def _url(text: str) -> str:
-    """Refused at once, since `top` would wait for ever for an engine there."""
+def _parse_url(text: str) -> str:
+    """Check a server's URL now, since `top` would otherwise wait for ever at a malformed one."""
     with contextlib.suppress(ValueError):
         parts = urlsplit(text if "://" in text else f"http://{text}")
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and "@" not in parts.netloc:
@@ -30,20 +31,21 @@ def _url(text: str) -> str:
     raise OmlxError("That is not a server's URL. Write it like http://127.0.0.1:8000, and give a key with --api-key.")
 
 
-def engine_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    url = click.option("--url", type=Parsed(_url), metavar="URL", help="A server to watch, in place of this machine's.")
-    key = click.option(
-        "--api-key", type=Parsed(secret), metavar="KEY", envvar="OMLX_API_KEY", help="Its key. Default: OMLX_API_KEY."
-    )
-    return url(key(command))
+_url_option = click.option(
+    "--url", type=Parsed(_parse_url), metavar="URL", help="Watch this server, not the local one."
+)
+_key_option = click.option(
+    "--api-key", type=Parsed(secret), metavar="KEY", envvar="OMLX_API_KEY", help="Its API key. Default: OMLX_API_KEY."
+)
 
 
-def client_of(url: str | None, api_key: str | None, timeout: float) -> Client:
+def make_client(url: str | None, api_key: str | None, timeout: float) -> Client:
     return Client(url or address.socket_path(), api_key, timeout)
 
 
 @click.command(short_help="Show the loaded models and the requests.")
-@engine_options
+@_url_option
+@_key_option
 @json_option
 def ps(url: str | None, api_key: str | None, as_json: bool) -> None:
     """\b
@@ -52,13 +54,36 @@ def ps(url: str | None, api_key: str | None, as_json: bool) -> None:
 
     Show once what `omlx top` shows live: memory, the cache, loaded models, and running and recent requests.
     """
-    print_snapshot(url, api_key, as_json)
+    _print_status(url, api_key, as_json)
 
 
-def print_snapshot(url: str | None, api_key: str | None, as_json: bool) -> None:
-    """No engine on this machine is an answer. None at a URL, or one that hangs, is an error."""
+@click.command(short_help="Watch the engine, live.")
+@_url_option
+@_key_option
+@click.option("--once", is_flag=True, help="Print one snapshot, as `omlx ps` does.")
+@json_option
+@click.option("--ascii", is_flag=True, help="Draw without Unicode.")
+def top(url: str | None, api_key: str | None, once: bool, as_json: bool, ascii: bool) -> None:
+    """\b
+    omlx top
+    omlx top --url http://studio.local:8000
+
+    Watch memory, the cache, speeds and requests; press ? for the keys. It starts no engine and keeps none alive.
+    """
+    if once or as_json or not (sys.stdin.isatty() and sys.stdout.isatty()):
+        _print_status(url, api_key, as_json)
+        return
+    from omlx.tui.app import Top
+
+    app = Top(functools.partial(make_client, url, api_key), url, ascii or "utf" not in sys.stdout.encoding.lower())
+    app.run()
+    click.get_current_context().exit(app.return_code or 0)
+
+
+def _print_status(url: str | None, api_key: str | None, as_json: bool) -> None:
+    """Print the status once. An absent local engine is not an error, but a timeout or an unreachable URL is."""
     try:
-        status = read_status(client_of(url, api_key, _TIMEOUT))
+        status = read_status(make_client(url, api_key, _TIMEOUT_SECONDS))
     except Unreachable as error:
         if url or isinstance(error.__cause__, TimeoutError):
             raise
@@ -66,7 +91,7 @@ def print_snapshot(url: str | None, api_key: str | None, as_json: bool) -> None:
     if as_json:
         print_json({"running": status is not None, **(status or {})})
     elif status:
-        print_facts({name: formatting.literal(fact) for name, fact in _facts(status).items()})
+        print_facts({name: formatting.literal(fact) for name, fact in _overview(status).items()})
         _print_ranks(status["ranks"])
         _print_models(status["models"])
         _print_requests(requests_of(status)[: len(status["requests"]) + _NUM_RECENT])
@@ -74,11 +99,12 @@ def print_snapshot(url: str | None, api_key: str | None, as_json: bool) -> None:
         note("No engine is running. `omlx run MODEL` or `omlx serve MODEL` starts one.")
 
 
-def _facts(status: Status) -> dict[str, str]:
+def _overview(status: Status) -> dict[str, str]:
     cache, batch, shares = status["cache"], status["batch"], memory_shares(status)
     split = "weights {}, live KV {}, cache {}".format(*map(format_size, shares))
     in_ram, on_disk = (formatting.out_of(cache[f"{tier}_bytes"], cache[f"{tier}_cap"]) for tier in ("ram", "disk"))
     hits = f"{cache['ram_hit_rate']:.0%} from RAM, {cache['ssd_hit_rate']:.0%} from SSD"
+    decode = (formatting.decoding(status["decoding"]), formatting.accepted(status["totals"]))
     return {
         "Engine": formatting.engine(status),
         **({"Problem": status["problem"]} if status["problem"] else {}),
@@ -87,23 +113,16 @@ def _facts(status: Status) -> dict[str, str]:
         "Hits": f"{hits}, about {formatting.duration(cache['seconds_saved'])} saved",
         "Batch": f"{batch['running']} of {batch['limit']} running, {batch['waiting']} queued",
         "TTFT": formatting.first_tokens(status),
-        "Decode": "; ".join(
-            filter(None, (formatting.decoding(status["decoding"]), formatting.accepted(status["totals"])))
-        ),
+        "Decode": "; ".join(filter(None, decode)),
     }
 
 
 def _print_ranks(ranks: list[Row]) -> None:
+    sizes = ("weight_bytes", "held", "ceiling")
     rows = [
-        (
-            rank["rank"],
-            rank["host"],
-            rank["device"],
-            *(format_size(rank[name]) for name in ("weight_bytes", "held", "ceiling")),
-        )
-        for rank in ranks
+        (rank["rank"], rank["host"], rank["device"], *(format_size(rank[size]) for size in sizes)) for rank in ranks
     ]
-    _print_table(("RANK", "HOST", "DEVICE", "WEIGHTS", "HELD", "CEILING"), rows, ("WEIGHTS", "HELD", "CEILING"))
+    _print_section(("RANK", "HOST", "DEVICE", "WEIGHTS", "HELD", "CEILING"), rows, ("WEIGHTS", "HELD", "CEILING"))
 
 
 def _print_models(models: list[Row]) -> None:
@@ -117,7 +136,7 @@ def _print_models(models: list[Row]) -> None:
         )
         for model in models
     ]
-    _print_table(("MODEL", "KIND", "SIZE", "CONTEXT", "STATE"), rows, ("SIZE", "CONTEXT"))
+    _print_section(("MODEL", "KIND", "SIZE", "CONTEXT", "STATE"), rows, ("SIZE", "CONTEXT"))
 
 
 def _print_requests(requests: list[Row]) -> None:
@@ -136,10 +155,10 @@ def _print_requests(requests: list[Row]) -> None:
         for request in requests
     ]
     figures = ("PROMPT", "CACHED", "OUTPUT", "TTFT", "TOK/S", "ACCEPTED")
-    _print_table(("ID", "CLIENT", "MODEL", "PHASE", *figures), rows, figures)
+    _print_section(("ID", "CLIENT", "MODEL", "PHASE", *figures), rows, figures)
 
 
-def _print_table(header: Sequence[str], rows: Sequence[Sequence[object]], figures: Sequence[str]) -> None:
+def _print_section(header: Sequence[str], rows: Sequence[Sequence[object]], figures: Sequence[str]) -> None:
     if rows:
         click.echo()
         print_table(header, rows, right=figures)
