@@ -1,1 +1,1 @@
-"""The dashboard."""
+"""`omlx top`, the terminal dashboard."""

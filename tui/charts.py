@@ -1,4 +1,4 @@
-"""Text, bars and charts. They use the terminal's own colours, so they suit a light one as well as a dark one."""
+"""Styled text, bars and charts. They use the terminal's own colours, and so suit light and dark themes."""
 
 import functools
 import itertools
@@ -6,20 +6,15 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 from rich.segment import Segment
-from rich.style import Style as RichStyle
 from textual.color import Color
 from textual.content import Content
 from textual.filter import LineFilter
-from textual.strip import Strip
-from textual.style import Style
 
 from omlx.tui.formatting import literal
 
-# Some text and its style.
-Run = tuple[str, str]
-Line = list[Run]
+Part = str | tuple[str, str] | Content
 
 BLUE, MAGENTA, CYAN = "ansi_bright_blue", "ansi_magenta", "ansi_cyan"
 GREEN, YELLOW, RED, FAINT = "ansi_green", "ansi_yellow", "ansi_red", "ansi_bright_black"
@@ -28,89 +23,68 @@ _EIGHTHS = " ▁▂▃▄▅▆▇█"
 _SHADES = "█▒░"
 
 
-def text(*parts: str | Run | Line) -> Line:
-    """All text comes through here, so none is ever taken for markup or an escape code."""
-    line: Line = []
-    for part in parts:
-        if isinstance(part, list):
-            line += part
-        else:
-            line.append((literal(part), "") if isinstance(part, str) else (literal(part[0]), part[1]))
-    return line
+def text(*parts: Part) -> Content:
+    """Assemble one line from strings, (string, style) pairs and other lines. No string acts as markup or an escape."""
+    return Content.assemble(*map(_escaped, parts))
 
 
-def dim(words: str) -> Line:
+def _escaped(part: Part) -> Part:
+    if isinstance(part, tuple):
+        return literal(part[0]), part[1]
+    return literal(part) if isinstance(part, str) else part
+
+
+def dim(words: str) -> Content:
     return text((words, "dim"))
 
 
-def title(name: str, summary: str = "") -> Line:
+def title(name: str, summary: str = "") -> Content:
     return text((name, "bold"), f"  {summary}" if summary else "")
 
 
-def width_of(line: Line) -> int:
-    return sum(cell_len(run) for run, _ in line)
+def fit(line: Content, width: int, right: bool = False) -> Content:
+    """Pad or truncate a line to exactly `width` cells."""
+    width = max(0, width)
+    return line.right(width, ellipsis=True) if right else line.truncate(width, ellipsis=True, pad=True)
 
 
-def fit(line: Line, width: int, right: bool = False) -> Line:
-    """Exactly `width` cells."""
-    if (gap := width - width_of(line)) >= 0:
-        return [(" " * gap, ""), *line] if right else [*line, (" " * gap, "")]
-    if width <= 0:
-        return []
-    cut: Line = []
-    room = width - 1
-    for run, style in line:
-        if cell_len(run) > room:
-            return [*cut, (set_cell_size(run, room) + "…", style)]
-        cut.append((run, style))
-        room -= cell_len(run)
-    return cut
+def paragraph(*lines: Content) -> Content:
+    return Content("\n").join(lines)
 
 
-def content(*lines: Line) -> Content:
-    """For text that may wrap."""
-    return Content("\n").join(Content.assemble(*(run for run in line if run[0])) for line in lines)
-
-
-def strip(line: Line, width: int, base: str) -> Strip:
-    """For what is drawn every second: it costs a fraction of what Content does."""
-    return Strip([Segment(run, _style(f"{base} {style}")) for run, style in fit(_merged(line), width)], width)
-
-
-@functools.cache
-def _style(description: str) -> RichStyle:
-    return (Style.parse("ansi_default on ansi_default") + Style.parse(description.strip())).rich_style
-
-
-def bar(fraction: float, width: int, colour: str) -> Line:
+def bar(fraction: float, width: int, colour: str) -> Content:
+    """Return a progress bar, which is empty only at 0 and full only at 1."""
     filled = max(0, min(width, max(fraction > 0, int(fraction * width))))
     return text(("━" * filled, colour), ("─" * (width - filled), FAINT))
 
 
-def pressure(fraction: float) -> str:
+def usage_colour(fraction: float) -> str:
     return RED if fraction >= 0.95 else YELLOW if fraction >= 0.8 else GREEN
 
 
 @dataclass(frozen=True)
-class Stack:
-    """Series drawn on top of one another. Where there is no colour, shades tell them apart."""
+class StackedChart:
+    """A column chart of stacked series. With `shaded`, shades distinguish the series in place of colours."""
 
     colours: tuple[str, ...]
     shaded: bool
 
-    def swatch(self, series: int) -> Line:
+    def swatch(self, series: int) -> Content:
         return text((_SHADES[series] if self.shaded else "■", self.colours[series]))
 
-    def chart(self, samples: Sequence[Sequence[float]], top: float, width: int, height: int) -> list[Line]:
-        """A column for each of the latest samples, the last on the right."""
+    def draw(self, samples: Sequence[Sequence[float]], top: float, width: int, height: int) -> list[Content]:
+        """Return the chart's lines, with a column for each of the latest samples and the newest on the right."""
         shown = samples[-width:] if width > 0 else []
         scale = 8 * height / (top or 1)
         levels = [tuple(math.ceil(level * scale) for level in itertools.accumulate(sample)) for sample in shown]
         columns = [_column(self, each, height) for each in [(0,)] * (width - len(levels)) + levels]
-        return [_merged(column[row] for column in columns) for row in range(height)]
+        return [_join_cells(column[row] for column in columns) for row in range(height)]
 
-    def cell(self, levels: tuple[int, ...], floor: int) -> Run:
-        """`levels` are where each series ends, in eighths of a cell. A cell has room for two colours."""
+    def cell(self, levels: tuple[int, ...], floor: int) -> tuple[str, str]:
+        """Return the character and style of the cell that starts at `floor`. A cell can show two colours at most.
+
+        `levels` holds the top of each series. Both arguments are in eighths of a cell.
+        """
         if levels[-1] <= floor:
             return (" ", "") if floor else ("▁", FAINT)
         ends = [min(8, max(0, level - floor)) for level in levels]
@@ -125,17 +99,18 @@ class Stack:
 
 
 @functools.lru_cache(4096)
-def _column(stack: Stack, levels: tuple[int, ...], height: int) -> list[Run]:
-    return [stack.cell(levels, floor) for floor in range(8 * (height - 1), -1, -8)]
+def _column(chart: StackedChart, levels: tuple[int, ...], height: int) -> list[tuple[str, str]]:
+    return [chart.cell(levels, floor) for floor in range(8 * (height - 1), -1, -8)]
 
 
-def _merged(cells: Iterable[Run]) -> Line:
-    runs = itertools.groupby(cells, key=lambda cell: cell[1])
-    return [("".join([glyph for glyph, _ in run]), style) for style, run in runs]
+def _join_cells(cells: Iterable[tuple[str, str]]) -> Content:
+    """Join (character, style) cells into a line, with one span for each stretch of the same style."""
+    groups = itertools.groupby(cells, key=lambda cell: cell[1])
+    return Content.assemble(*(("".join([glyph for glyph, _ in group]), style) for style, group in groups))
 
 
-class Ascii(LineFilter):
-    """Redraws the screen for a terminal that has no Unicode."""
+class AsciiFilter(LineFilter):
+    """Replaces the screen's characters with ASCII, for a terminal without Unicode."""
 
     _TABLE = str.maketrans("╭╮╰╯│─╌━▁▂▃▄▅▆▇█▒░■●○▶…·↑↓", "++++|--=_..::###%:#*o>~-^v")
 

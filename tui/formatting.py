@@ -1,15 +1,15 @@
-"""The status in plain words, which `omlx top` and `omlx ps` share. No Textual."""
+"""Formats parts of the engine's status for `omlx top` and `omlx ps`. This module does not import Textual."""
 
 from omlx.core.units import format_duration, format_size
-from omlx.tui.trends import Row, Status
+from omlx.tui.history import Row, Status
 
 OPEN_PHASES = ("queue", "load", "restore", "prefill", "decode")
 
-_ENDINGS = {"stop": "done", "tool_calls": "tool call", "length": "max tokens"}
+_FINISH_LABELS = {"stop": "done", "tool_calls": "tool call", "length": "max tokens"}
 
 
 def literal(text: str) -> str:
-    """One line, with whatever a terminal would obey spelt out."""
+    """Escape every unprintable character, including newlines."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -17,7 +17,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def out_of(used: float, whole: float) -> str:
+def usage(used: float, whole: float) -> str:
     return f"{format_size(used)} of {format_size(whole)}" if whole else "off"
 
 
@@ -34,13 +34,13 @@ def engine(status: Status) -> str:
     return f"{where}, up {format_duration(status['uptime'])}, on {status['device']['name']}"
 
 
-def first_tokens(status: Status) -> str:
+def ttft(status: Status) -> str:
     waits = status["time_to_first_token"]
     return f"median {duration(waits['median'])}, p95 {duration(waits['p95'])}"
 
 
 def accepted(totals: Row) -> str:
-    """The share of speculation's guesses that held, once there are any."""
+    """Return the acceptance rate of draft tokens, or an empty string if none were drafted."""
     return f"{totals['accepted_tokens'] / totals['drafted_tokens']:.0%} accepted" if totals["drafted_tokens"] else ""
 
 
@@ -56,11 +56,11 @@ def share(fraction: float | None) -> str:
 
 def phase(request: Row) -> str:
     name: str = request["phase"]
-    return "needs memory" if request.get("waits_for_memory") else _ENDINGS.get(name, name)
+    return "needs memory" if request.get("waits_for_memory") else _FINISH_LABELS.get(name, name)
 
 
 def progress(request: Row) -> float:
-    """How much of the prompt is ready, from 0 to 1."""
+    """Return the fraction of the prompt that has been restored or prefilled."""
     return float(request["ready_tokens"] / max(1, request["prompt_tokens"]))
 
 

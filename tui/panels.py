@@ -1,11 +1,13 @@
-"""The summary panels: memory, cache, the two speeds and the batch."""
+"""The summary panels: memory, cache, prefill and decode speed, the batch and a cluster's ranks."""
 
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from textual.content import Content
 from textual.geometry import Region
 from textual.strip import Strip
+from textual.style import Style
 from textual.widget import Widget
 
 from omlx.core.units import format_duration, format_size
@@ -17,201 +19,201 @@ from omlx.tui.charts import (
     GREEN,
     MAGENTA,
     YELLOW,
-    Line,
-    Stack,
+    StackedChart,
     bar,
-    content,
     dim,
     fit,
-    pressure,
-    strip,
     text,
     title,
-    width_of,
+    usage_colour,
 )
-from omlx.tui.trends import Rate, Row, Trends, prompt_shares
+from omlx.tui.history import Row, StatusHistory, prompt_shares
 
 _LEGEND_WIDTH = 19
-# Wider than this, a panel has room for the longer captions.
-_ROOMY = 45
-_LEAST_RANK_WIDTH = 36
+# A panel wider than this has room for the longer captions.
+_WIDE_PANEL = 45
+_MIN_RANK_WIDTH = 36
+_BASE_STYLE = Style.parse("ansi_default on ansi_default")
+_STALE_STYLE = _BASE_STYLE + Style(dim=True)
 
 
 class Panel(Widget):
-    """A titled box that draws itself from the trends, at whatever size it is given."""
+    """A titled box that draws itself from the status history, at any size."""
 
     ALLOW_SELECT = False
-    trends: Trends | None = None
-    _lines: Sequence[Line] = ()
+    history: StatusHistory | None = None
+    _lines: Sequence[Content] = ()
     _width = 0
-    _captions: tuple[Line, Line] | None = None
+    _captions: tuple[Content, Content] | None = None
 
-    def show(self, trends: Trends) -> None:
-        self.trends = trends
+    def show(self, history: StatusHistory) -> None:
+        self.history = history
         self.redraw()
 
     def redraw(self) -> None:
-        """Only what has changed is painted again, since the engine may want the same processor."""
-        if not self.trends:
+        """Repaint only the lines that changed, since the engine may be using the same CPU."""
+        if not self.history:
             return
-        if (captions := self.captions(self.trends)) != self._captions:
+        if (captions := self.captions(self.history)) != self._captions:
             self._captions = captions
-            self.border_title, self.border_subtitle = map(content, captions)
+            self.border_title, self.border_subtitle = captions
         self._width, height = self.size
-        before, self._lines = self._lines, self.draw(self.trends, self._width, height)
-        for y, (old, new) in enumerate(itertools.zip_longest(before, self._lines)):
-            if old != new:
+        before, self._lines = self._lines, self.draw(self.history, self._width, height)
+        for y, (old, new) in enumerate(itertools.zip_longest(before, self._lines, fillvalue=Content())):
+            if not old.is_same(new):
                 self.refresh(Region(0, y, self._width, 1))
 
     def on_resize(self) -> None:
-        # A line that has not changed was still cut to the old width.
+        # Unchanged lines must be repainted too, since they were cut to the old width.
         self._lines = ()
         self.redraw()
 
     def render_line(self, y: int) -> Strip:
-        line = self._lines[y] if y < len(self._lines) else []
-        return strip(line, self._width, "dim" if self.has_class("stale") else "")
+        line = self._lines[y] if y < len(self._lines) else Content()
+        style = _STALE_STYLE if self.has_class("stale") else _BASE_STYLE
+        return Strip(fit(line, self._width).render_segments(style), self._width)
 
-    def captions(self, trends: Trends) -> tuple[Line, Line]:
-        """For the top edge and the bottom one."""
+    def captions(self, history: StatusHistory) -> tuple[Content, Content]:
+        """Return the captions of the top and bottom borders."""
         raise NotImplementedError
 
-    def draw(self, trends: Trends, width: int, height: int) -> list[Line]:
+    def draw(self, history: StatusHistory, width: int, height: int) -> list[Content]:
         raise NotImplementedError
 
-    def stack(self, *colours: str) -> Stack:
-        return Stack(colours, shaded=self.app.no_color)
+    def make_chart(self, *colours: str) -> StackedChart:
+        return StackedChart(colours, shaded=self.app.no_color)
 
 
-class Memory(Panel):
-    def captions(self, trends: Trends) -> tuple[Line, Line]:
-        memory = trends.status["memory"]
+class MemoryPanel(Panel):
+    def captions(self, history: StatusHistory) -> tuple[Content, Content]:
+        memory = history.status["memory"]
         lowered = memory["capacity"] - memory["ceiling"]
         note = f"other programs take {format_size(lowered)}" if lowered > 0.01 * memory["capacity"] else ""
-        note = "work is waiting for memory" if trends.status["batch"].get("waits_for_memory") else note
-        return title("Memory", f"{sum(trends.memory[-1]) / max(1, memory['ceiling']):.0%} of the ceiling"), dim(note)
+        note = "work is waiting for memory" if history.status["batch"].get("waits_for_memory") else note
+        return title("Memory", f"{sum(history.memory[-1]) / max(1, memory['ceiling']):.0%} of the ceiling"), dim(note)
 
-    def draw(self, trends: Trends, width: int, height: int) -> list[Line]:
-        shares, ceiling = trends.memory[-1], trends.status["memory"]["ceiling"]
+    def draw(self, history: StatusHistory, width: int, height: int) -> list[Content]:
+        shares, ceiling = history.memory[-1], history.status["memory"]["ceiling"]
         legend = dict(zip(("weights", "live KV", "cache"), map(format_size, shares), strict=True))
-        stack, scale = self.stack(BLUE, MAGENTA, CYAN), f"{format_size(ceiling)} ceiling"
-        chart = _keyed(stack, list(trends.memory), (ceiling, scale), legend, width, height - 1)
-        return [*chart, _gauge("used", sum(shares), ceiling, width, pressure(sum(shares) / max(1, ceiling)))]
+        chart, scale = self.make_chart(BLUE, MAGENTA, CYAN), f"{format_size(ceiling)} ceiling"
+        lines = _chart_with_legend(chart, list(history.memory), (ceiling, scale), legend, width, height - 1)
+        return [*lines, _gauge("used", sum(shares), ceiling, width, usage_colour(sum(shares) / max(1, ceiling)))]
 
 
-class Cache(Panel):
-    def captions(self, trends: Trends) -> tuple[Line, Line]:
-        cache = trends.status["cache"]
+class CachePanel(Panel):
+    def captions(self, history: StatusHistory) -> tuple[Content, Content]:
+        cache = history.status["cache"]
         hits = cache["ram_hit_rate"] + cache["ssd_hit_rate"]
         summary = f"{hits:.0%} hits, {format_duration(cache['seconds_saved'])} saved" if cache["requests"] else ""
         return title("Cache", summary if cache["ram_cap"] or cache["disk_cap"] else "off"), dim("a column per request")
 
-    def draw(self, trends: Trends, width: int, height: int) -> list[Line]:
-        cache = trends.status["cache"]
+    def draw(self, history: StatusHistory, width: int, height: int) -> list[Content]:
+        cache = history.status["cache"]
         totals = [cache["ram_tokens"], cache["ssd_tokens"], cache["computed_tokens"]]
         rates = [f"{total / sum(totals):.0%}" if sum(totals) else "-" for total in totals]
         legend = dict(zip(("RAM", "SSD", "computed"), rates, strict=True))
-        prompts = list(map(prompt_shares, trends.status["recent"][-max(1, width - _LEGEND_WIDTH) :]))
-        # A full cache is a healthy one, so these never turn red.
+        prompts = list(map(prompt_shares, history.status["recent"][-max(1, width - _LEGEND_WIDTH) :]))
+        # A full cache is normal, so these gauges never turn red.
         gauges = [_gauge("RAM", cache["ram_bytes"], cache["ram_cap"], width, CYAN)] if height > 4 else []
         gauges.append(_gauge("disk", cache["disk_bytes"], cache["disk_cap"], width, MAGENTA))
         top = max(map(sum, prompts), default=0)
-        stack, scale = self.stack(CYAN, MAGENTA, YELLOW), formatting.counted(top, "token")
-        return [*_keyed(stack, prompts, (top, scale), legend, width, height - len(gauges)), *gauges]
+        chart, scale = self.make_chart(CYAN, MAGENTA, YELLOW), formatting.counted(top, "token")
+        return [*_chart_with_legend(chart, prompts, (top, scale), legend, width, height - len(gauges)), *gauges]
 
 
-class Speed(Panel):
-    """`id` is prefill or decode."""
+class SpeedPanel(Panel):
+    """Charts the tokens per second of the phase that its `id` names: prefill or decode."""
 
-    def captions(self, trends: Trends) -> tuple[Line, Line]:
-        samples = self._samples(trends)
+    def captions(self, history: StatusHistory) -> tuple[Content, Content]:
+        samples = self._samples(history)
         now = f"{formatting.speed(samples[-1]):>4} tok/s" if samples and samples[-1] else "idle"
         peak = f"peak {formatting.speed(max(samples))}" if any(samples) else ""
-        if self.id == "decode" and (accepted := formatting.accepted(trends.status["totals"])):
-            peak = f"{accepted}, {peak}" if peak and self.size.width > _ROOMY else accepted
+        if self.id == "decode" and (accepted := formatting.accepted(history.status["totals"])):
+            peak = f"{accepted}, {peak}" if peak and self.size.width > _WIDE_PANEL else accepted
         return title(str(self.id).title(), now), dim(peak)
 
-    def draw(self, trends: Trends, width: int, height: int) -> list[Line]:
-        samples, stack = self._samples(trends), self.stack(YELLOW if self.id == "prefill" else GREEN)
-        return stack.chart([(sample,) for sample in samples], max(samples, default=0), width, height)
+    def draw(self, history: StatusHistory, width: int, height: int) -> list[Content]:
+        samples, chart = self._samples(history), self.make_chart(YELLOW if self.id == "prefill" else GREEN)
+        return chart.draw([(sample,) for sample in samples], max(samples, default=0), width, height)
 
-    def _samples(self, trends: Trends) -> list[float]:
-        rate: Rate = trends.prefill if self.id == "prefill" else trends.decode
+    def _samples(self, history: StatusHistory) -> list[float]:
+        rate = history.prefill if self.id == "prefill" else history.decode
         return list(rate.samples)[-max(1, self.size.width) :]
 
 
 class BatchPanel(Panel):
-    def captions(self, trends: Trends) -> tuple[Line, Line]:
-        batch, stack = trends.status["batch"], self.stack(MAGENTA, YELLOW)
-        running = f"{batch['running']} of {batch['limit']}{' running' if self.size.width > _ROOMY else ''}"
-        return title("Batch", running), text(stack.swatch(1), " ", dim(f"{batch['waiting']} queued"))
+    def captions(self, history: StatusHistory) -> tuple[Content, Content]:
+        batch, chart = history.status["batch"], self.make_chart(MAGENTA, YELLOW)
+        running = f"{batch['running']} of {batch['limit']}{' running' if self.size.width > _WIDE_PANEL else ''}"
+        return title("Batch", running), text(chart.swatch(1), " ", dim(f"{batch['waiting']} queued"))
 
-    def draw(self, trends: Trends, width: int, height: int) -> list[Line]:
-        samples = list(trends.batch)[-max(1, width) :]
-        top = max(trends.status["batch"]["limit"], *map(sum, samples))
-        return self.stack(MAGENTA, YELLOW).chart(samples, top, width, height)
+    def draw(self, history: StatusHistory, width: int, height: int) -> list[Content]:
+        samples = list(history.batch)[-max(1, width) :]
+        top = max(history.status["batch"]["limit"], *map(sum, samples))
+        return self.make_chart(MAGENTA, YELLOW).draw(samples, top, width, height)
 
 
-class Ranks(Panel):
-    """Each machine of a cluster, with its memory. Where lines are short they stand side by side, with less said."""
+class RanksPanel(Panel):
+    """Shows the memory of each rank of a cluster. On a short screen, ranks share lines and show less detail."""
 
-    def captions(self, trends: Trends) -> tuple[Line, Line]:
-        ranks = trends.status["ranks"]
+    def captions(self, history: StatusHistory) -> tuple[Content, Content]:
+        ranks = history.status["ranks"]
         devices = ", ".join(f"{count} x {name}" for name, count in Counter(rank["device"] for rank in ranks).items())
         weights = f"weights {format_size(sum(rank['weight_bytes'] for rank in ranks))} in all"
         num_columns, num_lines = self._grid(len(ranks))
         num_hidden = len(ranks) - num_columns * num_lines
         return title("Ranks", devices), dim(weights + f"; {num_hidden} more in omlx ps" * (num_hidden > 0))
 
-    def draw(self, trends: Trends, width: int, height: int) -> list[Line]:
-        ranks = trends.status["ranks"]
+    def draw(self, history: StatusHistory, width: int, height: int) -> list[Content]:
+        ranks = history.status["ranks"]
         num_columns, num_lines = self._grid(len(ranks))
         self.styles.height = 2 + num_lines
         size = (width + 2) // num_columns - 2
-        cells = [text(fit(_rank(rank, ranks, size), size), "  ") for rank in ranks[: num_columns * num_lines]]
-        return [text(*cells[start : start + num_columns])[:-1] for start in range(0, len(cells), num_columns)]
+        cells = [fit(_rank_line(rank, ranks, size), size) for rank in ranks[: num_columns * num_lines]]
+        return [Content("  ").join(cells[start : start + num_columns]) for start in range(0, len(cells), num_columns)]
 
     def _grid(self, num_ranks: int) -> tuple[int, int]:
+        """Return the number of columns and lines in which to lay out the ranks."""
         width, height = self.app.size
-        room = max(2, height // 6 - 2)
-        num_columns = max(1, min(-(-num_ranks // room), (width - 2) // (_LEAST_RANK_WIDTH + 2)))
-        return num_columns, min(-(-num_ranks // num_columns), room + 2)
+        max_lines = max(2, height // 6 - 2)
+        num_columns = max(1, min(-(-num_ranks // max_lines), (width - 2) // (_MIN_RANK_WIDTH + 2)))
+        return num_columns, min(-(-num_ranks // num_columns), max_lines + 2)
 
 
-def _rank(rank: Row, ranks: list[Row], width: int) -> Line:
-    def column(describe: Callable[[Row], str], most: int = width, right: bool = False) -> Line:
-        return fit(text(describe(rank)), min(most, max(width_of(text(describe(each))) for each in ranks)), right)
+def _rank_line(rank: Row, ranks: list[Row], width: int) -> Content:
+    def column(describe: Callable[[Row], str], most: int = width, right: bool = False) -> Content:
+        return fit(text(describe(rank)), min(most, max(text(describe(each)).cell_length for each in ranks)), right)
 
     number = dim(f"{rank['rank']:>{len(str(len(ranks) - 1))}} ")
     line = text(number, column(lambda r: r["host"], max(10, width // 6)), " ")
-    if width >= 2 * _LEAST_RANK_WIDTH:
+    if width >= 2 * _MIN_RANK_WIDTH:
         device = column(lambda r: r["device"], width // 5)
         line += text(" ", device, dim("  weights"), f"{format_size(rank['weight_bytes']):>9}  ")
-    figures = text(" ", column(lambda r: formatting.out_of(r["held"], r["ceiling"]), right=True))
+    figures = text(" ", column(lambda r: formatting.usage(r["held"], r["ceiling"]), right=True))
     used = rank["held"] / max(1, rank["ceiling"])
-    return text(line, bar(used, width - width_of(line) - width_of(figures), pressure(used)), figures)
+    return text(line, bar(used, width - line.cell_length - figures.cell_length, usage_colour(used)), figures)
 
 
-def _gauge(name: str, used: float, whole: float, width: int, colour: str) -> Line:
-    figures = fit(text(formatting.out_of(used, whole)), 21, right=True)
+def _gauge(name: str, used: float, whole: float, width: int, colour: str) -> Content:
+    figures = fit(text(formatting.usage(used, whole)), 21, right=True)
     return text((f"{name:<5}", "dim"), bar(used / whole if whole else 0, width - 26, colour), figures)
 
 
-def _keyed(
-    stack: Stack,
+def _chart_with_legend(
+    chart: StackedChart,
     samples: Sequence[Sequence[float]],
     top: tuple[float, str],
     legend: dict[str, str],
     width: int,
     height: int,
-) -> list[Line]:
-    """A chart with its legend on the right, in the order of the stack. A tall one has its top ruled and named."""
+) -> list[Content]:
+    """Return a chart with a legend on its right. `top` is the scale's maximum and its label, shown if it fits."""
     keys = [
-        text(" ", stack.swatch(series), (f" {name}", "dim"), f"{value:>{_LEGEND_WIDTH - 3 - len(name)}}")
+        text(" ", chart.swatch(series), (f" {name}", "dim"), f"{value:>{_LEGEND_WIDTH - 3 - len(name)}}")
         for series, (name, value) in enumerate(legend.items())
     ]
     rule = [text(("╌" * (width - _LEGEND_WIDTH), FAINT), dim(f" {top[1]}"))] if height > len(keys) + 1 else []
-    rows = stack.chart(samples, top[0], width - _LEGEND_WIDTH, height - len(rule))
+    rows = chart.draw(samples, top[0], width - _LEGEND_WIDTH, height - len(rule))
     for row, key in zip(reversed(range(len(rows))), keys, strict=False):
         rows[row] += key
     return rule + rows

@@ -1,34 +1,142 @@
-"""The loaded models, and the running and recent requests."""
+"""The tables of loaded models and of running and recent requests."""
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from textual import events
+from textual.binding import Binding, BindingType
+from textual.content import Content
 
 from omlx.core.units import format_size
 from omlx.tui import formatting
-from omlx.tui.charts import BLUE, CYAN, GREEN, RED, YELLOW, Line, bar, dim, text, title
-from omlx.tui.table import Column, Table
-from omlx.tui.trends import Row, Trends, requests_of
+from omlx.tui.charts import BLUE, CYAN, GREEN, RED, YELLOW, bar, dim, fit, text, title
+from omlx.tui.history import Row, StatusHistory, list_requests
+from omlx.tui.panels import Panel
 
 PHASE_STYLES = {"queue": "", "load": BLUE, "restore": CYAN, "prefill": YELLOW, "decode": GREEN, "failed": RED}
 
 
-def _plain(describe: Callable[[Row], str], style: str = "") -> Callable[[Row, int], Line]:
+@dataclass(frozen=True)
+class Column:
+    """A column, shown in tables at least `show_from` cells wide. It takes `grow` shares of the spare width."""
+
+    name: str
+    width: int
+    cell: Callable[[Row, int], Content]
+    right: bool = False
+    grow: int = 0
+    show_from: int = 0
+
+
+class Table(Panel, can_focus=True):
+    """A table that fits its columns to the width, keeps its selection by key, and draws only the visible rows.
+
+    Textual's DataTable takes several times the CPU for each refresh, and the engine may be using the same CPU.
+    """
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up,k", "move(-1)", show=False),
+        Binding("down,j", "move(1)", show=False),
+        Binding("pageup", "page(-1)", show=False),
+        Binding("pagedown", "page(1)", show=False),
+        Binding("home", "page(-1000)", show=False),
+        Binding("end", "page(1000)", show=False),
+    ]
+    COLUMNS: ClassVar[Sequence[Column]]
+    KEY: ClassVar[str]
+    EMPTY: ClassVar[str]
+    HEADER_HEIGHT: ClassVar[int] = 1
+
+    rows: Sequence[Row] = ()
+    # Until a row is selected, the cursor stays on the first row.
+    _selected_key: str | None = None
+    _scroll_top = 0
+
+    @property
+    def cursor(self) -> int:
+        return next((index for index, row in enumerate(self.rows) if row[self.KEY] == self._selected_key), 0)
+
+    @property
+    def selected(self) -> Row | None:
+        return self.rows[self.cursor] if self.rows else None
+
+    def draw(self, history: StatusHistory, width: int, height: int) -> list[Content]:
+        columns, cursor, num_visible = self._fit_columns(width), self.cursor, max(1, height - self.HEADER_HEIGHT)
+        self._scroll_top = max(0, cursor - num_visible + 1, min(self._scroll_top, cursor, len(self.rows) - num_visible))
+        header = text(*(text("  ", fit(dim(column.name), size, column.right)) for column, size in columns))
+        in_view = enumerate(self.rows[self._scroll_top : self._scroll_top + num_visible], self._scroll_top)
+        body = [self._line(row, columns, index == cursor) for index, row in in_view] or [dim(f"  {self.EMPTY}")]
+        return [header] * self.HEADER_HEIGHT + body
+
+    def action_move(self, steps: int) -> None:
+        self._select(self.cursor + steps)
+
+    def action_page(self, pages: int) -> None:
+        self.action_move(pages * max(1, self.size.height - self.HEADER_HEIGHT))
+
+    def on_click(self, event: events.Click) -> None:
+        if (offset := event.get_content_offset(self)) and offset.y >= self.HEADER_HEIGHT:
+            self._select(self._scroll_top + offset.y - self.HEADER_HEIGHT)
+
+    def watch_has_focus(self, _has_focus: bool) -> None:
+        super().watch_has_focus(_has_focus)
+        self.redraw()
+
+    def on_mouse_scroll_down(self) -> None:
+        self.action_move(1)
+
+    def on_mouse_scroll_up(self) -> None:
+        self.action_move(-1)
+
+    def _select(self, index: int) -> None:
+        if self.rows:
+            self._selected_key = None if index < 0 else self.rows[min(index, len(self.rows) - 1)][self.KEY]
+            self.redraw()
+
+    def _fit_columns(self, width: int) -> list[tuple[Column, int]]:
+        shown = [column for column in self.COLUMNS if column.show_from <= width]
+        spare, shares = max(0, width - sum(c.width + 2 for c in shown)), sum(c.grow for c in shown)
+        fitted = []
+        for column in shown:
+            extra = spare * column.grow // max(1, shares)
+            spare, shares = spare - extra, shares - column.grow
+            fitted.append((column, column.width + extra))
+        return fitted
+
+    def _line(self, row: Row, columns: list[tuple[Column, int]], is_cursor: bool) -> Content:
+        cells = Content("  ").join(fit(column.cell(row, size), size, column.right) for column, size in columns)
+        if is_cursor and self.has_focus:
+            return text(("▶ ", BLUE), cells.stylize("bold not dim"))
+        return text(dim("▶ " if is_cursor else "  "), cells)
+
+
+def _text_cell(describe: Callable[[Row], str], style: str = "") -> Callable[[Row, int], Content]:
     return lambda row, width: text((describe(row), style))
 
 
-def _name(name: str, width: int) -> Line:
-    """A model's publisher is the first thing to go."""
+def _speed_cell(phase: str) -> Callable[[Row, int], Content]:
+    return _text_cell(lambda request: formatting.speed(request[f"{phase}_tokens_per_second"]))
+
+
+def _activity_cell(model: Row, width: int) -> Content:
+    return text((formatting.activity(model), GREEN if model["num_requests"] else "dim"))
+
+
+def _model_name(name: str, width: int) -> Content:
+    """Return a model's name, without the publisher if the whole name does not fit."""
     return text(name if len(name) <= width else name.rpartition("/")[2])
 
 
-def _client(request: Row, width: int) -> Line:
-    """A client's version is the first thing to go."""
+def _client_cell(request: Row, width: int) -> Content:
+    """Return the client's name, without its version if the whole name does not fit."""
     name = request["client"] or "-"
     return text(name if len(name) <= width else re.sub(r"/v?\d.*", "", name))
 
 
-def _phase(request: Row, width: int) -> Line:
+def _phase_cell(request: Row, width: int) -> Content:
     name, style = formatting.phase(request), PHASE_STYLES.get(request["phase"], "dim")
     if name != "prefill":
         return text((name, style))
@@ -37,71 +145,65 @@ def _phase(request: Row, width: int) -> Line:
     return text(("prefill ", style), bar(done, width - 8 - len(percent), style), percent)
 
 
-def _cached(request: Row, width: int) -> Line:
+def _cached_cell(request: Row, width: int) -> Content:
     return text((f"{request['cached_tokens']:,}", CYAN if request["cached_tokens"] else "dim"))
 
 
-def _first_token(request: Row, width: int) -> Line:
-    """While the token is awaited, the wait so far."""
+def _ttft_cell(request: Row, width: int) -> Content:
+    """Return the time to first token, or the wait so far if there is no token yet."""
     if request["time_to_first_token"] is None and request["phase"] in formatting.OPEN_PHASES:
         return dim(f"{sum(request['seconds'].values()):.0f} s…")
     return text(formatting.duration(request["time_to_first_token"]))
 
 
-def clock(request: Row) -> str:
+def arrival_time(request: Row) -> str:
     return time.strftime("%H:%M:%S", time.localtime(request["arrived"]))
 
 
-class Requests(Table):
+class RequestTable(Table):
     KEY, EMPTY = "id", "No requests yet."
     COLUMNS = (
-        Column("ID", 12, _plain(lambda r: r["id"], "dim"), needs=155),
-        Column("ARRIVED", 8, _plain(clock, "dim"), needs=110),
-        Column("CLIENT", 12, _client, grow=2),
-        Column("MODEL", 9, lambda r, width: _name(r["model"], width), grow=4, needs=76),
-        Column("PHASE", 14, _phase, grow=3),
-        Column("PROMPT", 7, _plain(lambda r: f"{r['prompt_tokens']:,}"), right=True),
-        Column("CACHED", 7, _cached, right=True, needs=60),
-        Column("OUTPUT", 7, _plain(lambda r: f"{r['output_tokens']:,}"), right=True, needs=95),
-        Column("TTFT", 8, _first_token, right=True),
-        Column(
-            "PREFILL/S", 9, _plain(lambda r: formatting.speed(r["prefill_tokens_per_second"])), right=True, needs=135
-        ),
-        Column("TOK/S", 5, _plain(lambda r: formatting.speed(r["decode_tokens_per_second"])), right=True),
-        Column("ACCEPTED", 8, _plain(lambda r: formatting.share(r["acceptance_rate"])), right=True, needs=120),
+        Column("ID", 12, _text_cell(lambda r: r["id"], "dim"), show_from=155),
+        Column("ARRIVED", 8, _text_cell(arrival_time, "dim"), show_from=110),
+        Column("CLIENT", 12, _client_cell, grow=2),
+        Column("MODEL", 9, lambda r, width: _model_name(r["model"], width), grow=4, show_from=76),
+        Column("PHASE", 14, _phase_cell, grow=3),
+        Column("PROMPT", 7, _text_cell(lambda r: f"{r['prompt_tokens']:,}"), right=True),
+        Column("CACHED", 7, _cached_cell, right=True, show_from=60),
+        Column("OUTPUT", 7, _text_cell(lambda r: f"{r['output_tokens']:,}"), right=True, show_from=95),
+        Column("TTFT", 8, _ttft_cell, right=True),
+        Column("PREFILL/S", 9, _speed_cell("prefill"), right=True, show_from=135),
+        Column("TOK/S", 5, _speed_cell("decode"), right=True),
+        Column("ACCEPTED", 8, _text_cell(lambda r: formatting.share(r["acceptance_rate"])), right=True, show_from=120),
     )
 
-    def show(self, trends: Trends) -> None:
-        self.rows = requests_of(trends.status)
-        super().show(trends)
+    def show(self, history: StatusHistory) -> None:
+        self.rows = list_requests(history.status)
+        super().show(history)
 
-    def captions(self, trends: Trends) -> tuple[Line, Line]:
-        status, outcomes = trends.status, trends.status["totals"]["outcomes"]
+    def captions(self, history: StatusHistory) -> tuple[Content, Content]:
+        status, outcomes = history.status, history.status["totals"]["outcomes"]
         counts = [f"{len(status['requests'])} open", f"{sum(outcomes.values()):,} ended"]
         counts += [f"{outcomes[name]:,} {name}" for name in ("failed", "cancelled") if name in outcomes]
-        waits = (
-            f"time to first token: {formatting.first_tokens(status)}" if status["time_to_first_token"]["count"] else ""
-        )
+        waits = f"time to first token: {formatting.ttft(status)}" if status["time_to_first_token"]["count"] else ""
         return title("Requests", waits), dim(", ".join(counts))
 
 
-class Models(Table):
+class ModelTable(Table):
     KEY, EMPTY, HEADER_HEIGHT = "name", "No model is loaded.", 0
     COLUMNS = (
-        Column("", 16, lambda model, width: _name(model["name"], width), grow=1),
-        Column("", 6, _plain(lambda m: "pinned" if m["pinned"] else "", BLUE)),
-        Column("", 9, _plain(lambda m: m["kind"], "dim"), needs=95),
-        Column("", 9, _plain(lambda m: format_size(m["weight_bytes"])), right=True),
-        Column("", 15, _plain(lambda m: f"{m['context_window']:,} context", "dim"), right=True, needs=72),
-        Column(
-            "", 13, lambda m, width: text((formatting.activity(m), GREEN if m["num_requests"] else "dim")), right=True
-        ),
+        Column("", 16, lambda model, width: _model_name(model["name"], width), grow=1),
+        Column("", 6, _text_cell(lambda m: "pinned" if m["pinned"] else "", BLUE)),
+        Column("", 9, _text_cell(lambda m: m["kind"], "dim"), show_from=95),
+        Column("", 9, _text_cell(lambda m: format_size(m["weight_bytes"])), right=True),
+        Column("", 15, _text_cell(lambda m: f"{m['context_window']:,} context", "dim"), right=True, show_from=72),
+        Column("", 13, _activity_cell, right=True),
     )
 
-    def show(self, trends: Trends) -> None:
-        self.rows = trends.status["models"]
+    def show(self, history: StatusHistory) -> None:
+        self.rows = history.status["models"]
         self.styles.height = 2 + max(1, min(len(self.rows), self.app.size.height // 10))
-        super().show(trends)
+        super().show(history)
 
-    def captions(self, trends: Trends) -> tuple[Line, Line]:
+    def captions(self, history: StatusHistory) -> tuple[Content, Content]:
         return title("Models", f"{len(self.rows)} loaded"), text()

@@ -16,7 +16,7 @@ from omlx.core.units import format_size
 from omlx.server.client import address
 from omlx.server.client.http import Client, Unreachable
 from omlx.tui import formatting
-from omlx.tui.trends import Row, Status, memory_shares, read_status, requests_of
+from omlx.tui.history import Row, Status, list_requests, memory_shares, read_status
 
 _TIMEOUT_SECONDS = 10.0
 _NUM_RECENT = 5
@@ -94,7 +94,7 @@ def _print_status(url: str | None, api_key: str | None, as_json: bool) -> None:
         print_facts({name: formatting.literal(fact) for name, fact in _overview(status).items()})
         _print_ranks(status["ranks"])
         _print_models(status["models"])
-        _print_requests(requests_of(status)[: len(status["requests"]) + _NUM_RECENT])
+        _print_requests(list_requests(status)[: len(status["requests"]) + _NUM_RECENT])
     else:
         note("No engine is running. `omlx run MODEL` or `omlx serve MODEL` starts one.")
 
@@ -102,17 +102,17 @@ def _print_status(url: str | None, api_key: str | None, as_json: bool) -> None:
 def _overview(status: Status) -> dict[str, str]:
     cache, batch, shares = status["cache"], status["batch"], memory_shares(status)
     split = "weights {}, live KV {}, cache {}".format(*map(format_size, shares))
-    in_ram, on_disk = (formatting.out_of(cache[f"{tier}_bytes"], cache[f"{tier}_cap"]) for tier in ("ram", "disk"))
+    in_ram, on_disk = (formatting.usage(cache[f"{tier}_bytes"], cache[f"{tier}_cap"]) for tier in ("ram", "disk"))
     hits = f"{cache['ram_hit_rate']:.0%} from RAM, {cache['ssd_hit_rate']:.0%} from SSD"
     decode = (formatting.decoding(status["decoding"]), formatting.accepted(status["totals"]))
     return {
         "Engine": formatting.engine(status),
         **({"Problem": status["problem"]} if status["problem"] else {}),
-        "Memory": f"{formatting.out_of(sum(shares), status['memory']['ceiling'])} ({split})",
+        "Memory": f"{formatting.usage(sum(shares), status['memory']['ceiling'])} ({split})",
         "Cache": f"RAM {in_ram}, disk {on_disk}",
         "Hits": f"{hits}, about {formatting.duration(cache['seconds_saved'])} saved",
         "Batch": f"{batch['running']} of {batch['limit']} running, {batch['waiting']} queued",
-        "TTFT": formatting.first_tokens(status),
+        "TTFT": formatting.ttft(status),
         "Decode": "; ".join(filter(None, decode)),
     }
 

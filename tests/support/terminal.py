@@ -1,4 +1,4 @@
-"""The `omlx` command on a pseudo-terminal, and what a screen makes of its output."""
+"""Runs `omlx` on a pseudo-terminal, and renders its output as a screen would."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ import time
 
 from support.server import OMLX
 
-# The new session takes the terminal that is its stderr for its own.
+# Starts a new session, with stderr's terminal as its controlling terminal.
 _ATTACH = """import fcntl, os, sys, termios
 os.setsid()
 fcntl.ioctl(2, termios.TIOCSCTTY)
@@ -27,7 +27,7 @@ class Terminal:
         os.write(self.master, keys.encode())
 
     def until(self, text):
-        """All that was written up to and including `text`. The limit only ends a test that has failed."""
+        """Return the output up to and including `text`. The deadline only ends a test that has failed."""
         deadline = time.monotonic() + 90
         while text.encode() not in self.unread:
             assert time.monotonic() < deadline, f"No {text!r} in {self.unread!r}"
@@ -37,11 +37,11 @@ class Terminal:
         return seen.decode() + text
 
     def prompt(self):
-        """Wait until the chat's editor takes keys, which is when it asks for bracketed paste."""
+        """Wait until the chat's editor accepts keys, which it signals by enabling bracketed paste."""
         return re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", self.until("\x1b[?2004h"))
 
     def say(self, keys):
-        """The output from the end of this message to the next prompt."""
+        """Send a message, and return the output up to the next prompt."""
         self.type(keys + "\r")
         self.until("\x1b[?2004l")
         return self.prompt()
@@ -63,7 +63,7 @@ def on_terminal(*args, term="xterm-256color", **streams):
 
 
 def screen(output, height):
-    """The lines of the scrollback and the screen. Any escape code but a style, an erase and a step up fails."""
+    """Return the lines of the scrollback and screen. Any escape code but a style, an erase or cursor-up fails."""
     lines, row, column = [""], 0, 0
     for part in re.findall(r"\x1b\[[0-9;]*[mKA]|[^\x00-\x1f\x7f-\x9f]+|.", output, re.DOTALL):
         if part == "\n":

@@ -25,7 +25,7 @@ def served(two_models):
 
 @pytest.fixture
 def ask():
-    """Has a short answer made, and returns the request as the status shows it."""
+    """A function that requests a short reply, and returns the request's entry in the status."""
 
     def ask(served, system="Be brief.", model="default", client="probe/1.0"):
         num_before = len(served.status()["recent"])
@@ -38,8 +38,8 @@ def ask():
 
 
 @pytest.fixture
-def guessed(tmp_path):
-    """An engine that guessed a part of one reply from its prompt, and the numbers of tokens accepted and drafted."""
+def speculated(tmp_path):
+    """A server that has speculated on one reply, and its numbers of accepted and drafted tokens."""
     with serving(puppet(tmp_path / "speller", [bytes([byte]) for byte in b"abcdefghijkl"]), kv_bits="8") as served:
         reply = served.openai.chat.completions.create(
             model="default", messages=[{"role": "user", "content": "abcdefXYZ"}], temperature=0
@@ -53,7 +53,7 @@ def guessed(tmp_path):
 
 @pytest.fixture
 def endless():
-    """Keeps a request open for the length of a `with`, which gives its id and its stream."""
+    """A context manager that keeps a request open, and yields its id and its stream."""
 
     @contextlib.contextmanager
     def endless(served, model="alpha"):
@@ -72,7 +72,7 @@ def endless():
 
 @pytest.fixture
 def ranks(served):
-    """Makes the real engine's snapshot list this many machines. The nth holds n + 10 GB, with n + 1 of weights."""
+    """A function that makes the status list `count` ranks. Rank n holds n + 10 GB, of which n + 1 are weights."""
 
     def ranks(count, host="studio"):
         listed = [

@@ -38,7 +38,7 @@ def test_unload_waits_for_its_own_models_requests_and_no_others(served, endless,
     assert list(loaded(served)) == ["beta"]
 
 
-def test_pinning_calls_off_an_unload(served, endless):
+def test_pinning_cancels_a_pending_unload(served, endless):
     client = Client(served.url)
     with endless(served):
         client.post("/omlx/unload", {"model": "alpha"})
@@ -48,12 +48,12 @@ def test_pinning_calls_off_an_unload(served, endless):
     assert not loaded(served)["alpha"]["unloading"]
 
 
-def test_what_is_not_there_is_named(served):
-    for route, body, complaint in (
+def test_errors_name_the_missing_request_or_model(served):
+    for route, body, message in (
         ("cancel", {"id": "abc"}, "No request 'abc' is running"),
         ("pin", {"model": "beta"}, "No model named 'beta' is loaded. Loaded: alpha."),
         ("unload", {"model": "beta"}, "No model named 'beta' is loaded"),
         ("cache/prune", {"dry_run": "yes"}, "dry_run"),
     ):
-        with pytest.raises(OmlxError, match=complaint):
+        with pytest.raises(OmlxError, match=message):
             Client(served.url).post(f"/omlx/{route}", body)

@@ -27,7 +27,7 @@ from support.server import serving
 
 pytestmark = pytest.mark.anyio
 
-# In an exported screenshot.
+# The width of a cell in an exported screenshot.
 CELL_WIDTH = 12.2
 
 
@@ -57,7 +57,7 @@ async def sees(pilot, *patterns):
         await asyncio.sleep(0.05)
 
 
-async def test_one_screen_holds_it_all_at_every_size(served, ask):
+async def test_every_panel_is_shown_at_every_size(served, ask):
     ask(served, "A long system text. " * 9)
     hit, status = ask(served, "A long system text. " * 9), served.status()
     facts = (
@@ -83,15 +83,15 @@ async def test_one_screen_holds_it_all_at_every_size(served, ask):
         await sees(pilot, "probe/1.0 +max tokens")
 
 
-async def test_the_acceptance_rate_is_shown(guessed):
-    served, accepted, drafted = guessed
+async def test_the_acceptance_rate_is_shown(speculated):
+    served, accepted, drafted = speculated
     rate = f"{accepted / drafted:.0%}"
     async with watch(served.url) as pilot:
         await sees(pilot, f" {rate} accepted")
         await pilot.resize_terminal(200, 50)
         await sees(pilot, f" {rate} accepted", rf"ACCEPTED │\n.* {rate} │")
         await pilot.press("enter")
-        await sees(pilot, f" {rate} of guesses accepted")
+        await sees(pilot, f" {rate} of draft tokens accepted")
 
 
 async def test_an_answer_that_comes_while_the_screens_close_is_dropped(served, monkeypatch):
@@ -100,7 +100,7 @@ async def test_an_answer_that_comes_while_the_screens_close_is_dropped(served, m
         close_all, drawn = pilot.app._close_all, []
 
         async def close_slowly():
-            monkeypatch.setattr(pilot.app, "_show", drawn.append)
+            monkeypatch.setattr(pilot.app, "_show_status", drawn.append)
             await close_all()
             await asyncio.sleep(0.5)
 
@@ -108,7 +108,7 @@ async def test_an_answer_that_comes_while_the_screens_close_is_dropped(served, m
     assert not drawn
 
 
-async def test_a_cluster_fits_with_all_else(served, ask, ranks):
+async def test_the_ranks_fit_beside_the_other_panels(served, ask, ranks):
     ask(served)
     others = ("weights", "disk", "Prefill.*Decode.*Batch", "alpha .* idle", "▶ .*probe", "1 ended", "q quit")
     async with watch(served.url) as pilot:
@@ -141,7 +141,7 @@ async def test_the_selection_stays_and_enter_explains_it(served, ask):
         await sees(pilot, "Help")
 
 
-async def test_keys_cancel_pin_and_unload_and_ask_before_they_destroy(served, endless):
+async def test_keys_cancel_pin_and_unload_with_confirmation(served, endless):
     async with watch(served.url) as pilot:
         # The pilot's own presses wait for this process to be idle, and it is decoding.
         press = pilot.app.simulate_key
@@ -164,7 +164,7 @@ async def test_keys_cancel_pin_and_unload_and_ask_before_they_destroy(served, en
             await sees(pilot, "▶.*cancelled", "No model is loaded")
 
 
-async def test_prune_says_what_would_go_and_then_asks(two_models, tmp_path, ask):
+async def test_prune_shows_what_it_would_delete_and_asks(two_models, tmp_path, ask):
     folder = shutil.copytree(two_models[0], tmp_path / "doomed")
     with serving(folder) as served:
         ask(served, "A long system text. " * 30)
@@ -182,7 +182,7 @@ async def test_prune_says_what_would_go_and_then_asks(two_models, tmp_path, ask)
             assert not list(tmp_path.glob("home/**/*.safetensors"))
 
 
-async def test_names_are_text(two_models, tmp_path, ask):
+async def test_names_are_never_markup_or_escape_codes(two_models, tmp_path, ask):
     folder = shutil.copytree(two_models[0], tmp_path / "a\x1b[2J[$x")
     name, client = re.escape(r"a\x1b[2J[$x"), re.escape("[/][@click=app.quit]x")
     with serving(folder) as served:
@@ -204,10 +204,10 @@ async def test_it_waits_for_an_engine_and_outlives_it():
         await sees(pilot, "No engine is running", "omlx serve")
         await pilot.press("enter", "c", "p", "u")
         for _ in range(2):
-            with on_the_socket() as lifecycle:
+            with background_engine() as lifecycle:
                 assert (await sees(pilot, r"\* live", "No requests yet", "No model is loaded")).isascii()
-                last_active, heard = lifecycle.last_active, pilot.app.trends.status
-                while pilot.app.trends.status is heard:
+                last_active, status_before = lifecycle.last_active, pilot.app.history.status
+                while pilot.app.history.status is status_before:
                     await asyncio.sleep(0.05)
                 assert lifecycle.last_active == last_active
             await sees(pilot, "stale for .* No engine is running", "Requests")
@@ -226,7 +226,7 @@ async def test_a_silent_engine_blocks_no_key(monkeypatch):
 
 
 @contextlib.contextmanager
-def on_the_socket():
+def background_engine():
     settings = Settings()
     server = Server(settings, Lifecycle("background", settings))
     thread = threading.Thread(target=server.run, args=([address.listen(address.socket_path())],))

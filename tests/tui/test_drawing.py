@@ -1,9 +1,6 @@
-from omlx.tui.charts import CYAN, MAGENTA, Stack, bar, fit, strip, text
-from omlx.tui.trends import Rate
-
-
-def plain(line):
-    return "".join(run for run, _ in line)
+from omlx.tui.charts import CYAN, MAGENTA, StackedChart, bar, fit, text
+from omlx.tui.history import Rate
+from omlx.tui.panels import Panel
 
 
 def test_a_step_that_outlasts_polls_is_spread_over_them():
@@ -18,22 +15,23 @@ def test_a_step_that_outlasts_polls_is_spread_over_them():
 
 def test_a_chart_stacks_its_series_with_the_latest_on_the_right():
     def chart(shaded):
-        return Stack(("red", "blue"), shaded).chart([(4, 0), (8, 8), (2, 6)], top=16, width=4, height=2)
+        return StackedChart(("red", "blue"), shaded).draw([(4, 0), (8, 8), (2, 6)], top=16, width=4, height=2)
 
-    assert [plain(row) for row in chart(shaded=False)] == ["  █ ", "▁▄█▂"]
-    assert chart(shaded=False)[1][-1] == ("▂", "red on blue")
-    assert [plain(row) for row in chart(shaded=True)] == ["  ▒ ", "▁▄█▒"]
+    assert [row.plain for row in chart(shaded=False)] == ["  █ ", "▁▄█▂"]
+    assert chart(shaded=False)[1].spans[-1] == (3, 4, "red on blue")
+    assert [row.plain for row in chart(shaded=True)] == ["  ▒ ", "▁▄█▒"]
 
 
 def test_a_bar_is_empty_only_at_nothing_and_full_only_at_all():
-    assert [plain(bar(part, 4, "red")) for part in (0, 0.01, 0.99, 1, 7)] == ["────", "━───", "━━━─", "━━━━", "━━━━"]
+    assert [bar(part, 4, "red").plain for part in (0, 0.01, 0.99, 1, 7)] == ["────", "━───", "━━━─", "━━━━", "━━━━"]
 
 
 def test_text_is_fitted_by_cells_and_not_by_characters():
-    assert [plain(fit(text("模", "型ab"), width)) for width in (7, 6, 5, 4)] == ["模型ab ", "模型ab", "模型…", "模 …"]
+    assert [fit(text("模", "型ab"), width).plain for width in (7, 6, 5, 4)] == ["模型ab ", "模型ab", "模型…", "模 …"]
 
 
 def test_colours_are_the_terminals_own_and_leave_its_background_alone():
-    line = text("plain", ("coloured", CYAN), ("stacked", f"{CYAN} on {MAGENTA}"))
-    colours = [(segment.style.color.number, segment.style.bgcolor.number) for segment in strip(line, 21, "dim")]
+    panel = Panel(classes="stale")
+    panel._lines, panel._width = [text("plain", ("coloured", CYAN), ("stacked", f"{CYAN} on {MAGENTA}"))], 21
+    colours = [(segment.style.color.number, segment.style.bgcolor.number) for segment in panel.render_line(0)]
     assert colours == [(None, None), (6, None), (6, 5), (None, None)]

@@ -28,7 +28,7 @@ def scrape(served):
     return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
 
 
-def test_every_view_tells_the_same(served, ask):
+def test_ps_top_and_metrics_agree(served, ask):
     assert math.isnan(scrape(served)["omlx_time_to_first_token_seconds", "0.5"])
     requests = [ask(served, "A long system text. " * 9) for _ in range(22)]
     waits = [request["time_to_first_token"] for request in requests]
@@ -53,8 +53,8 @@ def test_every_view_tells_the_same(served, ask):
         assert row.split()[1:3] == ["probe/1.0", "alpha"]
 
 
-def test_the_acceptance_rate_is_shown(guessed):
-    served, accepted, drafted = guessed
+def test_the_acceptance_rate_is_shown(speculated):
+    served, accepted, drafted = speculated
     metrics, shown = scrape(served), run("ps", "--url", served.url).stdout
     assert (metrics["omlx_accepted_tokens_total",], metrics["omlx_drafted_tokens_total",]) == (accepted, drafted)
     assert f"speculation from the prompt, 8-bit KV; {accepted / drafted:.0%} accepted" in shown
@@ -72,7 +72,7 @@ def test_a_clusters_machines_are_listed(served, ranks):
         assert metrics[f"omlx_rank_{name}_bytes", "Apple M3 Ultra", "studio-1", "1"] == size << 30
 
 
-def test_no_engine_here_is_an_answer_and_none_at_a_url_is_an_error():
+def test_a_missing_engine_is_an_error_only_with_a_url():
     result = run("ps")
     assert (result.exit_code, result.stdout) == (0, "") and "No engine is running" in result.stderr
     assert json.loads(run("top", "--json").stdout) == {"running": False}
@@ -84,7 +84,7 @@ def test_no_engine_here_is_an_answer_and_none_at_a_url_is_an_error():
 
 
 @pytest.mark.parametrize("form", ["ftp://{}", "{}x", "http://[{}", "http://me:hunter2@{}"])
-def test_what_is_no_url_is_bad_usage(form):
+def test_a_malformed_url_is_a_usage_error(form):
     listener, url = listen_on("127.0.0.1", 0)
     listener.close()
     result = run("top", "--url", form.format(url.removeprefix("http://")))

@@ -9,7 +9,7 @@ from omlx.cli.main import main
 
 @pytest.fixture
 def cli():
-    """Runs a command in this process, and checks its exit code."""
+    """A function that runs a command in this process, and checks its exit code."""
 
     def run(*args, code=0, **options):
         result = CliRunner().invoke(main, list(map(str, args)), prog_name="omlx", **options)
@@ -27,7 +27,7 @@ def config(home):
 
 @pytest.fixture
 def stand_in(tmp_path, monkeypatch):
-    """Puts a shell script first on PATH. Gives a function that lists how it has been called."""
+    """A function that puts a fake program first on PATH, and returns a function that lists the program's calls."""
     folder = tmp_path / "bin"
     folder.mkdir()
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")

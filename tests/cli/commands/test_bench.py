@@ -21,7 +21,7 @@ QUICK = ("--runs", 2, "--max-tokens", 12, "--context", 300, "--batch", 2)
 
 @contextlib.contextmanager
 def plain_server(seen, usage=None, lifetime=1000):
-    """Lists no models, refuses unknown fields and long prompts, and sends a role chunk, three words and no [DONE]."""
+    """Run a minimal server that lists no models, refuses `ignore_eos` and long prompts, and never sends [DONE]."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -49,7 +49,7 @@ def plain_server(seen, usage=None, lifetime=1000):
             server.shutdown()
 
 
-def test_its_own_server(cli, config, home, tmp_path):
+def test_the_temporary_server_is_measured(cli, config, home, tmp_path):
     # Left to itself, this model would end each reply after three tokens.
     puppet(tmp_path / "models/brief", "Yes, sir.")
     config.write_text(f'model_dir = "{tmp_path}/models"\napi_key = "hunter2"\npaged_ssd_cache_dir = "{home}/kv"\n')
@@ -120,7 +120,7 @@ def test_the_timer_counts_only_chunks_with_text():
     assert (timing.text, timing.output_tokens, timing.prompt_tokens) == ("a\u2028" * 3, 3, None)
 
 
-def test_the_arithmetic():
+def test_rates_are_computed_from_arrival_times():
     one, other = Timing(1, (3, 4, 5), "", 110, 10, 5), Timing(1, (4, 8), "", None, None, 6)
     assert (one.time_to_first_token, one.prefill_tokens_per_second, decode_rate([one])) == (2, 50, 2)
     assert decode_rate([one, other]) == 2
@@ -132,7 +132,7 @@ def test_bad_usage(cli, words):
     assert "Error: " in cli("bench", *words.split(), code=2).stderr
 
 
-def test_what_was_measured_outlives_a_server(cli):
+def test_results_are_reported_after_a_server_dies(cli):
     with plain_server([], lifetime=6) as url:
         done = cli("bench", "m", "--url", url, *QUICK, code=1)
     assert "300 warm" in done.stdout and "some tests are missing" in done.stderr
@@ -151,7 +151,7 @@ def test_a_speedup_is_the_median_of_the_rounds_ratios():
     assert second["decode_tokens_per_second"]["speedup"] == 2
 
 
-def test_a_server_that_has_gone(cli):
+def test_an_unreachable_server_is_reported(cli):
     with plain_server([]) as url:
         assert "omlx bench MODEL" in cli("bench", "--url", url, code=1).stderr
     assert "does not answer" in cli("bench", "m", "--url", url, code=1).stderr

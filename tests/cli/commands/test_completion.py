@@ -44,7 +44,7 @@ def models(config, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(OMLX).parent}{os.pathsep}{os.environ['PATH']}")
 
 
-def asking(line):
+def completion_variables(line):
     return {"_OMLX_COMPLETE": "bash_complete", "COMP_WORDS": line, "COMP_CWORD": str(len(split_arg_string(line)) - 1)}
 
 
@@ -96,15 +96,15 @@ def test_each_shell_offers_todays_commands_flags_and_models(cli, shell, tmp_path
         ("omlx chats rm 20", ["plain,2026-a"]),
     ],
 )
-def test_what_is_offered(cli, home, restored_types, line, offered):
+def test_completions(cli, home, restored_types, line, offered):
     (home / "chats").mkdir()
     (home / "chats/2026-a.json").touch()
-    assert cli(env=asking(line)).stdout.splitlines() == offered
+    assert cli(env=completion_variables(line)).stdout.splitlines() == offered
 
 
 def test_models_are_completed_without_mlx_and_despite_a_mistake(config):
     config.write_text(f"prot = 1\n{config.read_text()}")
-    environment = os.environ | asking("omlx run acme") | {"PYTHONPROFILEIMPORTTIME": "1"}
+    environment = os.environ | completion_variables("omlx run acme") | {"PYTHONPROFILEIMPORTTIME": "1"}
     done = subprocess.run([OMLX], env=environment, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
     assert done.stdout == "plain,acme/zebra-4bit\n"
@@ -119,7 +119,7 @@ def test_models_are_completed_without_mlx_and_despite_a_mistake(config):
         ("omlx serve --log-level=d", "d", "debug"),
     ],
 )
-def test_bash_without_what_came_after_3_2(line, word, reply):
+def test_the_bash_script_needs_no_builtin_newer_than_3_2(line, word, reply):
     script = 'enable -n compopt mapfile; . "$0"; COMP_LINE=$1 COMP_POINT=${#1}; _omlx_completion omlx "$2"'
     command = ["bash", "-c", script + '; echo "${COMPREPLY[@]}"', SCRIPTS / "omlx.bash", line, word]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == f"{reply}\n"

@@ -22,7 +22,7 @@ def test_each_value_comes_with_its_source_and_a_key_is_masked(cli, config, monke
         assert "****" in output and "hunter2" not in output
 
 
-def test_what_is_set_is_what_a_command_reads(cli, tmp_path, monkeypatch):
+def test_set_values_are_read_back(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for words in ("port 9000", "--no-cache on", "keepalive -1", "model-dir a b", 'volatile ^"\\d', "OMLX_HOST ::1"):
         cli("config", "set", *words.split())
@@ -139,7 +139,7 @@ def test_edits_at_once_lose_nothing(config):
     assert list(config.parent.iterdir()) == [config]
 
 
-def test_a_relative_table_is_mended_by_the_commands_that_its_error_names(cli, config):
+def test_a_relative_table_is_repaired_by_the_commands_that_its_error_names(cli, config):
     config.write_text('[models."./my model"]\nalias = "old"\ntop-k = 5\n')
     for _ in range(2):
         cli(*shlex.split(cli("alias", code=1).stderr.split("`")[1])[1:])

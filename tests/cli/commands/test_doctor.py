@@ -16,7 +16,7 @@ def quiet_machine(stand_in, monkeypatch):
     stand_in("nvidia-smi", "exit 9")
 
 
-def test_a_sound_set_up_has_no_fault_and_is_not_changed(cli, home):
+def test_a_working_set_up_has_no_fault_and_is_not_changed(cli, home):
     lines = [line.split() for line in cli("doctor").stdout.splitlines()]
     assert {line[1] for line in lines if line[0] != "Fix:"} == {check.__name__ for check in setup_checks.CHECKS}
     assert not home.exists()

@@ -32,7 +32,7 @@ def test_help_imports_nothing_heavy():
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}
     assert "click" in imported
-    assert not imported & {"mlx", "mlx_lm", "transformers", "textual"}
+    assert not imported & {"mlx", "mlx_lm", "transformers", "textual", "numpy"}
 
 
 def test_the_manual_lists_every_command():

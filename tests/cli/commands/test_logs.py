@@ -43,7 +43,7 @@ def test_following_loses_and_repeats_nothing():
     count([0])
     lines = logs.read(1, follow=True)
     assert numbers_in([next(lines)]) == [0]
-    # No rotation, one, and two between two looks.
+    # The log rotates zero, one and two times between two reads.
     for numbers in (range(1, 5), range(5, 70), range(70, 180)):
         count(numbers)
         assert numbers_in(next(lines) for _ in numbers) == list(numbers)

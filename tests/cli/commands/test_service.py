@@ -1,4 +1,4 @@
-"""launchctl and systemctl are stand-ins throughout."""
+"""`omlx service`, with fake launchctl and systemctl programs."""
 
 import importlib
 import json
@@ -41,7 +41,7 @@ def linux(monkeypatch, tmp_path):
 
 
 def test_launchd_runs_a_server_that_stops_cleanly(cli, calls, tiny, home, tmp_path, monkeypatch):
-    # Its certificate store chooses by the platform when it is first imported.
+    # huggingface_hub picks its certificate store by platform on import, so it is imported before the patch.
     importlib.import_module("huggingface_hub.hf_api")
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
     monkeypatch.setenv("OMLX_MODEL_DIR", "models")
@@ -60,7 +60,7 @@ def test_launchd_runs_a_server_that_stops_cleanly(cli, calls, tiny, home, tmp_pa
     try:
         assert eventually(daemon.running)[1]["pid"] == server.pid
         cli("stop")
-        # Which is what keeps either manager from starting it again.
+        # Exit code 0 keeps both service managers from restarting the server.
         assert (server.wait(), job["KeepAlive"]) == (0, {"SuccessfulExit": False})
     finally:
         server.kill()
@@ -98,7 +98,7 @@ def test_systemd_reads_the_unit_as_it_was_meant(cli, linux, monkeypatch):
     assert command.endswith(f'serve --as-service --port=0 "--volatile={AWKWARD}"')
 
 
-def test_what_would_fail_for_ever_is_not_installed(cli, linux, stand_in):
+def test_a_service_that_cannot_start_is_not_installed(cli, linux, stand_in):
     assert "needs a key" in cli("service", "install", "--host", "0.0.0.0", code=1).stderr
     assert "no model" in cli("service", "install", "./absent", "--port", 0, code=1).stderr
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -17,7 +17,7 @@ from support.models import puppet
 from support.server import OMLX, eventually, omlx
 
 STAND_IN = Path(__file__).parents[2] / "support" / "agent.py"
-# Every layer of quoting has something to trip on.
+# This name needs escaping in the shell, JSON and URLs.
 NAME = 'it\'s a "$(model)" 🙂'
 
 
@@ -84,7 +84,7 @@ def test_every_agent_is_pointed_at_the_running_server(model, user_home, home):
             server.terminate()
     assert [file for file in user_home.rglob("*") if file.is_file()] == [own]
     assert own.read_text() == '{"mine": 1}'
-    # Those of the last agent, and of the pasted commands.
+    # One folder is the last agent's, and the other belongs to the printed commands.
     assert [folder.stat().st_mode & 0o777 for folder in (home / "state" / "agents").iterdir()] == [0o700] * 2
 
 

@@ -139,7 +139,7 @@ def test_a_busy_engine_that_is_to_be_replaced_can_still_be_seen_and_stopped(tiny
                 assert stop.wait() == 0
 
 
-def test_an_engine_that_dies_at_its_start_is_not_given_the_words_of_an_earlier_one(monkeypatch):
+def test_a_failed_start_does_not_quote_an_earlier_engines_log(monkeypatch):
     fs.make_private(paths.log_file().parent)
     paths.log_file().write_text("An earlier engine's line\n")
     monkeypatch.setattr(sys, "executable", shutil.which("false"))
@@ -203,13 +203,6 @@ def test_mistakes_get_a_sentence_and_no_traceback(args, code, words):
 
 def test_debug_adds_the_traceback():
     assert "Traceback" in omlx("run", "./nowhere", "hi", "--debug").stderr
-
-
-def test_help_imports_nothing_heavy():
-    done = subprocess.run([sys.executable, "-X", "importtime", OMLX, "--help"], capture_output=True, text=True)
-    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
-    assert "click" in imported
-    assert not imported & {"mlx", "mlx_lm", "transformers", "textual", "numpy"}
 
 
 def test_a_draft_model_that_is_refused_is_reported_and_not_shown_as_in_use(tiny, tmp_path):
