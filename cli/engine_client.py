@@ -123,7 +123,7 @@ def warn_if_slow() -> None:
         return
     from omlx.core.devices import host
 
-    marker = paths.state_dir() / "marker-slow"
+    marker = paths.state_dir() / "told-slow"
     with contextlib.suppress(OSError):
         if host.device_kind() != "cpu" or (marker.exists() and marker.read_text() == build()):
             return
