@@ -22,7 +22,7 @@ T = TypeVar("T")
 # An engine may exit or be replaced between two calls, and a new one is then started.
 _MAX_ATTEMPTS = 4
 _POLL_SECONDS = 1.0
-_MEMORY_ADVICE = "Close other programs, or see what it holds with `omlx ps`."
+_MEMORY_ADVICE = "Close other programs, or see omlx's own use with `omlx ps`."
 
 
 class EngineClient:
@@ -39,7 +39,7 @@ class EngineClient:
         loaded, draft = self.post("/omlx/load", body), self._settings.draft_model
         wants_draft = draft and info.kind == "chat" and not self._settings.no_speculation
         if wants_draft and not (loaded["was_loaded"] or loaded["has_draft"]):
-            note(f"{draft} does not draft for {info.name}. A draft model must be another with the same tokenizer.")
+            note(f"{draft} does not draft for {info.name}. Choose a different model with the same tokenizer.")
         return loaded
 
     def post(self, route: str, body: dict[str, Any]) -> Any:

@@ -18,7 +18,7 @@ from omlx.core.models import catalogue, discovery
 
 Completer = Callable[[click.Context, str], list[CompletionItem]]
 
-# Click's own scripts mishandle --flag=value, and its bash script quotes nothing and needs 4.4 (macOS has 3.2).
+# Click's own scripts mishandle --flag=value, and the bash one quotes nothing and needs 4.4 (macOS has 3.2).
 _SCRIPTS = {"bash": "omlx.bash", "zsh": "_omlx", "fish": "omlx.fish"}
 
 
