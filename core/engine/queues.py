@@ -33,7 +33,7 @@ class Queues:
     by_id: dict[str, Request] = field(default_factory=dict)
     # The requests that must end, each with its outcome.
     aborted: dict[Request, Outcome] = field(default_factory=dict)
-    # The next four hold for a request only while it stays in one queue. This is how many of its tokens the worker knows.
+    # The next four are dropped when a request leaves its queue. This is how many of its tokens the worker knows.
     num_sent: dict[Request, int] = field(default_factory=dict)
     # The positions at which waiting requests will leave its prompt.
     branches: dict[Request, set[int]] = field(default_factory=dict)
