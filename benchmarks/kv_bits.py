@@ -35,8 +35,9 @@ def compare_logits(folder: Path) -> None:
     import mlx.core as mx
     from mlx_lm.utils import load_model
 
-    from omlx.core.cache.kv import KVLayout
+    from omlx.core.cache.layers import KVLayout
     from omlx.core.devices.device import Device
+    from omlx.core.models.adapter import adapt
     from omlx.core.tokenization.tokenizer import load_chat
 
     model = load_model(folder)[0]
@@ -45,7 +46,7 @@ def compare_logits(folder: Path) -> None:
     tokens = mx.array([load_chat(folder).encode(text)[:NUM_POSITIONS]])
 
     def logprobs(bits: int | None) -> mx.array:
-        logits = model(tokens, cache=KVLayout(model, bits).empty().layers)[0].astype(mx.float32)
+        logits = model(tokens, cache=KVLayout(adapt(model), bits).make_layers())[0].astype(mx.float32)
         return logits - mx.logsumexp(logits, axis=-1, keepdims=True)
 
     exact = logprobs(None)

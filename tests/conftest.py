@@ -62,4 +62,4 @@ def rigs():
 
     yield make
     for rig in made:
-        rig.loop.close()
+        rig.core.close()

@@ -89,6 +89,11 @@ FAMILIES: dict[str, Config] = {
         "index_topk": 1024,
         "candidate_source_layer_id": 2,
     },
+    # Its attention reads the keys by itself, so its batches are padded.
+    "latent": {
+        "model_type": "deepseek_v3",
+        **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 32),
+    },
     "recurrent": {
         "model_type": "mamba",
         "state_size": 8,

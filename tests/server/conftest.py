@@ -68,10 +68,10 @@ def submitted(served, monkeypatch):
     engine, seen = served.server.service.engine, []
     submit = engine.submit
 
-    def record(work):
-        if hasattr(work, "prompt") and not work.background:
-            seen.append(work)
-        submit(work)
+    def record(request, *emit):
+        if not request.background:
+            seen.append(request)
+        submit(request, *emit)
 
     monkeypatch.setattr(engine, "submit", record)
     return seen
@@ -96,7 +96,7 @@ def stalled(served):
     def stall(model):
         served.server.service.registry.open(model, allow_path=False)
         release = threading.Event()
-        eventually(served.server.service.engine.call(lambda loop: release.wait(60)).running)
+        eventually(served.server.service.engine._call(lambda core: release.wait(60)).running)
         try:
             yield release
         finally:

@@ -60,11 +60,11 @@ def test_idle_connections_leave_a_server_running_and_a_dead_engine_ends_it_with_
 
 
 def test_a_reading_or_a_turn_that_finds_no_descriptor_does_not_end_the_engine(served, monkeypatch):
-    loop, turns = served.server.service.engine.loop, []
+    core, turns = served.server.service.engine._core, []
     with monkeypatch.context() as patch:
         patch.setattr(psutil, "virtual_memory", shortage)
-        assert loop.device.ceiling() > 0
-        patch.setattr(loop, "step", lambda: turns.append(1) or shortage())
+        assert core.worker.device.ceiling() > 0
+        patch.setattr(core, "step", lambda: turns.append(1) or shortage())
         eventually(lambda: len(turns) > 2)
     assert complete(served.url)["usage"]["completion_tokens"] == 2
 

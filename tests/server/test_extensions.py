@@ -138,7 +138,7 @@ def test_a_finished_grammar_ends_the_reply_all_the_same(served, longer):
 @OPENAI
 def test_usage_reports_the_acceptance_rate(served, protocol, submitted, monkeypatch):
     # The controller would turn speculation off on a machine where it happens to save no time.
-    monkeypatch.setattr(SpeculationController, "allows", property(lambda self: len(self._plain) >= 2))
+    monkeypatch.setattr(SpeculationController, "allows", True)
     body = protocol.body("plain", "Hello there. " * 3, max_tokens=200) | {"temperature": 0}
     usage, request = protocol.ask(served, body | {"extra_body": {"ignore_eos": True}}).raw.usage, submitted[0]
     assert 0 < usage.acceptance_rate == round(request.num_accepted / request.num_drafted, 4)

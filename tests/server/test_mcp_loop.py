@@ -32,7 +32,7 @@ def test_a_disconnect_cancels_the_round_and_is_no_failure(served, stream, submit
         )
         client.sendall((head + body).encode())
         eventually(lambda: submitted and submitted[0].num_output)
-    eventually(lambda: submitted[0].ended and not served.server.lifecycle.num_active)
+    eventually(lambda: submitted[0].outcome and not served.server.lifecycle.num_active)
     # The event loop logs a failure before it answers anything else.
     served.status()
     assert submitted[0].outcome == "cancelled" and not [record for record in caplog.records if record.exc_info]

@@ -173,14 +173,14 @@ def test_a_disconnect_cancels_the_work(served, protocol, stream, submitted):
         head = f"POST {protocol.path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
         client.sendall((head + body).encode())
         eventually(lambda: submitted and submitted[0].num_output)
-    eventually(lambda: submitted[0].ended)
+    eventually(lambda: submitted[0].outcome)
     assert submitted[0].outcome == "cancelled"
 
 
 def test_a_failure_after_the_headers_ends_the_stream_with_an_error(served, http, protocol, submitted):
     body = protocol.body("babbler", max_tokens=30000) | {"stream": True}
     with http.stream("POST", protocol.path, json=body) as reply:
-        served.server.service.engine.cancel(eventually(lambda: submitted)[0])
+        served.server.service.engine.abort(eventually(lambda: submitted)[0].id)
         last = json.loads([line for line in reply.iter_lines() if line][-1].removeprefix("data: "))
     assert last.get("type") == {CHAT: None, RESPONSES: "response.failed", MESSAGES: "error"}[protocol]
     assert "cancelled on the server" in last.get("response", last)["error"]["message"]

@@ -1,15 +1,17 @@
-"""The real step loop, turned by hand, so that a test decides what happens between two steps."""
+"""The real step loop, run by hand, so that a test decides what happens between two steps."""
 
 import dataclasses
 import functools
 
 import mlx.core as mx
+import pytest
 from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
 from omlx.core.config.settings import Settings
 from omlx.core.engine.core import EngineCore
 from omlx.core.engine.request import Model, Request
+from omlx.core.engine.worker import Worker
 from omlx.core.models.fingerprint import fingerprint
 from omlx.core.models.info import describe
 from omlx.core.tokenization.tokenizer import load_chat
@@ -79,30 +81,36 @@ class Rig:
         self.start()
 
     def start(self):
-        self.loop, self._models = EngineCore(self.settings), {}
+        self.worker, self._models = Worker(self.settings), {}
+        self.core = EngineCore(self.worker, self.settings.max_concurrent_requests)
+        self.scheduler, self.queues, self.memory = (
+            self.core.scheduler,
+            self.core.scheduler.queues,
+            self.core.scheduler.memory,
+        )
         if self.chunk:
-            self.loop.scheduler.max_chunk = self.chunk
+            self.scheduler.time_share.max_chunk = self.chunk
 
     def restart(self):
-        self.loop.close()
+        self.core.close()
         self.start()
 
     def crash(self):
         """Lose everything in memory, once the write backlog has drained."""
-        self.loop.flush()
-        self.loop.ram.clear()
+        self.core.flush()
+        self.worker.ram.clear()
         self.restart()
 
     def model(self, folder=None):
         folder = folder or self.folder
         if folder not in self._models:
             info = describe(folder)
-            self._models[folder] = Model(info, fingerprint(info), self.loop.pool.measure(info), info.context_length)
+            self._models[folder] = Model(info, fingerprint(info), self.worker.loader.measure(info), info.context_length)
             if (draft := self.settings.draft_model) and folder == self.folder:
                 self._models[folder].draft = self.model(draft)
         return self._models[folder]
 
-    def submit(self, source, max_tokens=6, folder=None, stop=(), **sampling):
+    def submit(self, source, max_tokens=6, folder=None, stop=(), background=False, **sampling):
         """Greedy, with log-probabilities, unless told otherwise. `source` is a conversation, text or tokens."""
         chat = chat_of(folder or self.folder)
         if isinstance(source, Conversation):
@@ -111,20 +119,33 @@ class Rig:
             prompt, source = Prompt(chat.encode(source) if isinstance(source, str) else source), None
         settings, events = SamplingParams(**{"temperature": 0, "logprobs": 0, **sampling}), []
         reply = chat.reply(source, prompt, stop)
-        request = Request(self.model(folder), prompt, reply, settings, max_tokens, events.append)
-        self.loop.scheduler.add(request)
+        request = Request(self.model(folder), prompt, reply, settings, max_tokens, background=background)
+        self.scheduler.add(request, events.append)
         return Run(request, events)
 
-    def turn_until(self, is_done):
+    def abort(self, run):
+        self.scheduler.abort(run.request)
+
+    def preempt(self):
+        """Do what the scheduler does when a batch has no memory to grow in."""
+        self.core._run(None)
+        self.core.clean_up()
+        if self.queues.running:
+            newest = self.queues.running[-1]
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(self.queues, "must_leave", lambda request: request is newest)
+                self.core._run(self.scheduler.schedule())
+
+    def step_until(self, is_done):
         for _ in range(20_000):
             if is_done():
                 return
-            if not self.loop.step():
-                self.loop.flush()
+            if not self.core.step():
+                self.core.flush()
         raise AssertionError("The loop makes no progress")
 
     def finish(self):
-        self.turn_until(lambda: not self.loop.scheduler.requests)
+        self.step_until(lambda: not self.queues.requests)
 
     def ask(self, *args, **kwargs):
         run = self.submit(*args, **kwargs)

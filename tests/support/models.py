@@ -14,6 +14,9 @@ from omlx.cli.selftest.models import SPECIAL as SPECIAL
 from omlx.cli.selftest.models import byte_tokenizer as byte_tokenizer
 from omlx.cli.selftest.models import random_model as random_model
 
+# With so few tokens to choose from, a random model often repeats three of them, and then often does not go on alike.
+FEW_TOKENS = {len(SPECIAL) + ord(letter): 100.0 for letter in "ab"}
+
 
 def cut(script):
     """Split text into distinct byte strings, with no regard for characters or markers."""

@@ -80,6 +80,6 @@ def ranks(served):
             | {"ceiling": 192 << 30, "held": (n + 10) << 30, "weight_bytes": (n + 1) << 30}
             for n in range(count)
         ]
-        served.server.service.engine.loop.ranks = listed
+        served.server.service.engine._core.worker.ranks = listed
 
     return ranks

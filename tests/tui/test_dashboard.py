@@ -168,7 +168,7 @@ async def test_prune_shows_what_it_would_delete_and_asks(two_models, tmp_path, a
     folder = shutil.copytree(two_models[0], tmp_path / "doomed")
     with serving(folder) as served:
         ask(served, "A long system text. " * 30)
-        served.server.service.engine.call(lambda loop: loop.flush()).result()
+        served.server.service.engine.sync(with_disk=True)
         async with watch(served.url) as pilot:
             await pilot.press("x")
             await sees(pilot, "Nothing to prune")

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from omlx.cli.main import main
 from omlx.cli.selftest import checks
 from omlx.core.cache import kv
-from omlx.core.engine import model_runner, speculator
+from omlx.core.devices.attention import Packing
 from omlx.core.engine.memory_model import MemoryModel
 
 
@@ -26,13 +26,8 @@ def test_it_passes_and_leaves_nothing_behind(monkeypatch, home):
     assert not home.exists() or not list(home.iterdir())
 
 
-def a_wrong_mask(monkeypatch):
-    def join(self, other, usual=kv.KV.join):
-        usual(self, other)
-        for layer in self.layers:
-            layer.left_padding *= 0
-
-    monkeypatch.setattr(kv.KV, "join", join)
+def a_wrong_batch(monkeypatch):
+    monkeypatch.setattr(Packing, "offset", property(lambda packing: packing.starts[0]))
 
 
 def a_wrong_restore(monkeypatch):
@@ -43,17 +38,17 @@ def a_wrong_restore(monkeypatch):
 def a_wrong_rewind(monkeypatch):
     def rewind(self, length, state, usual=kv.KV.rewind):
         usual(self, length, state)
+        self.leave_batch()
         self.layers[0].keys *= -1
 
-    monkeypatch.setattr(speculator.KV, "rewind", rewind)
+    monkeypatch.setattr(kv.KV, "rewind", rewind)
 
 
 def a_wrong_prefill(monkeypatch):
-    def prefill(self, request, count, usual=model_runner.ModelRunner.prefill):
-        usual(self, request, count)
-        self._sequences[request].kv.layers[0].values *= 2
+    def compact(self):
+        self.layers[0].values *= 2
 
-    monkeypatch.setattr(model_runner.ModelRunner, "prefill", prefill)
+    monkeypatch.setattr(kv.KV, "compact", compact)
 
 
 def a_low_estimate(monkeypatch):
@@ -65,7 +60,7 @@ def a_low_estimate(monkeypatch):
     ("fault", "check"),
     [
         (a_wrong_prefill, "equals stock mlx-lm"),
-        (a_wrong_mask, "batched equals alone"),
+        (a_wrong_batch, "batched equals alone"),
         (a_wrong_restore, "restored equals live"),
         (a_wrong_rewind, "speculation changes nothing"),
         (a_low_estimate, "estimate covers the peak"),

@@ -35,7 +35,7 @@ def rig(tiny, rigs):
     rig = rigs(tiny())
     for salt in range(3):
         rig.ask(conversation(words(400, salt), system=words(300)))
-        rig.loop.flush()
+        rig.core.flush()
     rig.ask(conversation(words(400)), folder=tiny("hybrid"))
     rig.restart()
     return rig
@@ -43,7 +43,7 @@ def rig(tiny, rigs):
 
 def test_stats_add_up(rig, home):
     run = rig.ask(conversation(words(400), system=words(300)))
-    rig.loop.flush()
+    rig.core.flush()
     stats = cache("stats")
     assert (stats["requests"], stats["ssd_tokens"], stats["files"]) == (5, run.cached, len(on_disk(home)))
     assert stats["bytes_written"] == sum(on_disk(home).values()) < stats["disk_bytes"] < stats["disk_cap"]
@@ -139,7 +139,7 @@ def on_small_disk(rig, home, tmp_path):
     (tmp_path / "small").mkdir()
     if not shutil.which("unshare") or subprocess.run([*private, mount], cwd=tmp_path, capture_output=True).returncode:
         pytest.skip("needs a mount namespace")
-    rig.loop.flush()
+    rig.core.flush()
 
     def run(script, *args):
         script = f'{mount} && cp -r "$1" small/ && shift; {script}; "$@" --json --paged-ssd-cache-dir small/cache'
@@ -210,7 +210,7 @@ def test_the_clear_route_empties_both_tiers_and_ls_names_conversations(tiny):
             return reply.usage.prompt_tokens_details.cached_tokens
 
         assert [cached() > 300 for _ in range(2)] == [False, True]
-        served.server.service.engine.call(lambda loop: loop.flush()).result()
+        served.server.service.engine.sync(with_disk=True)
         assert "What is \\x1b[2J this? A 0 7" in CliRunner().invoke(main, ["cache", "ls"]).output
         assert Client(served.url).post("/v1/cache/clear")["disk_bytes"] > 0
         assert cached() == 0
@@ -224,7 +224,7 @@ def test_the_clear_route_also_ends_the_readying_of_the_next_turn(tmp_path):
         )
         ask(max_tokens=300)
         Client(served.url).post("/v1/cache/clear")
-        eventually(lambda: not served.server.service.engine.call(lambda loop: loop.scheduler.requests).result())
+        eventually(lambda: not served.server.service.engine._call(lambda core: core.scheduler.queues.requests).result())
         assert ask(max_tokens=1).usage.prompt_tokens_details.cached_tokens == 0
 
 

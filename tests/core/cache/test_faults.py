@@ -18,8 +18,10 @@ from safetensors import safe_open
 from omlx.core.cache import files, maintenance
 from omlx.core.cache.disk import QUEUE_BYTES
 from omlx.core.cache.keys import Chain, as_tokens
-from omlx.core.cache.kv import KVLayout, export_state, import_state
+from omlx.core.cache.kv import KV, export_state, import_state
+from omlx.core.cache.layers import KVLayout
 from omlx.core.cache.store import Store
+from omlx.core.models.adapter import adapt
 from omlx.core.units import Size
 from support.engine import chat_of, conversation, words
 from support.models import random_model
@@ -33,7 +35,7 @@ def warnings(caplog):
 
 def stored(rig):
     """The files, in the order of their tokens."""
-    paths = files.list_files(rig.loop.disk.store.folder)
+    paths = files.list_files(rig.worker.disk.store.folder)
     return sorted(((files.describe(path)[0], path) for path in paths), key=lambda pair: (pair[0].start, pair[0].end))
 
 
@@ -82,7 +84,7 @@ def test_a_tail_that_goes_in_the_middle_of_a_look_up_hides_nothing_above_it(fill
     rig, _ = filled
     entry, origin, _ = files.describe(next(path for entry, path in stored(rig) if entry.start == 256))
     chain = Chain(origin.root, as_tokens(chat_of(rig.folder).prompt(QUESTION).tokens))
-    rig.loop.close()
+    rig.core.close()
     for moment in itertools.count():
         folder = shutil.copytree(rig.settings.cache_dir, tmp_path / str(moment))
         reader, remover, queries = Store(folder), Store(folder), itertools.count()
@@ -143,11 +145,11 @@ def execute(statement):
 )
 def test_a_lost_or_damaged_index_is_rebuilt(filled, damage, caplog):
     rig, first = filled
-    rig.loop.close()
-    damage(rig.loop.disk.store.folder / "index.sqlite")
+    rig.core.close()
+    damage(rig.worker.disk.store.folder / "index.sqlite")
     rig.start()
     second = rig.ask(QUESTION)
-    rig.loop.flush()
+    rig.core.flush()
     assert (second.tokens, second.cached) == (first.tokens, first.request.prompt.history_end)
     assert len(warnings(caplog)) <= 1
 
@@ -156,7 +158,7 @@ def test_a_lost_or_damaged_index_is_rebuilt(filled, damage, caplog):
 def test_the_whole_folder_may_vanish_under_a_running_engine(filled):
     rig, first = filled
     rig.ask(QUESTION)
-    rig.loop.flush()
+    rig.core.flush()
     shutil.rmtree(rig.settings.cache_dir)
     assert rig.ask(QUESTION).tokens == first.tokens
     rig.restart()
@@ -179,18 +181,18 @@ def test_a_full_disk_costs_one_warning(tiny, rigs, caplog):
     rig, expected = rigs(tiny()), rigs(tiny(), no_cache=True).ask(QUESTION)
     with file_size_limit(200_000):
         runs = [rig.ask(QUESTION) for _ in range(3)]
-        rig.loop.flush()
+        rig.core.flush()
     assert [run.tokens for run in runs] == [expected.tokens] * 3
     assert runs[-1].computed == 1
     assert len(warnings(caplog)) == 1
-    assert not list(rig.loop.disk.store.folder.glob("*.tmp"))
+    assert not list(rig.worker.disk.store.folder.glob("*.tmp"))
 
 
 def test_a_folder_that_cannot_be_made_costs_one_warning(tiny, rigs, tmp_path, caplog):
     (tmp_path / "file").touch()
     rig = rigs(tiny(), paged_ssd_cache_dir=tmp_path / "file" / "cache")
     assert [rig.ask(QUESTION).computed for _ in range(2)][1] == 1
-    rig.loop.flush()
+    rig.core.flush()
     (warning,) = warnings(caplog)
     assert "--paged-ssd-cache-dir" in warning
 
@@ -211,12 +213,12 @@ def test_other_weights_under_the_same_name_miss_and_the_old_kv_stays(rigs, tmp_p
 def test_a_stalled_disk_neither_stalls_decoding_nor_fills_the_queue(tiny, rigs, monkeypatch):
     monkeypatch.setattr("omlx.core.cache.disk.QUEUE_BYTES", QUEUE_BYTES // 512)
     rig, released = rigs(tiny()), threading.Event()
-    rig.loop.disk.drain()
-    rig.loop.disk._writer.submit(released.wait)
+    rig.worker.disk.drain()
+    rig.worker.disk._writer.submit(released.wait)
     run = rig.submit(words(1500), max_tokens=20)
-    while rig.loop.step():
-        assert rig.loop.disk.queued_bytes <= 2 * QUEUE_BYTES // 512
-    backlog = rig.loop.ram.unsaved_bytes + rig.loop.disk.queued_bytes
+    while rig.core.step():
+        assert rig.worker.disk.queued_bytes <= 2 * QUEUE_BYTES // 512
+    backlog = rig.worker.ram.unsaved_bytes + rig.worker.disk.queued_bytes
     released.set()
     assert (len(run.tokens), backlog) == (20, 1519 * rig.model().memory.token_bytes)
     rig.crash()
@@ -228,13 +230,13 @@ def test_a_stalled_disk_neither_stalls_decoding_nor_fills_the_queue(tiny, rigs, 
 def test_a_prompt_waits_for_its_kv_on_the_way_to_the_disk_but_not_for_ever(tiny, rigs, family, patience, monkeypatch):
     monkeypatch.setattr("omlx.core.engine.admission.WRITER_SECONDS", patience)
     rig, released = rigs(tiny(family), hot_cache_max_size=Size(0)), threading.Event()
-    rig.loop.disk._writer.submit(released.wait, 60)
+    rig.worker.disk._writer.submit(released.wait, 60)
     first = rig.submit(conversation(words(600)))
-    while rig.loop.step():
+    while rig.core.step():
         pass
-    assert not rig.loop.ram.sequences
+    assert not rig.worker.ram.sequences
     again, other = rig.submit(conversation(words(600))), rig.submit(conversation(words(50, 1)))
-    while rig.loop.step():
+    while rig.core.step():
         pass
     ended = [bool(run.events) for run in (again, other)]
     released.set()
@@ -250,10 +252,10 @@ def test_the_cap_covers_every_model_and_strands_no_child(tiny, rigs, family):
     for salt in range(6):
         old.ask(words(900, salt))
     old.restart()
-    cap, folder = 2_000_000, old.loop.disk.store.folder
+    cap, folder = 2_000_000, old.worker.disk.store.folder
     rig = rigs(tiny(family), paged_ssd_cache_max_size=Size(cap))
     for salt in range(6):
-        rig.loop.flush()
+        rig.core.flush()
         assert sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) <= cap
         rig.ask(conversation(words(500, salt), system=words(300)))
     rig.restart()
@@ -273,7 +275,7 @@ def test_a_prompt_larger_than_the_cap_keeps_its_beginning(tiny, rigs):
 def test_files_are_private_versioned_safetensors(filled):
     rig, _ = filled
     rig.ask(QUESTION)
-    rig.loop.flush()
+    rig.core.flush()
     for path in [rig.settings.cache_dir, *rig.settings.cache_dir.rglob("*")]:
         assert path.stat().st_mode & 0o077 == 0, path
     for entry, path in stored(rig):
@@ -287,12 +289,12 @@ def test_files_are_private_versioned_safetensors(filled):
 def test_half_precision_kv_comes_back_bit_for_bit(tiny, family, dtype):
     model = load_model(tiny(family))[0]
     model.set_dtype(dtype)
-    layout, tokens = KVLayout(model), mx.arange(3, 73)[None]
-    original, copy = layout.empty(), layout.empty()
+    layout, tokens = KVLayout(adapt(model)), mx.arange(3, 73)[None]
+    original, copy = KV(layout), KV(layout)
     model(tokens, cache=original.layers)
-    original.advance(70)
+    original.length = 70
     for start, end in ((0, 9), (9, 70)):
-        copy.import_rows(original.export_rows(0, start, end).data, end - start)
+        copy.import_rows(original.export_rows(start, end).data, end - start)
     copy.resume(import_state(export_state(original.snapshot())))
     assert mx.array_equal(*(model(tokens[:, :5], cache=kv.layers) for kv in (original, copy)))
 

@@ -11,11 +11,12 @@ from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache
 from omlx.core.cache import maintenance
 from omlx.core.cache.disk import DiskTier
 from omlx.core.cache.keys import CacheNamespace, as_tokens
-from omlx.core.cache.kv import KVLayout
 from omlx.core.cache.labels import ConversationLabel
+from omlx.core.cache.layers import KVLayout
 from omlx.core.cache.prefix_cache import PrefixCache
 from omlx.core.cache.ram import RamTier
 from omlx.core.cache.store import Store
+from omlx.core.models.adapter import ModelAdapter
 from omlx.core.types.prompt import Prompt
 
 FIXTURE = Path(__file__).with_name("omlx-kv-v1")
@@ -36,6 +37,11 @@ class Tally(nn.Module):
         return [cache[2][0], *seen[0], *(array[:, :, -8:] for array in seen[1]), *seen[2]]
 
 
+class TallyAdapter(ModelAdapter):
+    def forward(self, embeddings, tokens, cache):
+        return self.module(tokens, cache)[1]
+
+
 @pytest.mark.parametrize("has_index", [True, False])
 @pytest.mark.parametrize("length", [100, 300])
 def test_format_1_is_still_read(tmp_path, has_index, length):
@@ -43,10 +49,10 @@ def test_format_1_is_still_read(tmp_path, has_index, length):
     if not has_index:
         (folder / "index.sqlite").unlink()
     model, disk = Tally(), DiskTier(Store(tmp_path), lambda: None)
-    cache = PrefixCache(ORIGIN, KVLayout(model), RamTier(0, disk), disk)
+    cache = PrefixCache(ORIGIN, KVLayout(TallyAdapter(model)), RamTier(0, disk), disk)
     prompt = Prompt([*TOKENS[:length], 7, 8])
-    sequence = cache.begin(as_tokens(prompt.tokens), prompt, ConversationLabel(), eager=False)
-    list(cache.restore(sequence, prompt, cache.plan(sequence.tokens)))
+    sequence = cache.begin(as_tokens(prompt.tokens), length + 2, 0, ConversationLabel(), eager=False)
+    list(cache.restore(sequence, cache.match_prefix(sequence.tokens)))
     disk.close()
     assert sequence.length == length
     restored, cold = model(mx.array([[7, 8]]), sequence.kv.layers), model(mx.array([prompt.tokens]), model.make_cache())

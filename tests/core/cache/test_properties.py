@@ -24,14 +24,14 @@ mishap = st.tuples(st.sampled_from(["restart", "crash", "spill", "prune", "damag
 
 def suffer(rig, kind, number):
     if kind == "spill":
-        rig.loop.ram.spill(number * 10_000)
+        rig.worker.ram.evict(number * 10_000)
         return
     rig.finish()
     rig.restart() if kind == "restart" else rig.crash()
     if kind == "prune":
         with maintenance.opened(rig.settings.cache_dir, None) as store:
             maintenance.prune(store, max_size=Size(number * 10_000))
-    elif kind == "damage" and (paths := sorted(files.list_files(rig.loop.disk.store.folder))):
+    elif kind == "damage" and (paths := sorted(files.list_files(rig.worker.disk.store.folder))):
         paths[number % len(paths)].write_bytes(b"damaged")
 
 
@@ -47,7 +47,7 @@ def test_cached_equals_cold(tiny, rigs, family):
             try:
                 runs = play(rig, actions)
             finally:
-                rig.loop.close()
+                rig.core.close()
         for run in runs:
             expected, length = cold.ask(run.request.prompt.tokens, 10), len(run.tokens)
             assert length == 10 or run.final.reason == "cancelled"
@@ -68,11 +68,12 @@ def play(rig, actions):
         texts = [*earlier[: max(0, len(earlier) - 2 * num_dropped)], question]
         runs.append(run := rig.submit(conversation(*texts, system=words(90)), max_tokens=10))
         if kind == "ask":
-            rig.turn_until(lambda run=run: run.request.ended)
+            rig.step_until(lambda run=run: run.request.outcome)
         else:
             for _ in range(num_steps):
-                rig.loop.step()
-            run.request.cancelled = kind == "cancel"
+                rig.core.step()
+            if kind == "cancel" and not run.request.outcome:
+                rig.abort(run)
         histories.append([*texts, run.text or "nothing"])
     rig.finish()
     return runs

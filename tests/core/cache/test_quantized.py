@@ -27,9 +27,9 @@ def test_batched_and_restored_equal_alone(tiny, rigs, family):
     questions = [conversation(words(length, length)) for length in (230, 20, 100)]
     expected = [alone.ask(question, 8) for question in questions]
     runs = [rig.submit(question, 5000) for question in questions]
-    rig.turn_until(lambda: all(len(run.tokens) >= 8 for run in runs))
-    assert max(len(batch.requests) for batch in rig.loop.scheduler.batches) > 1
-    rig.loop.cancel_all(RuntimeError("Enough."))
+    rig.step_until(lambda: all(len(run.tokens) >= 8 for run in runs))
+    assert max(len(batch.requests) for batch in rig.queues.batches) > 1
+    rig.core.abort_all(RuntimeError("Enough."))
     from_ram = rig.ask(questions[0], 8)
     rig.restart()
     from_ssd = rig.ask(questions[0], 8)
@@ -69,8 +69,7 @@ def test_attention_that_cannot_read_packed_kv_is_handed_it_unpacked(rigs, tmp_pa
 
 
 def test_on_cuda_a_layer_is_unpacked_only_once_those_before_it_have_run(monkeypatch):
-    monkeypatch.setattr(quantized, "_ON_CUDA", True)
-    monkeypatch.setattr(quantized, "_MAX_PACKED_QUERIES", 0)
+    monkeypatch.setattr(mx.cuda, "is_available", lambda: True)
 
     def runs_what_came_before(layer, length):
         keys, graph = mx.exp(mx.zeros((1, 2, length, 64))), io.StringIO()
@@ -78,5 +77,5 @@ def test_on_cuda_a_layer_is_unpacked_only_once_those_before_it_have_run(monkeypa
         mx.export_to_dot(graph, keys)
         return "Exp" not in graph.getvalue()
 
-    layer = quantized.QuantizedKV(8, stays_packed=True)
+    layer = quantized.QuantizedKV(8, stays_packed=False)
     assert [runs_what_came_before(layer, length) for length in (2, 300, 1)] == [False, True, True]

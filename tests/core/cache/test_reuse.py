@@ -92,10 +92,10 @@ def test_requests_that_arrive_together_compute_their_prefix_once(tiny, rigs, fam
 def test_a_prefix_is_taken_from_a_request_that_is_decoding_in_a_batch(tiny, rigs, family):
     rig = rigs(tiny(family), paged_ssd_cache_max_size=Size(0))
     running = [rig.submit(conversation(words(n), system=words(100, n)), 5000) for n in (60, 20)]
-    rig.turn_until(lambda: all(len(run.tokens) > 3 for run in running))
+    rig.step_until(lambda: all(len(run.tokens) > 3 for run in running))
     question = conversation("new", system=words(100, 20))
     run = rig.submit(question)
-    rig.turn_until(lambda: run.request.ended)
+    rig.step_until(lambda: run.request.outcome)
     assert run.cached >= 100
     assert run.tokens == rigs(tiny(family), no_cache=True).ask(question).tokens
 
@@ -105,8 +105,8 @@ def test_a_client_that_keeps_timing_out_gets_further_each_time(tiny, rigs, famil
     rig, prompt, reached = rigs(tiny(family), chunk=64), words(600), []
     for _ in range(3):
         run = rig.submit(prompt)
-        rig.turn_until(lambda run=run: run.computed >= 128)
-        run.request.cancelled = True
+        rig.step_until(lambda run=run: run.computed >= 128)
+        rig.abort(run)
         rig.finish()
         reached.append(run.cached)
         rig.crash()
@@ -118,8 +118,8 @@ def test_the_next_turn_continues_in_place(tiny, rigs):
     rig = rigs(tiny())
     first = rig.ask(conversation(words(400)))
     rig.submit(conversation(words(400), first.text, "more"))
-    rig.loop.step()
-    assert len(rig.loop.ram.sequences) == 1
+    rig.core.step()
+    assert len(rig.worker.ram.sequences) == 1
 
 
 def test_an_unknown_cache_class_is_served_uncached_with_one_log_line(rigs, tiny, tmp_path, caplog):
@@ -146,8 +146,8 @@ def test_ram_stays_under_its_cap_and_what_leaves_is_on_disk(tiny, rigs, family):
     rig = rigs(tiny(family), hot_cache_max_size=Size(700_000))
     for salt in range(5):
         rig.ask(conversation(words(300, salt)))
-        rig.loop.flush()
-        assert 0 < rig.loop.ram.nbytes <= 700_000
+        rig.core.flush()
+        assert 0 < rig.worker.ram.nbytes <= 700_000
     run = rig.ask(conversation(words(300, 0)))
     assert run.request.restored.num_from_ssd > 290
 
@@ -160,7 +160,7 @@ def test_twenty_turns_write_their_kv_once_and_a_checkpoint_each(tiny, rigs, fami
         texts.append(words(40, turn))
         run = rig.ask(conversation(*texts, system=SYSTEM))
         texts.append(run.text)
-    rig.loop.flush()
+    rig.core.flush()
     assert kinds.count("turn") == (20 if family == "hybrid" else 0)
     rig.restart()
     # Once each: the system text's, and at the stop those before the last message and after its reply.
@@ -193,7 +193,7 @@ def test_the_grid_never_outweighs_the_kv():
 def test_a_cancel_in_the_middle_of_a_step_leaves_sound_kv(tiny, rigs, family):
     rig, cold = rigs(tiny(family)), rigs(tiny(family), no_cache=True)
     ahead, run = (rig.submit(words(length, length), 50) for length in (20, 100))
-    rig.turn_until(lambda: len(run.tokens) > 3)
+    rig.step_until(lambda: len(run.tokens) > 3)
     # As from the server's thread: after the model has run this row's token, and before the row is given it.
     ahead.request.emit = lambda event: setattr(run.request, "cancelled", True)
     rig.finish()

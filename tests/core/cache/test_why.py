@@ -115,7 +115,7 @@ def test_idle_prefill_gives_way_to_a_real_request(tiny, rigs):
     rig = rigs(tiny())
     idle = rig.submit(words(3000), max_tokens=0)
     idle.request.background = True
-    rig.turn_until(lambda: idle.computed)
+    rig.step_until(lambda: idle.computed)
     done, real = idle.computed, rig.ask("hello")
     assert (idle.final.reason, idle.computed, len(real.tokens)) == ("cancelled", done, 6)
 

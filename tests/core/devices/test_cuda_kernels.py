@@ -11,8 +11,13 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.gated_delta import gated_delta_ops
 from mlx_lm.utils import load_model
 
-from omlx.core.cache.kv import KVLayout
+from omlx.core.cache import batch
+from omlx.core.cache.kv import KV
+from omlx.core.cache.layers import KVLayout
+from omlx.core.devices import attention
 from omlx.core.devices.cuda import kernels, layers, nvrtc
+from omlx.core.devices.cuda.attention import CudaCache
+from omlx.core.models.adapter import adapt
 from support import cuda as emulator
 from support import models
 
@@ -108,25 +113,27 @@ def test_a_quantised_model_computes_what_it_does_without_the_kernels(tmp_path, f
 
 
 @pytest.mark.parametrize("bits", [None, 8])
-def test_a_padded_batch_computes_what_its_rows_do_alone(tmp_path, bits):
-    model = load_model(models.random_model(tmp_path, "window", head_dim=64, sliding_window=8))[0]
-    model.set_dtype(mx.bfloat16)
-    layers.tune(model)
+def test_a_batch_computes_what_its_rows_do_alone(tmp_path, bits):
+    module = load_model(models.random_model(tmp_path, "window", head_dim=64, sliding_window=8))[0]
+    module.set_dtype(mx.bfloat16)
+    layers.tune(module)
+    attention.install(module)
+    model = adapt(module)
+    batch.probe(model, layout := KVLayout(model, bits, stays_packed=False), CudaCache)
 
-    def prefilled(length):
-        kv = KVLayout(model, bits).empty()
-        kv.reserve(length + 2)
-        model(mx.arange(length)[None] + length, cache=kv.layers)
-        kv.advance(length)
-        return kv
+    def run(kvs, tokens):
+        packing = attention.Packing([kv.length for kv in kvs], [len(tokens) // len(kvs)] * len(kvs), is_evaluated=True)
+        mx.eval(hidden := batch.forward(model, kvs, tokens, packing))
+        return hidden
 
-    def decoded(kv):
-        return [model(mx.full((len(kv.lengths), 1), token), cache=kv.layers) for token in (40, 41)][-1]
+    def decoded(*lengths):
+        kvs = [KV(layout) for _ in lengths]
+        for kv, length in zip(kvs, lengths, strict=True):
+            run([kv], mx.arange(length) + length)
+        return [run(kvs, mx.full(len(kvs), token)) for token in (40, 41)][-1].astype(mx.float32)
 
-    batch = prefilled(5)
-    batch.join(prefilled(21))
-    expected = mx.concatenate([decoded(prefilled(length)) for length in (5, 21)]).astype(mx.float32)
-    assert mx.linalg.norm(decoded(batch) - expected) < 0.03 * mx.linalg.norm(expected)
+    expected = mx.concatenate([decoded(5), decoded(21)])
+    assert mx.linalg.norm(decoded(5, 21) - expected) < 0.03 * mx.linalg.norm(expected)
 
 
 def test_the_delta_rule_equals_mlx_lms():

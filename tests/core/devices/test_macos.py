@@ -1,6 +1,6 @@
 """The branches for macOS and Metal, on published memory readings and the catalogue's shapes.
 
-A tiny model does the computing, and the ledger is given the footprint of the real one.
+A tiny model does the computing, and the memory manager is given the sizes of the real one.
 """
 
 import errno
@@ -23,16 +23,21 @@ from click.testing import CliRunner
 
 from omlx.cli.engine_client import EngineClient
 from omlx.cli.main import main
-from omlx.core.cache.kv import KVLayout
+from omlx.core.cache import batch
+from omlx.core.cache.layers import KVLayout
 from omlx.core.config.settings import Settings
 from omlx.core.devices import ceiling, host, macos, metal
+from omlx.core.devices.attention import Packing
 from omlx.core.devices.device import Device
 from omlx.core.disk_space import free_bytes
+from omlx.core.engine import model_runner
 from omlx.core.engine.measure import measure
 from omlx.core.engine.memory_model import MemoryModel
 from omlx.core.engine.model_runner import ModelRunner
 from omlx.core.engine.request import Job
+from omlx.core.engine.sampler import SamplerOutput
 from omlx.core.errors import OmlxError
+from omlx.core.models.adapter import adapt
 from omlx.core.models.catalogue import CATALOGUE, choose
 from omlx.core.models.info import describe
 from omlx.core.units import GB, MB
@@ -140,18 +145,21 @@ def mac(monkeypatch):
 
 
 @functools.cache
-def footprint_of(name):
+def sizes_of(name):
     """From modules at 4 bits that are never evaluated."""
     architecture = importlib.import_module(f"mlx_lm.models.{SHAPES[name]['model_type']}")
     module = architecture.Model(architecture.ModelArgs.from_dict(dict(SHAPES[name])))
     module.set_dtype(mx.bfloat16)
     nn.quantize(module)
     module.eval()
-    return vars(measure(module, KVLayout(module), SimpleNamespace(text_config=SHAPES[name]), Device(Settings())))
+    device = Device(Settings())
+    device.tune(module)
+    batch.probe(adapt(module), layout := KVLayout(adapt(module)), device.attention)
+    return vars(measure(module, layout, SimpleNamespace(text_config=SHAPES[name]), device))
 
 
 def posing_as(rig, name):
-    rig.model().memory = MemoryModel(**{key: value for key, value in footprint_of(name).items() if key[0] != "_"})
+    rig.model().memory = MemoryModel(**{key: value for key, value in sizes_of(name).items() if key[0] != "_"})
     return rig
 
 
@@ -173,12 +181,12 @@ def test_pressure_spills_the_cache_and_unloads_idle_models_and_the_request_is_se
     rig.model(tiny("window")).memory.weights = 3 * GB
     rig.ask(words(600), folder=tiny("window"))
     rig.ask("hi")
-    assert len(rig.loop.pool.loaded) == 2
+    assert len(rig.worker.pool.loaded) == 2
     mac.available = mac.active = 0
     assert len(rig.ask(words(2000), 300).tokens) == 300
-    assert list(rig.loop.pool.loaded) == [rig.model()]
+    assert list(rig.worker.pool.loaded) == [rig.model()]
     assert rig.ask(words(600), folder=tiny("window")).request.restored.num_from_ssd > 500
-    assert set(mac.limits("set_memory_limit")[-5:]) <= {rig.loop.device.capacity, mx.get_memory_limit()}
+    assert set(mac.limits("set_memory_limit")[-5:]) <= {rig.worker.device.capacity, mx.get_memory_limit()}
     assert min(mac.limits("set_cache_limit")) > 100 * MB
 
 
@@ -186,11 +194,10 @@ def test_a_small_job_does_not_unload_the_chat_model_and_the_next_turn_is_prefetc
     mac.available = mac.active = 0
     rig = posing_as(rigs(tiny()), "Qwen3.5-4B-MLX-4bit")
     rig.ask("hi")
-    rig.loop.scheduler.jobs.append(job := Job(rig.model(tiny("window")), lambda _: ["done"], scratch=50 * MB))
-    rig.turn_until(job.result.done)
-    assert rig.model() in rig.loop.pool.loaded
-    idle = rig.submit(words(300), max_tokens=0)
-    idle.request.background = True
+    rig.scheduler.add_job(job := Job(rig.model(tiny("window")), lambda _: ["done"], scratch=50 * MB))
+    rig.step_until(job.result.done)
+    assert rig.model() in rig.worker.pool.loaded
+    idle = rig.submit(words(300), max_tokens=0, background=True)
     rig.finish()
     assert idle.final.reason == "length"
 
@@ -223,7 +230,7 @@ def test_a_failed_reading_stops_nothing(mac, tiny, rigs, monkeypatch, has_sysctl
 def test_nothing_is_wired_unasked_and_never_more_than_the_weights(mac, tiny, rigs, settings, wires):
     rig = rigs(tiny(), **settings)
     rig.ask(words(300), 300)
-    rig.loop.pool.unload(rig.model())
+    rig.worker.pool.unload(rig.model())
     assert mac.limits("set_wired_limit") == [rig.model().memory.weights, 0] * wires
 
 
@@ -231,43 +238,49 @@ def test_nothing_is_wired_unasked_and_never_more_than_the_weights(mac, tiny, rig
 def test_a_long_prompt_has_mlx_lms_chunks(mac, tiny, rigs, monkeypatch, ram, available, is_forced):
     mac.total, mac.available, chunks = ram * GB, int(available * GB), []
 
-    def prefill(runner, request, num_tokens):
-        chunks.append((num_tokens, not metal.fusable_layers(runner._model)))
-        request.num_computed += num_tokens
-        request.cancelled = request.num_remaining < 2048
+    def forward(runner, step):
+        (row,) = step.rows
+        chunks.append((row.num_tokens, step.force_fused))
+        if row.start + row.num_tokens > 20_000 - 2048:
+            rig.scheduler.abort(rig.queues.by_id[row.request_id])
+        return SamplerOutput(mx.zeros(0), [])
 
-    monkeypatch.setattr(ModelRunner, "prefill", prefill)
+    monkeypatch.setattr(ModelRunner, "forward", forward)
     monkeypatch.setattr(MemoryModel, "observe", lambda *_: None)
     rig = posing_as(rigs(tiny("hybrid"), no_cache=True), "Qwen3.5-4B-MLX-4bit")
     rig.ask(words(20_000))
     assert [size for size, _ in chunks] == [2048] * 9 and chunks[-1][1] == is_forced
 
 
-def test_the_attention_that_forces_fusion_equals_mlx_lms(mac, tiny, rigs):
-    rig = rigs(tiny("hybrid"), chunk=64, no_cache=True)
-    with rig.loop.pool.runner(rig.model()).forcing_fusion():
-        run = rig.ask(words(100))
+def test_the_attention_that_forces_fusion_equals_mlx_lms(mac, tiny, rigs, monkeypatch):
+    rig, forced = rigs(tiny("hybrid"), chunk=64, no_cache=True), []
+    monkeypatch.setattr(model_runner, "Packing", lambda *args, **options: Packing(*args, force_fused=True))
+    monkeypatch.setattr(
+        metal, "fused_attention", lambda *args, usual=metal.fused_attention: forced.append(1) or usual(*args)
+    )
+    run = rig.ask(words(100))
+    assert forced
     assert run.logprobs == pytest.approx(reference(tiny("hybrid"), run.request.prompt.tokens, 6)[1], abs=1e-3)
 
 
 def test_what_a_fused_chunk_took_says_nothing_of_an_unfused_one(mac):
-    footprint = MemoryModel(**{key: value for key, value in footprint_of("Qwen3.5-9B-4bit").items() if key[0] != "_"})
-    short, later = footprint.scratch(256, 20_000), footprint.scratch(2048, 4096)
+    memory = MemoryModel(**{key: value for key, value in sizes_of("Qwen3.5-9B-4bit").items() if key[0] != "_"})
+    short, later = memory.scratch(256, 20_000), memory.scratch(2048, 4096)
     for chunk, context in [(512, 20_000), (2048, 2048)] * 3:
-        footprint.observe(chunk, context, 150 * MB)
-    assert (footprint.scratch(256, 20_000), footprint.scratch(2048, 4096)) == (short, later)
-    assert footprint.scratch(512, 20_000) < 200 * MB
+        memory.observe(chunk, context, 150 * MB)
+    assert (memory.scratch(256, 20_000), memory.scratch(2048, 4096)) == (short, later)
+    assert memory.scratch(512, 20_000) < 200 * MB
 
 
 def test_decoding_waits_for_nothing_but_its_tokens(mac, tiny, rigs, monkeypatch):
     mac.total, mac.available = 64 * GB, 50 * GB
     rig, waits = rigs(tiny(), no_cache=True, no_speculation=True), []
     run = rig.submit(words(200), 400)
-    rig.turn_until(lambda: len(run.tokens) > 2)
+    rig.step_until(lambda: len(run.tokens) > 2)
     with monkeypatch.context() as patch:
         for name in ("eval", "synchronize"):
             patch.setattr(mx, name, lambda *args: waits.append(args))
-        rig.turn_until(lambda: len(run.tokens) > 390)
+        rig.step_until(lambda: len(run.tokens) > 390)
     rig.finish()
     assert not waits and run.tokens == reference(tiny(), run.request.prompt.tokens, 400)[0]
 
@@ -306,7 +319,7 @@ def test_a_wait_for_memory_shows_in_run_and_in_top(tiny, monkeypatch, capsys):
     monkeypatch.setattr("omlx.cli.engine_client._POLL_SECONDS", 0.01)
     monkeypatch.setattr("omlx.core.engine.memory_manager._ALWAYS_BYTES", 0)
     with serving(tiny()) as served, monkeypatch.context() as patch:
-        device = served.server.service.engine.loop.device
+        device = served.server.service.engine._core.worker.device
         patch.setattr(device, "ceiling", lambda: 0)
         patch.setattr(device, "can_overcommit", False)
         patch.setattr("omlx.core.engine.memory_manager._READING_SECONDS", 0)

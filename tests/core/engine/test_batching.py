@@ -4,14 +4,14 @@ import pkgutil
 import mlx.core as mx
 import mlx_lm.models
 import pytest
-from mlx.utils import tree_flatten
 
+from omlx.core.cache import layers
 from omlx.core.models.batching import BATCHABLE
 from omlx.core.types.events import Failed
 from support.engine import reference, words
 from support.models import SPECIAL, custom_model
 
-FAMILIES = ["dense", "window", "hybrid", "listed", "chunked", "recurrent"]
+FAMILIES = ["dense", "window", "hybrid", "listed", "chunked", "recurrent", "latent"]
 
 # Reads its input, as real models never do, so that a test can make one request's step fail.
 POISONED = f"""
@@ -41,8 +41,8 @@ def test_requests_that_join_and_leave_equal_generate_step(tiny, rigs, family):
     rig, runs, widest = rigs(tiny(family), no_cache=True), [], 0
     for salt, (length, max_tokens) in enumerate([(30, 60), (240, 30), (1, 9), (70, 25), (5, 45)]):
         runs.append(rig.submit(words(length, salt), max_tokens))
-        rig.turn_until(lambda: runs[-1].request.num_output >= 3)
-        widest = max(widest, *(len(batch.requests) for batch in rig.loop.scheduler.batches))
+        rig.step_until(lambda: runs[-1].request.num_output >= 3)
+        widest = max(widest, *(len(batch.requests) for batch in rig.queues.batches))
     rig.finish()
     assert widest == 1 if family == "chunked" else widest >= 2
     for run in runs:
@@ -52,8 +52,8 @@ def test_requests_that_join_and_leave_equal_generate_step(tiny, rigs, family):
 def test_an_architecture_that_is_not_known_to_batch_takes_turns(rigs, tmp_path):
     rig = rigs(custom_model(tmp_path / "new", "class Model(llama.Model): pass"), trust_remote_code=True)
     runs = [rig.submit(words(length), 30) for length in (40, 5)]
-    rig.turn_until(lambda: all(run.tokens for run in runs))
-    assert [len(batch.requests) for batch in rig.loop.scheduler.batches] == [1, 1]
+    rig.step_until(lambda: all(run.tokens for run in runs))
+    assert [len(batch.requests) for batch in rig.queues.batches] == [1, 1]
 
 
 def test_every_architecture_that_is_listed_exists():
@@ -63,44 +63,45 @@ def test_every_architecture_that_is_listed_exists():
 def test_eight_run_at_once_and_the_rest_wait(tiny, rigs):
     rig = rigs(tiny())
     runs = [rig.submit(words(10, salt), max_tokens=5000) for salt in range(10)]
-    rig.turn_until(lambda: all(run.tokens for run in runs[:8]))
-    assert [len(batch.requests) for batch in rig.loop.scheduler.batches] == [8]
-    assert rig.loop.scheduler.waiting == [run.request for run in runs[8:]]
-    runs[0].request.cancelled = True
-    rig.turn_until(lambda: runs[8].tokens)
+    rig.step_until(lambda: all(run.tokens for run in runs[:8]))
+    assert [len(batch.requests) for batch in rig.queues.batches] == [8]
+    assert rig.queues.waiting == [run.request for run in runs[8:]]
+    rig.abort(runs[0])
+    rig.step_until(lambda: runs[8].tokens)
     assert not runs[9].tokens
 
 
 def test_a_long_prefill_shares_time_with_decoding_and_a_short_one_overtakes_it(tiny, rigs):
     rig = rigs(tiny(), chunk=64)
     decoding = rig.submit("A", max_tokens=5000)
-    rig.turn_until(lambda: decoding.tokens)
+    rig.step_until(lambda: decoding.tokens)
     long = rig.submit(words(1500, 1))
-    rig.turn_until(lambda: long.request.num_computed)
+    rig.step_until(lambda: long.request.num_computed)
     before, short = len(decoding.tokens), rig.submit(words(50, 2))
-    rig.turn_until(lambda: short.tokens)
+    rig.step_until(lambda: short.tokens)
     assert not long.tokens
-    rig.turn_until(lambda: long.tokens)
+    rig.step_until(lambda: long.tokens)
     assert len(decoding.tokens) - before >= 1500 // 64 - 2
 
 
-def test_a_short_request_is_not_padded_to_a_very_long_one(tiny, rigs):
-    rig = rigs(tiny())
+@pytest.mark.parametrize(("family", "groups"), [("dense", [[20, 40, 1500]]), ("latent", [[20, 40], [1500]])])
+def test_short_and_long_requests_share_a_step_unless_they_would_be_padded(tiny, rigs, family, groups):
+    rig = rigs(tiny(family))
     runs = [rig.submit(words(length, length), max_tokens=5000) for length in (20, 1500, 40)]
-    rig.turn_until(lambda: all(run.tokens for run in runs))
-    groups = [sorted(request.num_prompt for request in batch.requests) for batch in rig.loop.scheduler.batches]
-    assert sorted(groups) == [[20, 40], [1500]]
+    rig.step_until(lambda: all(run.tokens for run in runs))
+    assert sorted(sorted(request.num_prompt for request in batch.requests) for batch in rig.queues.batches) == groups
 
 
 @pytest.mark.parametrize("phase", ["queue", "prefill", "decode"])
 def test_a_cancelled_request_stops_within_a_step(tiny, rigs, phase):
     rig = rigs(tiny(), chunk=32)
     other, run = rig.submit(words(9), max_tokens=40), rig.submit(words(200, 1), max_tokens=500)
-    rig.turn_until(lambda: run.request.phase == phase)
-    progress, run.request.cancelled = (run.request.num_computed, run.tokens), True
-    rig.loop.step()
+    rig.step_until(lambda: run.request.phase == phase)
+    progress = run.tokens
+    rig.abort(run)
+    rig.core.step()
     assert run.final.reason == "cancelled"
-    assert (run.request.num_computed, run.tokens) == progress
+    assert run.tokens == progress
     rig.finish()
     assert_matches_mlx_lm(tiny(), other)
 
@@ -110,14 +111,14 @@ def test_a_failed_request_takes_no_other_with_it(tiny, rigs, tmp_path, when):
     rig = rigs(custom_model(tmp_path / "poisoned", POISONED), trust_remote_code=True)
     poison = len(SPECIAL) + ord("~")
     others = [rig.submit(words(20, salt), 40, logit_bias={poison: -100}) for salt in (0, 1)]
-    rig.turn_until(lambda: all(len(run.tokens) > 2 for run in others))
+    rig.step_until(lambda: all(len(run.tokens) > 2 for run in others))
     bad = rig.submit("a ~ b") if when == "prefill" else rig.submit("a", logit_bias={poison: 100})
     rig.finish()
     assert isinstance(bad.final, Failed)
     assert str(bad.final.error) == "poisoned"
     for run in others:
         assert run.tokens == rig.ask(run.request.prompt.tokens, 40, logit_bias={poison: -100}).tokens
-    assert rig.loop.memory_manager.shares()["live_kv"] == 0
+    assert rig.memory.usage()["live_kv"] == 0
 
 
 def test_a_long_reply_leaves_no_growing_graph(tiny, rigs):
@@ -125,11 +126,10 @@ def test_a_long_reply_leaves_no_growing_graph(tiny, rigs):
     runs = [rig.submit(words(5, salt), max_tokens=5000) for salt in (0, 1)]
 
     def pending_after(num_tokens):
-        rig.turn_until(lambda: len(runs[1].tokens) >= num_tokens)
-        (rows,) = rig.loop.pool.runner(rig.model())._rows.values()
-        graph = io.StringIO()
-        state = tree_flatten([layer.state for layer in rows.kv.layers])
-        mx.export_to_dot(graph, *(value for _, value in state if isinstance(value, mx.array)))
+        rig.step_until(lambda: len(runs[1].tokens) >= num_tokens)
+        kvs, graph = [sequence.kv for sequence in rig.worker.ram.sequences], io.StringIO()
+        arrays = layers.arrays([*kvs[0].batch.layers, *kvs[0].layers, *kvs[1].layers])
+        mx.export_to_dot(graph, *arrays)
         return graph.getvalue().count("->")
 
     assert pending_after(40) >= pending_after(40 + 256)

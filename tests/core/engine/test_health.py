@@ -12,7 +12,7 @@ def test_a_stuck_engine_is_unhealthy_until_it_moves(monkeypatch):
     monkeypatch.setattr("omlx.core.engine.engine.STUCK_SECONDS", 0.5)
     with serving() as served:
         engine, released = served.server.service.engine, threading.Event()
-        engine.call(lambda loop: released.wait())
+        engine._call(lambda core: released.wait())
         eventually(lambda: engine.problem)
         with pytest.raises(OmlxError, match="503"):
             Client(served.url).get("/health")

@@ -50,23 +50,23 @@ def test_the_live_ceiling_follows_other_programs():
 def test_an_unfused_wide_head_gets_a_chunk_that_fits_at_100_000_tokens():
     # Qwen3.5-9B in bfloat16 on Metal, where a head of 256 writes its scores out.
     memory = MemoryModel(5 * GB, token_bytes=32768, token_scratch=327_680, pair_scratch=5 * 16 * 2, vocab_size=248_320)
-    assert memory.chunk(2048, 2_000, math.inf) == 2048
-    assert memory.chunk(2048, 100_000, math.inf) == 512 <= MAX_CHUNK_BY_CONTEXT / 100_000
-    chunk = memory.chunk(2048, 100_000, 2 * GB)
+    assert memory.fit_chunk(2048, 2_000, math.inf) == 2048
+    assert memory.fit_chunk(2048, 100_000, math.inf) == 512 <= MAX_CHUNK_BY_CONTEXT / 100_000
+    chunk = memory.fit_chunk(2048, 100_000, 2 * GB)
     assert chunk == 128
     assert 2 * 16 * chunk * 100_000 * 2 < memory.scratch(chunk, 100_000 + chunk) <= 2 * GB
-    assert memory.chunk(2048, 100_000, 0) == MIN_CHUNK
+    assert memory.fit_chunk(2048, 100_000, 0) == MIN_CHUNK
 
 
 def test_measured_peaks_correct_the_estimate_but_not_the_window():
     memory = MemoryModel(GB, token_bytes=1000, token_scratch=10_000, pair_scratch=100)
-    estimate, window = memory.scratch(256, 4096), memory.longest(2 * GB, 10**6)
+    estimate, window = memory.scratch(256, 4096), memory.longest_context(2 * GB, 10**6)
     for share in (0.5, 3):
         for _ in range(3):
             memory.observe(256, 4096, int(share * estimate))
         assert share * estimate < memory.scratch(256, 4096) < 1.25 * share * estimate
     assert memory.scratch(256, 40_960) > 3 * estimate
-    assert memory.longest(2 * GB, 10**6) == window
+    assert memory.longest_context(2 * GB, 10**6) == window
 
 
 @pytest.mark.parametrize("kind", ["cuda", "metal"])
@@ -95,24 +95,24 @@ def test_the_ceiling_holds_and_every_request_is_served(tiny, rigs, family):
     baseline, cold = mx.get_active_memory(), rigs(tiny(family), no_cache=True)
     prompts = [words(length, salt) for salt, length in enumerate([1500, 1400, 250, 30, 1300, 500])]
     expected = [cold.ask(prompt, 12).tokens for prompt in prompts]
-    cold.loop.close()
-    limit = cold.model().memory.weights + cold.model().memory.alone(1600)
+    cold.core.close()
+    limit = cold.model().memory.weights + cold.model().memory.min_request_bytes(1600)
     rig = rigs(tiny(family), memory_guard_gb=limit / GB)
     runs, most = [rig.submit(prompt, 12) for prompt in prompts], 0
-    while rig.loop.scheduler.requests:
-        if not rig.loop.step():
-            rig.loop.flush()
-        most = max(most, len(rig.loop.scheduler.running))
+    while rig.queues.requests:
+        if not rig.core.step():
+            rig.core.flush()
+        most = max(most, len(rig.queues.running))
     assert [run.tokens for run in runs] == expected
     assert most < len(prompts)
-    assert rig.loop.device.peak - baseline <= limit
+    assert rig.worker.device.peak - baseline <= limit
 
 
 def test_a_request_with_no_limit_does_not_reserve_the_window(tiny, rigs):
     rig = rigs(tiny(), memory_guard_gb=12 * MB / GB)
     runs = [rig.submit(words(20, salt), max_tokens=32000) for salt in range(4)]
-    rig.turn_until(lambda: all(run.tokens for run in runs))
-    assert len(rig.loop.scheduler.running) == 4
+    rig.step_until(lambda: all(run.tokens for run in runs))
+    assert len(rig.queues.running) == 4
 
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
@@ -120,10 +120,10 @@ def test_a_request_is_paused_into_the_cache_when_memory_runs_out(tiny, rigs, fam
     rig, sampling = rigs(tiny(family)), {"temperature": 1.0, "seed": 5, "frequency_penalty": 0.5}
     expected = [rigs(tiny(family), no_cache=True).ask(words(240, salt), 40, **sampling).tokens for salt in (0, 1)]
     runs = [rig.submit(words(240, salt), 40, **sampling) for salt in (0, 1)]
-    rig.turn_until(lambda: all(run.tokens for run in runs))
+    rig.step_until(lambda: all(run.tokens for run in runs))
     memory = rig.model().memory
-    squeeze(rig, monkeypatch, memory.weights + memory.alone(300))
-    rig.turn_until(lambda: runs[1].request.phase == "queue")
+    squeeze(rig, monkeypatch, memory.weights + memory.min_request_bytes(300))
+    rig.step_until(lambda: runs[1].request.phase == "queue")
     rig.finish()
     assert [run.tokens for run in runs] == expected
     assert runs[1].computed <= 240 + 2
@@ -131,11 +131,11 @@ def test_a_request_is_paused_into_the_cache_when_memory_runs_out(tiny, rigs, fam
 
 def squeeze(rig, monkeypatch, limit):
     """Other programs leave only this much. As it is the capacity too, no request is assured of more."""
-    monkeypatch.setattr(rig.loop.device, "ceiling", lambda: limit)
-    monkeypatch.setattr(rig.loop.device, "capacity", limit)
+    monkeypatch.setattr(rig.worker.device, "ceiling", lambda: limit)
+    monkeypatch.setattr(rig.worker.device, "capacity", limit)
     monkeypatch.setattr("omlx.core.engine.memory_manager._ALWAYS_BYTES", 0)
     monkeypatch.setattr("omlx.core.engine.memory_manager._READING_SECONDS", 0)
-    rig.loop.memory_manager.ceiling = limit
+    rig.memory.ceiling = limit
 
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
@@ -144,10 +144,10 @@ def test_a_loaded_model_answers_a_short_prompt_and_finishes_replies_whatever_oth
 ):
     rig = rigs(tiny(family))
     runs = [rig.submit(words(1200, salt), 300) for salt in (0, 1)]
-    rig.turn_until(lambda: all(run.tokens for run in runs))
-    capacity = rig.loop.device.capacity
+    rig.step_until(lambda: all(run.tokens for run in runs))
+    capacity = rig.worker.device.capacity
     squeeze(rig, monkeypatch, 0)
-    rig.loop.device.capacity = capacity
+    rig.worker.device.capacity = capacity
     rig.finish()
     assert [len(run.tokens) for run in runs] == [300, 300]
     assert len(rig.ask(words(1000, 2)).tokens) == 6
@@ -156,31 +156,31 @@ def test_a_loaded_model_answers_a_short_prompt_and_finishes_replies_whatever_oth
 def test_two_loaded_models_both_go_on_and_a_short_prompt_passes_a_long_one_that_must_wait(tiny, rigs, monkeypatch):
     rig, folders = rigs(tiny(), no_cache=True), (tiny(), tiny("window"))
     runs = [rig.submit(words(240), 60, folder) for folder in folders]
-    rig.turn_until(lambda: all(run.tokens for run in runs))
-    capacity = rig.loop.device.capacity
+    rig.step_until(lambda: all(run.tokens for run in runs))
+    capacity = rig.worker.device.capacity
     squeeze(rig, monkeypatch, 0)
-    rig.loop.device.capacity = capacity
+    rig.worker.device.capacity = capacity
     rig.finish()
     long = rig.submit(words(3000))
     runs += [rig.submit("hi", 60, folder) for folder in folders]
-    rig.turn_until(lambda: all(run.request.ended for run in runs))
-    assert [len(run.tokens) for run in runs] == [60] * 4 and len(rig.loop.pool.loaded) == 2 and not long.tokens
+    rig.step_until(lambda: all(run.request.outcome for run in runs))
+    assert [len(run.tokens) for run in runs] == [60] * 4 and len(rig.worker.pool.loaded) == 2 and not long.tokens
 
 
 def test_pressure_spills_the_cache_then_unloads_then_shrinks_the_chunk(tiny, rigs, tmp_path, monkeypatch):
     rig, other = rigs(tiny()), random_model(tmp_path / "other", hidden_size=256)
     rig.ask("hi", folder=other)
     rig.ask(words(900))
-    rig.loop.flush()
-    held = sum(rig.loop.memory_manager.shares().values())
+    rig.core.flush()
+    held = sum(rig.memory.usage().values())
     squeeze(rig, monkeypatch, held)
-    assert rig.loop.memory_manager.make_room(MB)
-    assert (rig.loop.ram.nbytes, len(rig.loop.pool.loaded)) == (0, 2)
-    assert rig.loop.memory_manager.make_room(2 * MB)
-    assert list(rig.loop.pool.loaded) == [rig.model()]
-    squeeze(rig, monkeypatch, rig.model().memory.weights + rig.model().memory.alone(1200))
+    assert rig.memory.make_room(MB)
+    assert (rig.worker.ram.nbytes, len(rig.worker.pool.loaded)) == (0, 2)
+    assert rig.memory.make_room(2 * MB)
+    assert list(rig.worker.pool.loaded) == [rig.model()]
+    squeeze(rig, monkeypatch, rig.model().memory.weights + rig.model().memory.min_request_bytes(1200))
     run = rig.submit(words(1200))
-    rig.turn_until(lambda: run.computed)
+    rig.step_until(lambda: run.computed)
     assert run.request.restored.num_from_ssd == 900
     assert run.computed < 256
 
@@ -188,7 +188,7 @@ def test_pressure_spills_the_cache_then_unloads_then_shrinks_the_chunk(tiny, rig
 def test_waiting_for_other_programs_has_a_deadline(tiny, rigs, monkeypatch):
     rig = rigs(tiny(), paged_ssd_cache_max_size=Size(0))
     rig.ask("hi")
-    squeeze(rig, monkeypatch, rig.model().memory.weights + rig.model().memory.alone(100))
+    squeeze(rig, monkeypatch, rig.model().memory.weights + rig.model().memory.min_request_bytes(100))
     monkeypatch.setattr("omlx.core.engine.admission.WAIT_SECONDS", 0.01)
     long, short = rig.submit(conversation(words(3000))), rig.submit("hi")
     rig.finish()
@@ -201,12 +201,12 @@ def test_waiting_for_other_programs_has_a_deadline(tiny, rigs, monkeypatch):
 def test_running_requests_shed_their_older_checkpoints_and_still_answer(tiny, rigs, monkeypatch):
     rig, prompt = rigs(tiny("hybrid"), paged_ssd_cache_max_size=Size(0)), words(2500)
     monkeypatch.setattr("omlx.core.cache.checkpoints.grid_stride", lambda *_: 256)
-    run, ram, memory_manager = rig.submit(prompt), rig.loop.ram, rig.loop.memory_manager
-    rig.turn_until(lambda: run.tokens)
+    run, ram, memory_manager = rig.submit(prompt), rig.worker.ram, rig.memory
+    rig.step_until(lambda: run.tokens)
     (sequence,) = ram.sequences
-    positions, state = sorted(sequence.checkpoints), rig.model().memory.state(2500)
+    positions, state = sorted(sequence.checkpoints), rig.model().memory.state_bytes(2500)
     assert len(positions) > 5
-    squeeze(rig, monkeypatch, sum(memory_manager.shares().values()))
+    squeeze(rig, monkeypatch, sum(memory_manager.usage().values()))
     before = mx.get_active_memory()
     assert memory_manager.make_room(state)
     assert sorted(sequence.checkpoints) == positions[1:]
@@ -221,10 +221,10 @@ def test_running_requests_shed_their_older_checkpoints_and_still_answer(tiny, ri
 def test_a_checkpoint_that_is_due_to_the_disk_is_not_shed(tiny, rigs, monkeypatch):
     rig, system = rigs(tiny("hybrid")), words(600)
     with monkeypatch.context() as patch:
-        patch.setattr(rig.loop.disk, "takes", lambda *_: False)
+        patch.setattr(rig.worker.disk, "takes", lambda *_: False)
         run = rig.submit(conversation("One", "Two", "Three", system=system))
-        rig.turn_until(lambda: run.tokens)
-        rig.loop.ram.drop_checkpoints(GB, 1)
+        rig.step_until(lambda: run.tokens)
+        rig.worker.ram.drop_checkpoints(GB, 1)
     rig.finish()
     rig.crash()
     assert rig.ask(conversation("Another", system=system)).cached > 600
@@ -232,7 +232,7 @@ def test_a_checkpoint_that_is_due_to_the_disk_is_not_shed(tiny, rigs, monkeypatc
 
 def test_the_pool_of_freed_buffers_gets_only_what_nothing_else_wants(tiny, rigs):
     rig = rigs(tiny(), memory_guard_gb=64 * MB / GB)
-    memory_manager = rig.loop.memory_manager
+    memory_manager = rig.memory
 
     def pool_after_churn():
         mx.eval([mx.zeros(64 * 1024 + number, mx.uint8) for number in range(400)])
@@ -240,7 +240,7 @@ def test_the_pool_of_freed_buffers_gets_only_what_nothing_else_wants(tiny, rigs)
         return mx.get_cache_memory()
 
     assert 4 * MB < pool_after_churn() < 8.1 * MB
-    memory_manager.record_peak(memory_manager.room() - MB)
+    memory_manager.record_peak(memory_manager.free_bytes() - MB)
     assert mx.get_cache_memory() <= MB
     assert pool_after_churn() < 1.1 * MB
     memory_manager.make_room(0)
@@ -259,11 +259,11 @@ def test_unloading_gives_the_memory_back_to_the_system(rigs, tmp_path):
     rig.ask("hi")
     mx.clear_cache()
     weights, active, ours = rig.model().memory.weights, mx.get_active_memory(), host.read_memory().ours
-    rig.loop.pool.unload(rig.model())
+    rig.worker.pool.unload(rig.model())
     assert active - mx.get_active_memory() >= weights
     assert mx.get_cache_memory() == 0
     # Metal's driver takes its time.
-    assert rig.loop.device.kind != "cpu" or ours - host.read_memory().ours > 0.8 * weights
+    assert rig.worker.device.kind != "cpu" or ours - host.read_memory().ours > 0.8 * weights
 
 
 def test_a_restore_that_is_under_way_holds_nothing_that_the_ledger_misses(tiny, rigs):
@@ -271,16 +271,16 @@ def test_a_restore_that_is_under_way_holds_nothing_that_the_ledger_misses(tiny, 
     rig.ask(prompt)
     rig.crash()
     rig.ask(prompt[:300] + words(900, 1))
-    rig.loop.flush()
+    rig.core.flush()
 
     def uncounted():
         gc.collect()
         mx.synchronize()
-        return mx.get_active_memory() - sum(rig.loop.memory_manager.shares().values())
+        return mx.get_active_memory() - sum(rig.memory.usage().values())
 
     before, run = uncounted(), rig.submit(prompt)
-    rig.loop.step()
-    rig.loop.ram.evict()
+    rig.core.step()
+    rig.worker.ram.evict_model()
     assert run.request.phase == "restore"
     assert uncounted() - before < 64 * 1024
     rig.finish()
@@ -305,7 +305,7 @@ def test_the_way_to_more_memory_names_the_limit_that_binds(tier, fixed_gb, limit
 @pytest.mark.parametrize(("config", "is_fused"), [({}, True), ({"attn_logit_softcapping": 50.0}, False)])
 def test_scores_are_counted_where_a_model_goes_round_the_fused_kernel(rigs, tmp_path, monkeypatch, config, is_fused):
     rig = rigs(random_model(tmp_path / "model", **config))
-    monkeypatch.setattr(rig.loop.device, "fuses_attention", lambda *_: True)
+    monkeypatch.setattr(rig.worker.device, "fuses_attention", lambda *_: True)
     assert (rig.model().memory.pair_scratch == 0) == is_fused
 
 
@@ -313,12 +313,12 @@ def test_a_stream_of_requests_does_not_starve_a_job(tiny, rigs, monkeypatch):
     monkeypatch.setattr("omlx.core.engine.admission.PASSING_SECONDS", 0)
     rig = rigs(tiny(), memory_guard_gb=12 * MB / GB, no_cache=True)
     first = rig.submit("hi", 10)
-    rig.turn_until(lambda: first.tokens)
+    rig.step_until(lambda: first.tokens)
     job = Job(rig.model(), lambda _: ["done"], scratch=12 * MB - rig.model().memory.weights)
-    rig.loop.scheduler.jobs.append(job)
-    rig.turn_until(lambda: job.blocked_since)
+    rig.scheduler.add_job(job)
+    rig.step_until(lambda: job in rig.queues.blocked_since)
     later = rig.submit("ho", 100)
-    rig.turn_until(job.result.done)
+    rig.step_until(job.result.done)
     assert len(later.tokens) < 100
     rig.finish()
     assert (job.result.result(), len(later.tokens)) == ("done", 100)
@@ -328,7 +328,7 @@ def test_waiting_for_our_own_job_has_no_deadline(tiny, rigs, monkeypatch):
     monkeypatch.setattr("omlx.core.engine.admission.WAIT_SECONDS", 0)
     rig = rigs(tiny(), memory_guard_gb=12 * MB / GB, no_cache=True)
     job = Job(rig.model(), lambda _: range(20), scratch=12 * MB - rig.model().memory.weights)
-    rig.loop.scheduler.jobs.append(job)
-    rig.turn_until(lambda: job.progress)
+    rig.scheduler.add_job(job)
+    rig.step_until(lambda: job.progress)
     assert len(rig.ask("hi").tokens) == 6
     assert job.result.done()

@@ -1,56 +1,64 @@
 import random
 import shutil
-import time
+from types import SimpleNamespace
 
 import pytest
 
 from omlx.core.cache.keys import as_tokens
 from omlx.core.engine.model_runner import ModelRunner
-from omlx.core.engine.speculation import NgramProposer, SpeculationController
+from omlx.core.engine.request import Request
+from omlx.core.engine.speculation import BatchSpeculation, SpeculationController, ngram_draft
+from omlx.core.engine.step import Row
+from omlx.core.types.prompt import Prompt
+from omlx.core.types.sampling import SamplingParams
 from support.engine import conversation, words
-from support.models import SPECIAL, random_model
+from support.models import FEW_TOKENS, random_model
 from support.server import serving
 
 FAMILIES = ["dense", "window", "hybrid", "listed", "chunked"]
-# With so few tokens to choose from, a random model often repeats three of them, and then often does not go on alike.
-FEW_TOKENS = {len(SPECIAL) + ord(letter): 100.0 for letter in "ab"}
 SAMPLINGS = [{}, {"temperature": 3.0, "seed": 3}, {"temperature": 3.0, "seed": 4, "frequency_penalty": 0.3}]
 
 
 @pytest.fixture(autouse=True)
-def always_guess(request, monkeypatch):
-    """The pacer goes by the clock, and these tests must not."""
-    if "pacer" not in request.node.name:
-        monkeypatch.setattr(SpeculationController, "allows", property(lambda pacer: len(pacer._plain) >= 2))
+def always_speculate(request, monkeypatch):
+    """The controller goes by the clock, and these tests must not."""
+    if "controller" not in request.node.name:
+        monkeypatch.setattr(SpeculationController, "allows", True)
 
 
-def test_lookup_gives_what_followed_the_longest_match():
+def test_the_ngram_draft_is_what_followed_the_longest_match():
     tokens = as_tokens([1, 2, 3, 4, 5, 6, 70, 71, 9, 4, 5, 6, 80, 81, 4, 5])
-    lookup = NgramProposer(tokens)
-    assert lookup.propose(2) == []
+    assert ngram_draft(tokens, 2) == []
     tokens.append(6)
-    assert lookup.propose(2) == [80, 81]
+    assert ngram_draft(tokens, 2) == [80, 81]
     tokens.extend([1, 2, 3, 4, 5, 6])
-    assert lookup.propose(2) == [70, 71]
-    # The same bytes, but across the borders of tokens.
-    assert NgramProposer(as_tokens([0x0100, 0x0200, 0x0300, 0x0400, 1, 2, 3])).propose(2) == []
+    assert ngram_draft(tokens, 2) == [70, 71]
+    # These have the same bytes, but across the borders of tokens.
+    assert ngram_draft(as_tokens([0x0100, 0x0200, 0x0300, 0x0400, 1, 2, 3]), 2) == []
 
 
-@pytest.mark.parametrize(("num_accepted", "least", "most"), [(0, 1.0, 1.03), (3, 0, 0.7)])
-def test_the_pacer_backs_off_when_guessing_does_not_pay(num_accepted, least, most):
-    pacer, seconds, num_tokens = SpeculationController(8), 0, 0
-    while num_tokens < 2000:
-        if pacer.allows:
-            pacer.checked(4, num_accepted, 2.5)
-            seconds, num_tokens = seconds + 2.5, num_tokens + num_accepted + 1
-        else:
-            pacer.stepped(1.0)
-            seconds, num_tokens = seconds + 1, num_tokens + 1
-    assert least < seconds / num_tokens < most
+@pytest.mark.parametrize("num_rows", [1, 8])
+@pytest.mark.parametrize(("num_accepted", "least", "most"), [(0, 1.0, 1.02), (3, 0, 0.7)])
+def test_the_controller_backs_off_when_speculation_does_not_pay(num_rows, num_accepted, least, most):
+    model = SimpleNamespace(memory=SimpleNamespace(max_positions=8))
+    requests = [Request(model, Prompt([1]), None, SamplingParams(), 10**6) for _ in range(num_rows)]
+    speculation, seconds, num_tokens = BatchSpeculation(), 0, 0
+    for request in requests:
+        request.can_draft = True
+    while num_tokens < 2000 * num_rows:
+        chosen = speculation.choose(requests)
+        rows = {
+            r: (Row(r.id, 0, 1, draft_tokens=[0] * 4 * (r in chosen)), num_accepted * (r in chosen)) for r in requests
+        }
+        # A pass takes longer for each row that it verifies.
+        took = 1.3 + 1.2 * len(chosen) / num_rows if chosen else 1
+        speculation.record(rows, took, was_overlapped=not chosen)
+        seconds, num_tokens = seconds + took, num_tokens + num_rows + num_accepted * len(chosen)
+    assert least < seconds * num_rows / num_tokens < most
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_guessing_changes_no_token_and_leaves_a_true_cache(tiny, rigs, family):
+def test_speculation_changes_no_token_and_leaves_a_true_cache(tiny, rigs, family):
     rig, plain = rigs(tiny(family)), rigs(tiny(family), no_cache=True, no_speculation=True)
     num_drafted = num_accepted = 0
     for sampling in SAMPLINGS:
@@ -65,12 +73,12 @@ def test_guessing_changes_no_token_and_leaves_a_true_cache(tiny, rigs, family):
     assert (following.cached, following.tokens) == (230 + 49, expected.tokens)
 
 
-@pytest.mark.parametrize("family", FAMILIES[:3])
-def test_others_may_join_a_guessing_request_at_any_step(tiny, rigs, family):
+@pytest.mark.parametrize("family", [*FAMILIES[:4], "latent"])
+def test_others_may_join_a_speculating_request_at_any_step(tiny, rigs, family):
     rig, options = rigs(tiny(family)), {"logit_bias": FEW_TOKENS, "temperature": 3.0, "seed": 1}
     run = rig.submit(words(60), 120, **options)
     for length in range(20, 110, 9):
-        rig.turn_until(lambda length=length: len(run.tokens) >= length)
+        rig.step_until(lambda length=length: len(run.tokens) >= length)
         rig.submit("short", 3)
     rig.finish()
     assert run.request.num_drafted > 0
@@ -86,8 +94,30 @@ def test_a_draft_model_changes_no_token_and_its_prompt_is_cached(tiny, rigs, tmp
     assert run.tokens == rigs(tiny(family), no_cache=True, no_speculation=True).ask(question, 60).tokens
     assert run.final.usage.acceptance_rate > 0.7 if family == draft else run.final.usage.acceptance_rate < 0.5
     rig.restart()
-    found = rig.loop.pool._read(rig.model().draft)[1].plan(run.request.tokens)
+    found = rig.worker.loader.load(rig.model()).proposers[-1].cache.match_prefix(run.request.tokens)
     assert found.length >= run.request.prompt.history_end
+
+
+@pytest.mark.parametrize(
+    ("family", "draft"), [("dense", None), ("window", None), ("hybrid", None), ("hybrid", "hybrid")]
+)
+def test_a_batch_verifies_the_draft_tokens_of_all_its_rows(tiny, rigs, monkeypatch, family, draft):
+    rig, widest = rigs(tiny(family), draft_model=draft and tiny("window")), []
+    plain = rigs(tiny(family), no_cache=True, no_speculation=True)
+
+    def forward(runner, step, usual=ModelRunner.forward):
+        widest.append(sum(bool(row.draft_tokens) for row in step.rows))
+        return usual(runner, step)
+
+    monkeypatch.setattr(ModelRunner, "forward", forward)
+    asked = [(words(60 + 70 * n, n), 60, {"logit_bias": FEW_TOKENS, **each}) for n, each in enumerate(SAMPLINGS)]
+    runs = [rig.submit(prompt, length, **sampling) for prompt, length, sampling in asked]
+    rig.finish()
+    assert max(widest) == 3
+    for run, (prompt, length, sampling) in zip(runs, asked, strict=True):
+        expected = plain.ask(prompt, length, **sampling)
+        assert run.tokens == expected.tokens
+        assert run.logprobs == pytest.approx(expected.logprobs, abs=2e-3)
 
 
 def test_usage_and_status_show_the_acceptance_rate(tiny, tmp_path):
@@ -104,17 +134,16 @@ def test_usage_and_status_show_the_acceptance_rate(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "has_draft"), [("dense", False), ("hybrid", False), ("dense", True)])
-def test_with_a_seed_neither_the_clock_nor_the_cache_moves_the_pacer(tiny, rigs, monkeypatch, family, has_draft):
+def test_with_a_seed_neither_the_clock_nor_the_cache_moves_the_controller(tiny, rigs, monkeypatch, family, has_draft):
     """Steps of the same shapes round alike, in any type."""
     rig, noise, steps = rigs(tiny(family), draft_model=tiny("window") if has_draft else None), random.Random(0), []
-    monkeypatch.setattr(time, "perf_counter", lambda: noise.random() * 100)
-    for name, step in {"prefill": ModelRunner.prefill, "decode": ModelRunner.decode}.items():
+    monkeypatch.setattr(rig.scheduler, "_clock", lambda: noise.random() * 100)
 
-        def record(runner, *args, step=step):
-            step(runner, *args)
-            steps.append(run.request.num_computed)
+    def forward(runner, step, usual=ModelRunner.forward):
+        steps.append(step.rows[0].start + step.rows[0].num_positions)
+        return usual(runner, step)
 
-        monkeypatch.setattr(ModelRunner, name, record)
+    monkeypatch.setattr(ModelRunner, "forward", forward)
     shapes = []
     for _ in range(3):
         run = rig.submit(conversation(words(260)), 260, logit_bias=FEW_TOKENS, temperature=1.0, seed=3, is_seeded=True)

@@ -104,7 +104,7 @@ def test_documents_come_back_best_first(served, models_folder, route):
 
 
 def test_a_long_request_does_not_block_chat_and_ends_on_disconnect(served):
-    scheduler, jobs = served.server.service.engine.loop.scheduler, set()
+    scheduler, jobs = served.server.service.engine._core.scheduler.queues, set()
     connection = http.client.HTTPConnection(served.url.removeprefix("http://"))
     connection.request("POST", "/v1/embeddings", json.dumps({"model": "embedder", "input": [[5] * 1024] * 1000, **OWN}))
     eventually(lambda: scheduler.jobs)

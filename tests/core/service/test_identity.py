@@ -57,7 +57,7 @@ def test_a_model_that_changes_shape_or_is_written_while_it_loads_is_not_run(tmp_
         rig.ask("Hi")
     rig.restart()
     rig.model()
-    monkeypatch.setattr(rig.loop.device, "tune", lambda module: (folder / "model.safetensors").touch() or "cpu")
+    monkeypatch.setattr(rig.worker.device, "tune", lambda module: (folder / "model.safetensors").touch() or "cpu")
     with pytest.raises(Unavailable, match="changed while the request waited"):
         rig.ask("Hi")
 
@@ -65,13 +65,13 @@ def test_a_model_that_changes_shape_or_is_written_while_it_loads_is_not_run(tmp_
 def test_a_new_numerics_revision_makes_older_kv_a_miss(tiny, rigs, monkeypatch):
     rig = rigs(tiny())
     rig.ask(words(300))
-    origin = rig.loop.pool.runner(rig.model()).cache.origin
+    origin = rig.worker.pool.runner(rig.model()).cache.namespace
     assert keys.revised("cpu float32 mlx.core.float32") == "cpu float32 mlx.core.float32", "As format 1 began"
     assert not Obsolescence(())(origin)
-    monkeypatch.setitem(keys.REVISIONS, rig.loop.device.kind, 99)
+    monkeypatch.setitem(keys.REVISIONS, rig.worker.device.kind, 99)
     rig.restart()
     assert rig.ask(words(300)).cached == 0
-    assert Obsolescence(())(origin) and not Obsolescence(())(rig.loop.pool.runner(rig.model()).cache.origin)
+    assert Obsolescence(())(origin) and not Obsolescence(())(rig.worker.pool.runner(rig.model()).cache.namespace)
 
 
 def test_a_model_that_computes_nan_gives_an_error(tmp_path, rigs):
@@ -99,7 +99,7 @@ def test_a_listing_skips_a_bad_folder_and_does_not_wait_for_the_engine_thread(tm
     config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_scaling": "linear"}))
     with serving(model_dir=(tmp_path,)) as served:
         released = threading.Event()
-        eventually(served.server.service.engine.call(lambda loop: released.wait()).running)
+        eventually(served.server.service.engine._call(lambda core: released.wait()).running)
         try:
             assert [card["id"] for card in Client(served.url, timeout=60).get("/v1/models")["data"]] == ["good"]
         finally:

@@ -104,7 +104,7 @@ def test_pinned_models_are_loaded_as_far_as_they_exist_and_fit(configure, servic
     configure("".join(f"[models.{name}]\npin = true\n" for name in ("ant", "gone", "bee", "embedder")))
     service = services(memory_guard_gb=14 * MB / GB, no_speculation=True)
     service.load_pinned()
-    assert {model.info.name: model.pinned for model in service.engine.loop.pool.loaded} == {
+    assert {model.info.name: model.pinned for model in service.engine.loaded_models()} == {
         "ant": True,
         "embedder": True,
     }

@@ -1,0 +1,144 @@
+"""Sequences hold a common prefix once, and whatever they do beside one another, each gets the answer it would alone."""
+
+import gc
+import random
+
+import mlx.core as mx
+import pytest
+
+from omlx.core.cache.kv import KV
+from omlx.core.devices.attention import RaggedCache
+from omlx.core.engine.speculation import SpeculationController
+from omlx.core.types.events import Failed
+from omlx.core.units import GB
+from support.engine import conversation, words
+from support.models import FEW_TOKENS
+
+
+def portable(rig):
+    """The attention that Metal runs."""
+    rig.worker.device.attention = RaggedCache
+    return rig
+
+
+def assert_equal(run, expected, tolerance=2e-3):
+    assert run.tokens == expected.tokens[: len(run.tokens)]
+    assert run.logprobs == pytest.approx(expected.logprobs[: len(run.tokens)], abs=tolerance)
+
+
+@pytest.fixture
+def eager_sharing(monkeypatch):
+    monkeypatch.setattr("omlx.core.cache.prefix_cache.MIN_SHARED_TOKENS", 40)
+
+
+@pytest.mark.parametrize(
+    ("family", "start"), [("dense", "cold"), ("dense", "ram"), ("hybrid", "cold"), ("hybrid", "disk")]
+)
+def test_eight_agents_hold_one_prefix_and_run_under_a_ceiling_for_two(tiny, rigs, family, start):
+    system, sizes = words(8190), rigs(tiny(family)).model().memory
+    one = sizes.kv_bytes([8300])
+    rig = portable(rigs(tiny(family), memory_guard_gb=(sizes.weights + sizes.min_request_bytes(8300) + 2 * one) / GB))
+    if start != "cold":
+        rig.ask(conversation("Plan the work.", system=system))
+    if start == "disk":
+        rig.restart()
+        portable(rig)
+    runs = [rig.submit(conversation(words(30, salt), system=system), max_tokens=5000) for salt in range(8)]
+    rig.step_until(lambda: all(run.tokens for run in runs))
+    assert [len(batch.requests) for batch in rig.queues.batches] == [8]
+    kvs = [sequence.kv for sequence in rig.worker.ram.sequences]
+    held = sum(block.nbytes for block in {block for kv in kvs for block, _ in kv.shared})
+    held += sum(tail.nbytes for kv in kvs for tail in kv.tails())
+    assert 8190 * sizes.token_bytes < held <= 1.3 * 8300 * sizes.token_bytes
+    counted = rig.memory.usage()["live_kv"] - sizes.logits_bytes([0] * 8) - 8 * sizes.state_bytes(0)
+    assert counted == pytest.approx(held, rel=0.05)
+
+
+def test_joining_and_leaving_a_batch_copies_no_kv(tiny, rigs, monkeypatch):
+    rig = rigs(tiny())
+    long = rig.submit(words(1300), max_tokens=5000)
+    rig.step_until(lambda: long.tokens)
+    (sequence,), rebuilt, rebuild = rig.worker.ram.sequences, [], KV._rebuild_tails
+    monkeypatch.setattr(KV, "_rebuild_tails", lambda kv, *args: rebuilt.append(kv) or rebuild(kv, *args))
+    for salt in (1, 2):
+        short = rig.submit(words(20, salt))
+        rig.step_until(lambda short=short: short.request.outcome)
+    assert short.request.max_batch_size == 2 and len(rebuilt) == 2 and sequence.kv not in rebuilt
+
+
+@pytest.mark.parametrize("settings", [{}, {"kv_bits": "8"}], ids=["plain", "8 bits"])
+@pytest.mark.parametrize("family", ["dense", "window", "hybrid", "listed"])
+@pytest.mark.parametrize("choose", [portable, lambda rig: rig], ids=["portable", "device"])
+def test_random_mixes_of_joins_branches_cancellations_preemption_and_drafts_change_no_token(
+    tiny, rigs, monkeypatch, eager_sharing, family, choose, settings
+):
+    monkeypatch.setattr(SpeculationController, "allows", True)
+    pick, rig = (
+        random.Random(f"{family} {settings} {choose is portable}"),
+        choose(rigs(tiny(family), chunk=64, **settings)),
+    )
+    histories, runs, most_shared = [[]], [], 0
+    for salt in range(14):
+        texts = [*pick.choice(histories), words(pick.choice([3, 50, 130]), salt)]
+        sampling = {"logit_bias": FEW_TOKENS, "temperature": pick.choice([0, 3.0]), "seed": salt}
+        runs.append((rig.submit(conversation(*texts, system=words(210)), 30, **sampling), sampling))
+        for _ in range(pick.randrange(1, 14)):
+            rig.core.step()
+            most_shared = max(most_shared, rig.worker.ram.borrowed_bytes)
+        if pick.random() < 0.2 and rig.queues.running:
+            rig.scheduler.abort(pick.choice(rig.queues.running))
+        elif pick.random() < 0.3 and rig.queues.running:
+            rig.preempt()
+        elif pick.random() < 0.2:
+            rig.worker.ram.evict_model()
+        histories.append([*texts, runs[-1][0].text or "nothing"])
+    rig.finish()
+    assert most_shared and sum(run.request.num_drafted for run, _ in runs)
+    cold = rigs(tiny(family), no_cache=True, no_speculation=True, **settings)
+    for run, sampling in runs:
+        assert len(run.tokens) == 30 or run.final.reason == "cancelled"
+        assert_equal(run, cold.ask(run.request.prompt.tokens, 30, **sampling), 0.05 if settings else 2e-3)
+
+
+def test_a_failed_step_spoils_no_shared_prefix(tiny, rigs, monkeypatch, eager_sharing):
+    rig, questions = rigs(tiny()), [conversation(words(9, salt), system=words(300)) for salt in range(3)]
+    runs = [rig.submit(question, 40) for question in questions]
+    rig.step_until(lambda: all(run.tokens for run in runs))
+    runner = rig.worker.pool.runner(rig.model())
+
+    def forward(step, usual=runner.forward):
+        output = usual(step)
+        if any(row.request_id == runs[0].request.id for row in step.rows):
+            for sequence in rig.worker.ram.sequences:
+                if any(sequence is runner._running[row.request_id].sequence for row in step.rows):
+                    sequence.kv.tails()[0].values *= mx.nan
+            raise RuntimeError("poisoned")
+        return output
+
+    monkeypatch.setattr(runner, "forward", forward)
+    rig.finish()
+    assert isinstance(runs[0].final, Failed)
+    for run, question in zip(runs[1:], questions[1:], strict=True):
+        assert len(run.tokens) == 40
+        assert_equal(run, rigs(tiny(), no_cache=True).ask(question, 40))
+
+
+def test_a_shared_prefix_is_freed_with_its_last_holder(tiny, rigs):
+    rig = rigs(tiny())
+    rig.ask("Load the model.")
+    rig.core.clear_cache(None)
+
+    def held():
+        gc.collect()
+        mx.synchronize()
+        return mx.get_active_memory()
+
+    before = held()
+    for salt in range(3):
+        rig.submit(conversation(words(400, salt), system=words(2000)))
+    rig.finish()
+    rig.core.flush()
+    assert held() - before == pytest.approx(rig.worker.ram.nbytes, rel=0.05)
+    assert rig.worker.ram.nbytes < 0.6 * 3 * rig.model().memory.kv_bytes([2400])
+    rig.core.clear_cache(None)
+    assert held() - before < 64 * 1024
