@@ -106,7 +106,8 @@ def evaluate_in_pieces(groups: Iterable[Sequence[mx.array]]) -> None:
         if sum(array.nbytes for array in pending) >= COPY_BYTES:
             mx.eval(pending)
             pending = []
-    mx.eval(pending)
+    if pending:
+        mx.eval(pending)
 
 
 def get_state(leaf: Any) -> list[mx.array | None]:

@@ -109,10 +109,8 @@ class Updater:
             # A recurrent state can only go back to the start of the row, so its next row runs these tokens again.
             is_kept = num_accepted == len(row.draft_tokens) or request.model.memory.can_trim
             request.num_computed = row.start + (row.num_tokens + num_accepted if is_kept else 0)
-            request.num_drafted += len(row.draft_tokens)
-            request.num_accepted += num_accepted
             request.max_batch_size = max(request.max_batch_size, len(step.rows))
-            self._history.add_decoded(is_live + num_accepted, len(row.draft_tokens), num_accepted)
+            self._history.add_decoded(is_live + num_accepted, is_live * len(row.draft_tokens), num_accepted)
             results[request] = row, num_accepted
         if step.samples and (batch := self._queues.batch_of(request)):
             self._time_share.record_decode(seconds := elapsed())
@@ -123,8 +121,10 @@ class Updater:
     def _accept(self, request: Request, row: Row, output: ForwardOutput) -> int:
         """Append sampled tokens up to the first that differs from its draft token. Returns how many drafts held."""
         request.can_draft = request.id in output.can_draft
+        request.num_drafted += len(row.draft_tokens)
         for num_accepted, draft_token in enumerate([*row.draft_tokens, None]):
             token, logprob = output.read(request.id, num_accepted, request.mask)
+            request.num_accepted += bool(num_accepted)
             self._outputs.append_token(request, token, logprob)
             if request.outcome or token != draft_token:
                 break

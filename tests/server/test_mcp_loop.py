@@ -43,4 +43,4 @@ def test_tools_that_are_not_allowed_stay_barred_in_later_rounds(served, submitte
     body = CHAT.body("plain", max_tokens=2000) | {"tool_choice": choice, "parallel_tool_calls": False}
     said = CHAT.ask(served, body | {"temperature": 0, "extra_body": {"mcp": True}})
     assert [call["name"] for call in said.raw.choices[0].message.mcp_calls] == ["calc__picture"]
-    assert said.text == "Hello there." and [request.reply.constrained for request in submitted] == [True, True]
+    assert said.text == "Hello there." and [request.parser.constrained for request in submitted] == [True, True]

@@ -54,7 +54,7 @@ def test_a_budget_ends_the_reasoning(served):
 def test_an_effort_reaches_the_reply(served, submitted):
     for effort in ("low", "high"):
         MESSAGES.ask(served, MESSAGES.body("thinker") | {"output_config": {"effort": effort}})
-    assert [request.reply._rules.budget for request in submitted] == [1024, None]
+    assert [request.parser._rules.budget for request in submitted] == [1024, None]
 
 
 def test_omitted_thinking_comes_back_in_its_signature(served, stream, prompt_of):

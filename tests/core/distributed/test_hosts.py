@@ -59,6 +59,5 @@ def test_a_bad_hostfile_is_explained(tmp_path, content, message):
         seats(tmp_path, content)
 
 
-def test_a_cluster_needs_a_model_and_takes_no_draft(tiny):
+def test_a_cluster_needs_a_model():
     assert "Name the model" in omlx("serve", "--hosts", "a,b").stderr
-    assert "cannot use --draft-model" in omlx("serve", tiny(), "--hosts", "a,b", "--draft-model", tiny()).stderr

@@ -95,8 +95,8 @@ def test_the_ceiling_holds_and_every_request_is_served(tiny, rigs, family):
     baseline, cold = mx.get_active_memory(), rigs(tiny(family), no_cache=True)
     prompts = [words(length, salt) for salt, length in enumerate([1500, 1400, 250, 30, 1300, 500])]
     expected = [cold.ask(prompt, 12).tokens for prompt in prompts]
-    cold.core.close()
     limit = cold.model().memory.weights + cold.model().memory.min_request_bytes(1600)
+    cold.restart()
     rig = rigs(tiny(family), memory_guard_gb=limit / GB)
     runs, most = [rig.submit(prompt, 12) for prompt in prompts], 0
     while rig.queues.requests:
@@ -116,17 +116,17 @@ def test_a_request_with_no_limit_does_not_reserve_the_window(tiny, rigs):
 
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
-def test_a_request_is_paused_into_the_cache_when_memory_runs_out(tiny, rigs, family, monkeypatch):
+def test_a_request_is_preempted_into_the_cache_when_memory_runs_out(tiny, rigs, family, monkeypatch):
     rig, sampling = rigs(tiny(family)), {"temperature": 1.0, "seed": 5, "frequency_penalty": 0.5}
-    expected = [rigs(tiny(family), no_cache=True).ask(words(240, salt), 40, **sampling).tokens for salt in (0, 1)]
-    runs = [rig.submit(words(240, salt), 40, **sampling) for salt in (0, 1)]
+    expected = [rigs(tiny(family), no_cache=True).ask(words(496, salt), 40, **sampling).tokens for salt in (0, 1)]
+    runs = [rig.submit(words(496, salt), 40, **sampling) for salt in (0, 1)]
     rig.step_until(lambda: all(run.tokens for run in runs))
     memory = rig.model().memory
-    squeeze(rig, monkeypatch, memory.weights + memory.min_request_bytes(300))
+    squeeze(rig, monkeypatch, memory.weights + memory.min_request_bytes(556))
     rig.step_until(lambda: runs[1].request.phase == "queue")
     rig.finish()
     assert [run.tokens for run in runs] == expected
-    assert runs[1].computed <= 240 + 2
+    assert runs[1].computed <= 496 + 2
 
 
 def squeeze(rig, monkeypatch, limit):
