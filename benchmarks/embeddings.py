@@ -55,9 +55,9 @@ def qwen3_reference(job, document):
 
 def ours(info, query, texts):
     from omlx.core.embeddings.encoder import load_encoder
-    from omlx.core.embeddings.encoder_text import batches, load_encoder_text
+    from omlx.core.embeddings.tokenizer import batches, load_encoder_tokenizer
 
-    text, encoder = load_encoder_text(info), load_encoder(info)
+    text, encoder = load_encoder_tokenizer(info), load_encoder(info)
     inputs = text.inputs(texts, truncate=True) if info.kind == "embedding" else text.pairs(query, texts, truncate=True)
     inputs = list(inputs)
     rows = {}

@@ -117,7 +117,7 @@ def connection(settings: Settings, local: bool = False) -> Iterator[EngineClient
 def warn_if_slow() -> None:
     """Warn that the CPU's fast path is missing, once for each installation."""
     from omlx.core.devices.cpu import blas
-    from omlx.server.client.address import build
+    from omlx.server.client.address import build_id
 
     if not (advice := blas.missing()):
         return
@@ -125,8 +125,8 @@ def warn_if_slow() -> None:
 
     marker = paths.state_dir() / "told-slow"
     with contextlib.suppress(OSError):
-        if host.device_kind() != "cpu" or (marker.exists() and marker.read_text() == build()):
+        if host.device_kind() != "cpu" or (marker.exists() and marker.read_text() == build_id()):
             return
         fs.make_private(marker.parent)
-        marker.write_text(build())
+        marker.write_text(build_id())
     note(advice)

@@ -60,10 +60,10 @@ def read_attachments(files: tuple[Path, ...]) -> list[str]:
 
 
 def read_schema(path: Path) -> Any:
-    from omlx.core.parsing.json_schema import unwrapped
+    from omlx.core.parsing.json_schema import unwrap_schema
 
     try:
-        schema = unwrapped(orjson.loads(read_file(path)))
+        schema = unwrap_schema(orjson.loads(read_file(path)))
     except orjson.JSONDecodeError as error:
         raise OmlxError(f"{path} is not JSON: {error}. --schema takes a JSON Schema.") from None
     if schema is None:

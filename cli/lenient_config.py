@@ -58,7 +58,7 @@ def load_config_leniently() -> LenientConfig:
             choice = settings.from_config({key: value})
             known[key] = value
             settings.resolve(choice)
-    raw = settings.choices({}, known)
+    raw = settings.raw_settings({}, known)
     for name in raw:
         with collect_errors():
             settings.resolve({name: raw[name]})

@@ -15,9 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 CACHE_SETTINGS = ("paged_ssd_cache_dir", "paged_ssd_cache_max_size")
 # The settings of every command that may start an engine.
-ENGINE_SETTINGS = tuple(
-    name for name in DECLARATIONS if name not in (*settings.OF_THE_LISTENER, *settings.OF_THE_CONVERSATION)
-)
+ENGINE_SETTINGS = tuple(name for name in DECLARATIONS if name not in (*settings.SERVER_ONLY, *settings.CHAT_ONLY))
 SERVER_SETTINGS = tuple(name for name in DECLARATIONS if name not in ("keepalive", "no_store"))
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -50,7 +48,7 @@ def with_settings(*names: str) -> Callable[[Callable[..., Any]], Callable[..., A
         @functools.wraps(command)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             given = {name: kwargs.pop(name) for name in names}
-            raw = settings.choices({name: ("true",) if value is True else value for name, value in given.items()})
+            raw = settings.raw_settings({name: ("true",) if value is True else value for name, value in given.items()})
             click.get_current_context().meta["omlx.raw_settings"] = raw
             return command(*args, settings=settings.resolve(raw), **kwargs)
 

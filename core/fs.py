@@ -1,8 +1,12 @@
-"""File operations that several packages share: private folders, locks, atomic writes and change stamps."""
+"""File operations that several packages share: private folders, locks, atomic writes, change stamps, free space."""
 
 import contextlib
 import fcntl
+import math
 import os
+import platform
+import shutil
+import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -60,3 +64,26 @@ def stamp(files: Iterable[Path]) -> list[tuple[object, ...]]:
             if S_ISREG((stat := file.stat()).st_mode):
                 stamps.append((file.name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
     return stamps
+
+
+_ASK_FOUNDATION = """
+ObjC.import("Foundation")
+function run([folder]) {
+    const key = $.NSURLVolumeAvailableCapacityForImportantUsageKey
+    return $.NSURL.fileURLWithPath(folder).resourceValuesForKeysError($([key]), null).objectForKey(key).js
+}
+"""
+
+
+def free_bytes(folder: Path, needed: float = math.inf) -> int:
+    """Return the free space on the disk that holds `folder`.
+
+    On a Mac this includes the purgeable files that the system deletes to make room, as in the Finder. Counting them
+    starts a process, so they are left out when `needed` bytes are free already.
+    """
+    free = shutil.disk_usage(folder).free
+    if free < needed and platform.system() == "Darwin":
+        with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+            command = ["osascript", "-l", "JavaScript", "-e", _ASK_FOUNDATION, str(folder.absolute())]
+            return max(free, int(subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=10)))
+    return free

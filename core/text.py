@@ -6,7 +6,7 @@ from pathlib import Path
 
 from omlx.core.errors import OmlxError
 
-Tell = Callable[[str], object]
+Notify = Callable[[str], object]
 
 _REMEDY = "name its encoding with --encoding"
 
@@ -20,20 +20,22 @@ def encoding_name(text: str) -> str:
     return codecs.lookup(text).name
 
 
-def read(file: Path, encoding: str | None = None, tell: Tell | None = None) -> str:
+def read(file: Path, encoding: str | None = None, notify: Notify | None = None) -> str:
     """Read a text file, as `decode` does. Raises OSError, or OmlxError if the file is not text."""
-    return decode(file.read_bytes(), str(file), encoding, tell)
+    return decode(file.read_bytes(), str(file), encoding, notify)
 
 
-def decode(raw: bytes, name: str, encoding: str | None = None, tell: Tell | None = None, remedy: str = _REMEDY) -> str:
+def decode(
+    raw: bytes, name: str, encoding: str | None = None, notify: Notify | None = None, remedy: str = _REMEDY
+) -> str:
     """Decode bytes in the given encoding or a detected one, and convert every line ending to LF.
 
-    Legacy encodings are easily confused, so `tell` is called with a notice whenever one of them is detected.
+    Legacy encodings are easily confused, so `notify` is called with a notice whenever one of them is detected.
     """
     if not (found := encoding or _detect(raw)):
         raise OmlxError(f"{name} is not text, and omlx reads only text. Convert it first, as pdftotext does a PDF.")
-    if tell and not (encoding or raw.isascii() or found.startswith("utf")):
-        tell(f"{name} is not valid UTF-8, and was read as {found}. If that is wrong, {remedy}.")
+    if notify and not (encoding or raw.isascii() or found.startswith("utf")):
+        notify(f"{name} is not valid UTF-8, and was read as {found}. If that is wrong, {remedy}.")
     # Fixed-width exports pad with zero bytes.
     text = raw.decode(found, "replace").removeprefix("\ufeff").replace("\0", " ")
     return text.replace("\r\n", "\n").replace("\r", "\n")

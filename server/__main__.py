@@ -17,7 +17,7 @@ from omlx.server.runtime import Server
 
 if __name__ == "__main__":
     resolved = settings.resolve(
-        settings.choices({name: tuple(texts) for name, texts in orjson.loads(sys.argv[2]).items()})
+        settings.raw_settings({name: tuple(texts) for name, texts in orjson.loads(sys.argv[2]).items()})
     )
     logs.configure(resolved.log_level, to_file=True, to_terminal=False)
     listeners, lifecycle = [socket.socket(fileno=int(sys.argv[1]))], Lifecycle("background", resolved)

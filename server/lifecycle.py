@@ -31,7 +31,7 @@ class Lifecycle:
         self.num_active = 0
         self.is_retiring = False
         self.last_active = self._started = time.monotonic()
-        self._build = address.build()
+        self._build = address.build_id()
         self._deadline: float | None = None
         self._agents: list[psutil.Process] = []
 

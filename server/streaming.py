@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
 import orjson
 from sse_starlette import EventSourceResponse
@@ -13,10 +14,42 @@ from starlette.responses import Response
 
 from omlx.core.errors import Unavailable
 from omlx.core.service.generation import Generation
-from omlx.core.types.events import Finished, Token
+from omlx.core.types.events import CallArguments, CallStart, Delta, Finished, Reasoning, Token
 from omlx.core.types.requests import Caller, GenerateRequest
 from omlx.server.middleware import reserve_queue_slots
 from omlx.server.schema import JSONResponse, get_service
+
+
+@dataclass
+class Block:
+    """A run of reasoning, a run of text, or one tool call. The text of a call is its JSON arguments."""
+
+    kind: Literal["reasoning", "text", "call"]
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether this is a tool call whose arguments are malformed or were cut off by the token limit."""
+        try:
+            return self.kind == "call" and not isinstance(orjson.loads(self.text), dict)
+        except orjson.JSONDecodeError:
+            return True
+
+
+def new_block(delta: Delta, current: Block | None) -> Block | None:
+    """Return the empty block that the delta starts, or None if the delta continues the current block."""
+    if isinstance(delta, CallStart):
+        return Block("call", delta.name)
+    if isinstance(delta, CallArguments):
+        return None
+    block = Block("reasoning" if isinstance(delta, Reasoning) else "text")
+    return None if current and current.kind == block.kind else block
+
 
 HEARTBEAT_SECONDS = 5.0
 # The status for a client that has disconnected, as in nginx. No client ever receives it.

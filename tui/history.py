@@ -5,7 +5,7 @@ from http import HTTPStatus
 from typing import Any
 
 from omlx.core.errors import OmlxError
-from omlx.server.client.http import Client, Refused
+from omlx.server.client.http import Client, ResponseError
 
 Status = dict[str, Any]
 Row = dict[str, Any]
@@ -18,7 +18,7 @@ _REQUIRED_KEYS = {"pid", "device", "decoding", "ranks", "memory", "models", "bat
 def read_status(client: Client) -> Status:
     try:
         status = client.get("/omlx/status")
-    except Refused as error:
+    except ResponseError as error:
         # The server's message names HTTP headers, which a user of this command does not set.
         if error.status == HTTPStatus.UNAUTHORIZED:
             raise OmlxError("The server's API key is missing or wrong. Pass --api-key, or set OMLX_API_KEY.") from error

@@ -70,7 +70,7 @@ def is_id(word: str) -> bool:
     return bool(re.fullmatch(r"\d{8}-\d{6}(-[\w.]*)?", word)) or any(file.stem == word for file in files())
 
 
-def named(id: str) -> StoredChat:
+def find(id: str) -> StoredChat:
     if not (file := next((file for file in files() if id in (file.stem, file.name)), None)):
         raise NotFound(f"There is no conversation {id!r}. `omlx chats` lists them.")
     return _load_to_continue(file, "The conversation")

@@ -90,7 +90,7 @@ class Chat:
     def _answer(self, question: str) -> None:
         self._last = None
         try:
-            self._last = self._session.say(question, markdown_display)
+            self._last = self._session.send(question, markdown_display)
         except KeyboardInterrupt:
             note("Stopped.")
         except OmlxError as error:

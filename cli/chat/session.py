@@ -20,7 +20,7 @@ from omlx.core.types.sampling import SAMPLING_RANGES, SEED_RANGE, Range
 from omlx.server.mcp.tool_loop import MAX_ROUNDS, ToolLoop
 
 if TYPE_CHECKING:
-    from omlx.cli.chat.tools import Tools
+    from omlx.cli.chat.tools import ChatTools
 
 
 def _number(bounds: Range) -> Parsed:
@@ -55,12 +55,12 @@ class ChatSession:
     model: ModelInfo
     conversation: StoredChat
     options: dict[str, Any]
-    tools: "Tools | None"
+    tools: "ChatTools | None"
     is_stored: bool
     # The time spent loading the model in the last turn, or 0 if it was already loaded.
     load_seconds: float = field(default=0, init=False)
 
-    def say(self, question: str, display: Display) -> Answer:
+    def send(self, question: str, display: Display) -> Answer:
         """Run one turn and return its last reply. A failed turn is not stored, and an interrupted turn is."""
         loaded = self.engine.load(self.model)
         self.load_seconds = 0 if loaded["was_loaded"] else loaded["seconds"]

@@ -16,7 +16,7 @@ from omlx.server.mcp.config import read_config
 _PREVIEW_LENGTH = 200
 
 
-class Tools:
+class ChatTools:
     """A synchronous interface to an MCPClient that runs on another thread."""
 
     def __init__(self, portal: BlockingPortal, client: MCPClient, must_ask: bool) -> None:
@@ -46,7 +46,7 @@ class Tools:
 
 
 @contextlib.contextmanager
-def started(config: Path, encoding: str | None, must_ask: bool) -> Iterator[Tools]:
+def started(config: Path, encoding: str | None, must_ask: bool) -> Iterator[ChatTools]:
     """Start the MCP servers in the background, so that they start while the model loads, and stop them on exit."""
     servers = read_config(config, encoding, note)
     with start_blocking_portal() as portal:
@@ -54,7 +54,7 @@ def started(config: Path, encoding: str | None, must_ask: bool) -> Iterator[Tool
         running = portal.wrap_async_context_manager(client.running())
         running.__enter__()
         try:
-            yield Tools(portal, client, must_ask)
+            yield ChatTools(portal, client, must_ask)
         finally:
             # The command's exception is not passed in, since the task group would wrap it in an ExceptionGroup.
             running.__exit__(None, None, None)

@@ -168,10 +168,12 @@ def prune(
     with active.store() as store:
         is_chosen = None
         if model is not None:
-            is_chosen = namespaces.named(resolve_alias(model), store.index.origins().values(), settings.model_dir)
+            is_chosen = namespaces.model_filter(
+                resolve_alias(model), store.index.namespaces().values(), settings.model_dir
+            )
         freed = maintenance.prune(
             store,
-            is_obsolete=namespaces.Obsolescence(settings.model_dir),
+            is_obsolete=namespaces.StalenessCheck(settings.model_dir),
             is_chosen=is_chosen,
             max_size=max_size,
             older_than=older_than,
@@ -278,7 +280,7 @@ class _ActiveCache:
     def store(self) -> AbstractContextManager["Store"]:
         from omlx.core.cache import maintenance
 
-        return maintenance.opened(self.folder, self._cap)
+        return maintenance.open_store(self.folder, self._cap)
 
 
 def _ago(moment: float) -> str:

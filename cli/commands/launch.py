@@ -25,7 +25,7 @@ from omlx.core.config.settings import Settings
 from omlx.core.errors import OmlxError
 from omlx.core.models.info import ModelInfo
 from omlx.server.client import daemon
-from omlx.server.client.http import Client, Refused
+from omlx.server.client.http import Client, ResponseError
 
 # Agents require an API key, even when the server has none.
 _PLACEHOLDER_KEY = "omlx"
@@ -112,7 +112,7 @@ def _query_target(url: str, model: str, key: str | None, folder: Path) -> Launch
     url = _connectable_url(url)
     try:
         card = Client(url, key).get(f"/v1/models/{quote(model)}")
-    except Refused as error:
+    except ResponseError as error:
         if error.status != HTTPStatus.UNAUTHORIZED:
             raise
         raise OmlxError(f"The server at {url} needs its key. Pass it with --api-key, or set OMLX_API_KEY.") from None

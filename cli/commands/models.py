@@ -15,7 +15,7 @@ from omlx.cli.options import ENGINE_SETTINGS, json_option, with_settings
 from omlx.cli.output import confirm, note, print_facts, print_json, print_table
 from omlx.cli.resolve import ensure_model, find_model, hub_id_for
 from omlx.core.config import model_settings
-from omlx.core.config.settings import Settings, choices, resolve
+from omlx.core.config.settings import Settings, raw_settings, resolve
 from omlx.core.errors import ModelNotFound, OmlxError
 from omlx.core.models import discovery
 from omlx.core.models.catalogue import CATALOGUE
@@ -129,7 +129,7 @@ def model_details(info: ModelInfo, settings: Settings) -> dict[str, Any]:
             "kv_bytes_per_token": memory.token_bytes if is_chat else None,
             "state_bytes": memory.state_bytes(info.context_length) if is_chat else None,
             "memory_ceiling": capacity,
-            "context_window": handle.model.window,
+            "context_window": handle.model.max_context,
             "settings": handle.settings.given,
         }
     finally:
@@ -181,15 +181,15 @@ def rm(names: tuple[str, ...], yes: bool, settings: Settings, as_json: bool) -> 
     Delete models by their exact names, as `omlx ls` shows them. Other files in a model's folder stay.
     Models in the folders of LM Studio and the oMLX app are never deleted.
     """
-    from omlx.core.models.remove import removal
+    from omlx.core.models.remove import plan_removal
 
-    removals = {name: removal(name, settings.model_dir) for name in names}
+    removals = {name: plan_removal(name, settings.model_dir) for name in names}
     sizes = {name: each.num_bytes for name, each in removals.items()}
     if not yes:
         lines = [f"{_format_removal(each)} ({format_size(sizes[name])})" for name, each in removals.items()]
         confirm("\n".join([*lines, "Delete?"]))
     for name, each in removals.items():
-        each.carry_out()
+        each.execute()
         kept = f" These stay in {each.folder}: {_format_files(each.kept)}." if each.kept else ""
         note(f"Deleted {name} ({format_size(sizes[name])}).{kept}")
     if as_json:
@@ -246,7 +246,7 @@ def unload(model: str | None, everything: bool, settings: Settings, as_json: boo
     Unload MODEL, or the only loaded one, even if it is pinned. Its running requests end first, and its cache is kept.
     """
     from omlx.server.client import daemon
-    from omlx.server.client.http import Refused
+    from omlx.server.client.http import ResponseError
 
     if model and everything:
         raise click.UsageError("Give either MODEL or --all.")
@@ -259,7 +259,7 @@ def unload(model: str | None, everything: bool, settings: Settings, as_json: boo
     names = [_name_for_engine(model, loaded, settings)] if model else loaded
     try:
         replies = [found[0].post("/omlx/unload", {"model": name}) for name in names] if found else []
-    except Refused as error:
+    except ResponseError as error:
         if not model or error.status != HTTPStatus.NOT_FOUND:
             raise
         # The engine's message would name the folder that was sent, which the user did not type.
@@ -324,7 +324,7 @@ def _table_key(name: str, info: ModelInfo, settings: Settings) -> str:
     if any(place.name.lower() == name.lower() for place in discovery.scan(settings.model_dir)):
         raise OmlxError(f"A model on disk is named {name!r}, and the alias would hide it. Choose another.")
     with contextlib.suppress(OmlxError):
-        if find(info.name, resolve(choices({})).model_dir, allow_path=False).path.samefile(info.path):
+        if find(info.name, resolve(raw_settings({})).model_dir, allow_path=False).path.samefile(info.path):
             return info.name
     return str(discovery.hub_repo(info.path) or info.path)
 

@@ -16,13 +16,13 @@ from omlx.cli.engine_client import connection
 from omlx.cli.options import ENGINE_SETTINGS, FILE, local_option, raw_settings, with_settings
 from omlx.cli.output import note, print_json, write
 from omlx.cli.resolve import ensure_chat_model, hub_id_for, resolve_alias
-from omlx.core.config.settings import OF_THE_CONVERSATION, Settings
+from omlx.core.config.settings import CHAT_ONLY, Settings
 from omlx.core.errors import OmlxError
 from omlx.core.models.find import BrokenModel, find, looks_like_path
 from omlx.core.models.info import ModelInfo
 
 if TYPE_CHECKING:
-    from omlx.cli.chat.tools import Tools
+    from omlx.cli.chat.tools import ChatTools
 
 
 @click.command(short_help="Answer a prompt, or chat.")
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 @click.option("--json", "as_json", is_flag=True, help="Print one object with the text and the usage.")
 @click.option("-y", "--yes", is_flag=True, help="Run the model's MCP tool calls without asking.")
 @local_option
-@with_settings(*OF_THE_CONVERSATION, *ENGINE_SETTINGS)
+@with_settings(*CHAT_ONLY, *ENGINE_SETTINGS)
 def run(
     words: tuple[str, ...],
     resume: bool,
@@ -91,7 +91,7 @@ def run(
 
 
 def _answer_once(session: ChatSession, question: str, as_json: bool, verbose: bool) -> None:
-    answer = session.say(question, lambda: contextlib.nullcontext(None if as_json else write))
+    answer = session.send(question, lambda: contextlib.nullcontext(None if as_json else write))
     if as_json:
         print_json({"model": session.model.name, **answer.as_json()})
     if verbose:
@@ -105,7 +105,7 @@ def _conversation_to_resume(words: tuple[str, ...]) -> tuple[StoredChat, tuple[s
     """Return the conversation that -c refers to, and the remaining words. Its id may precede or follow the model."""
     for index, word in enumerate(words[:2]):
         if conversations.is_id(word):
-            return conversations.named(word), words[:index] + words[index + 1 :]
+            return conversations.find(word), words[:index] + words[index + 1 :]
     return conversations.last(), words
 
 
@@ -151,7 +151,7 @@ def _conversation_model(conversation: StoredChat, settings: Settings) -> ModelIn
     raise OmlxError(f"The conversation's model, {conversation.model}, is gone. Name another: `omlx run -c MODEL`.")
 
 
-def _mcp_tools(settings: Settings, must_ask: bool) -> contextlib.AbstractContextManager["Tools | None"]:
+def _mcp_tools(settings: Settings, must_ask: bool) -> contextlib.AbstractContextManager["ChatTools | None"]:
     if not settings.mcp_config:
         return contextlib.nullcontext()
     from omlx.cli.chat import tools

@@ -73,7 +73,7 @@ def serve(model: str | None, as_service: bool, settings: Settings) -> None:
     from omlx.server.port import listen_on
     from omlx.server.runtime import Server
 
-    if is_cluster := launcher.is_wanted(settings):
+    if is_cluster := launcher.is_enabled(settings):
         launcher.check_model(model)
         if hostfile.launched_rank():
             logs.configure("warning", to_file=False, to_terminal=True)

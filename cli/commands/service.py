@@ -53,7 +53,7 @@ def install(model: str | None, settings: Settings) -> None:
     from omlx.server import middleware
 
     middleware.check_bind(settings)
-    if launcher.is_wanted(settings):
+    if launcher.is_enabled(settings):
         launcher.check_model(model)
         hostfile.read(settings)
     manager = _detect_manager()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from omlx.core.cache.keys import BLOCK
-from omlx.core.types.prompt import Prompt
+from omlx.core.types.conversation import Prompt
 
 # A branch this near to another checkpoint is not worth a second copy of the state.
 HEADER_TOKENS = 8

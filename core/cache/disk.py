@@ -45,7 +45,7 @@ class PendingWrite:
     is_checkpoint: bool
     num_bytes: int
 
-    def reach(self, tokens: Tokens) -> int:
+    def num_covered(self, tokens: Tokens) -> int:
         """Return how many of these tokens the file will cover once it is written."""
         shared = common_prefix(self.tokens, tokens)
         return 0 if self.is_checkpoint and shared < len(self.tokens) else shared
@@ -70,7 +70,7 @@ class DiskTier:
         self._readers = ThreadPoolExecutor(READ_AHEAD, "omlx-reader")
         self._submit(self._clean_up)
 
-    def takes(self, num_bytes: int, room: int) -> bool:
+    def has_room(self, num_bytes: int, room: int) -> bool:
         """Return whether a write fits in the queue and in `room` bytes. An empty queue accepts any write."""
         return not self.queued_bytes or num_bytes <= min(room, QUEUE_BYTES - self.queued_bytes)
 

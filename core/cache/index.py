@@ -154,7 +154,7 @@ class Index:
             rows += more
         return [IndexRecord(*row[1:-1]) for row in sorted(rows, key=lambda row: row[-1])]
 
-    def origins(self) -> dict[str, CacheNamespace]:
+    def namespaces(self) -> dict[str, CacheNamespace]:
         """Return the namespace of each root."""
         return {root: CacheNamespace(**orjson.loads(text)) for root, text in self.db.execute("SELECT * FROM origins")}
 

@@ -29,7 +29,7 @@ _ROW_BYTES = 400
 
 
 @dataclass(frozen=True)
-class Freed:
+class PruneResult:
     """The number of files that were removed, or would be, and their bytes for each reason."""
 
     files: int = 0
@@ -45,7 +45,7 @@ class Freed:
 
 
 @contextlib.contextmanager
-def opened(cache_dir: Path, cap: Size | None) -> Iterator[Store]:
+def open_store(cache_dir: Path, cap: Size | None) -> Iterator[Store]:
     """Yield a store with an intact index, and turn disk and index faults into OmlxError."""
     # A cap of 0 only stops new writes. It must not make a prune remove the existing files.
     store = Store(cache_dir, cap if cap and cap.amount else None)
@@ -75,7 +75,7 @@ def stats(store: Store) -> dict[str, Any]:
 
 def conversations(store: Store) -> list[dict[str, Any]]:
     """List the conversations by model, most recent first. A shared prefix counts for the one that first wrote it."""
-    records, namespaces = store.index.records(), store.index.origins()
+    records, namespaces = store.index.records(), store.index.namespaces()
     parents = _segment_parents(records)
     rows: list[dict[str, Any]] = [
         {
@@ -115,13 +115,13 @@ def prune(
     max_size: Size | None = None,
     older_than: float | None = None,
     dry_run: bool = False,
-) -> Freed:
+) -> PruneResult:
     """Remove the unusable entries, those over the cap, and those that the arguments select.
 
     With `is_chosen`, `max_size` and `older_than` apply only to the chosen models. If neither limit is given, all the
     files of the chosen models are removed.
     """
-    records, namespaces = store.index.records(), store.index.origins()
+    records, namespaces = store.index.records(), store.index.namespaces()
     index_bytes = store.used() - store.index.total()[0]
     fixed = min(index_bytes, _EMPTY_INDEX_BYTES)
     # Each entry is charged for its share of the index, which is a large part of a cache of small files.
@@ -144,7 +144,9 @@ def prune(
     if not dry_run:
         _apply(store, plan, _records_to_anonymise(store, plan, chosen, cutoff))
     orphans = store.remove_orphans(dry_run)
-    return Freed(len(plan.removed) + len(orphans), dict(plan.reasons + Counter({"left by a crash": sum(orphans)})))
+    return PruneResult(
+        len(plan.removed) + len(orphans), dict(plan.reasons + Counter({"left by a crash": sum(orphans)}))
+    )
 
 
 def forget(store: Store, titles: Container[str]) -> None:
@@ -155,13 +157,13 @@ def forget(store: Store, titles: Container[str]) -> None:
     reasons.erase_text(store.folder)
 
 
-def clear(store: Store) -> Freed:
+def clear(store: Store) -> PruneResult:
     records = store.index.records()
     store.remove(record.name for record in records)
     store.compact()
     (store.folder / reasons.FILE_NAME).unlink(missing_ok=True)
     sizes = [*(record.size for record in records), *store.remove_orphans()]
-    return Freed(len(sizes), {"cleared": sum(sizes)})
+    return PruneResult(len(sizes), {"cleared": sum(sizes)})
 
 
 def _apply(store: Store, plan: "_PrunePlan", to_anonymise: list[IndexRecord]) -> None:

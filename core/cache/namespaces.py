@@ -13,7 +13,7 @@ from omlx.core.models.fingerprint import fingerprint
 from omlx.core.models.info import ModelInfo, describe
 
 
-class Obsolescence:
+class StalenessCheck:
     """Tests whether a namespace is stale, because older code computed its KV or its weights are gone."""
 
     def __init__(self, model_dirs: Sequence[Path]) -> None:
@@ -33,7 +33,7 @@ class Obsolescence:
         return discover(self._model_dirs)
 
 
-def named(
+def model_filter(
     name: str, namespaces: Iterable[CacheNamespace], model_dirs: Sequence[Path]
 ) -> Callable[[CacheNamespace], bool]:
     """Return a test for the namespaces of the model called `name`, which need not be on disk any more."""

@@ -106,7 +106,7 @@ class PrefixCache:
         if not queued:
             return False
         match, usable = self.match_prefix(tokens), tokens[:-1]
-        gains = (file.reach(usable) - (match.length if file.is_checkpoint else match.matched) for file in queued)
+        gains = (file.num_covered(usable) - (match.length if file.is_checkpoint else match.matched) for file in queued)
         return max(gains) > HEADER_TOKENS
 
     def holds(self, tokens: Tokens) -> bool:

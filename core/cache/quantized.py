@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import CacheList, KVCache
 
 from omlx.core.cache.keys import BLOCK
-from omlx.core.devices import cuda
+from omlx.core.devices.device import limit_run_ahead
 
 # Attention reads packed KV only through unfused products, which lose to unpacking once there are many queries.
 _MAX_PACKED_QUERIES = 16
@@ -52,7 +52,7 @@ class QuantizedKV(CacheList):  # type: ignore[misc]
             return triples
         if fetched[0][0].shape[2] > BLOCK:
             # The host would run ahead and unpack every layer. A model that is only being probed must stay lazy.
-            cuda.wait_for(keys)
+            limit_run_ahead(keys)
         return [
             mx.dequantize(data, scales, biases, self.group_size, self._num_bits) for data, scales, biases in triples
         ]

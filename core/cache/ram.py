@@ -116,7 +116,7 @@ class RamTier:
         copied = 0
         for sequence in self.sequences:
             size = max(BLOCK * sequence.kv.layout.token_bytes, sequence.kv.layout.state_bytes)
-            while self._disk and not sequence.is_saved() and self._disk.takes(size, room - copied):
+            while self._disk and not sequence.is_saved() and self._disk.has_room(size, room - copied):
                 _write_next(sequence, self._disk)
                 copied += size
         self._drop({each for each in self.sequences if each.evicting and self.is_saved(each)})

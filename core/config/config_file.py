@@ -12,12 +12,12 @@ from tomlkit.exceptions import TOMLKitError
 from omlx.core import fs, paths
 from omlx.core.config.settings import CONFIG_VERSION
 from omlx.core.errors import OmlxError
-from omlx.core.text import Tell, read
+from omlx.core.text import Notify, read
 
 
 @contextlib.contextmanager
 def editing(
-    replacing: str | None = None, encoding: str | None = None, tell: Tell | None = None
+    replacing: str | None = None, encoding: str | None = None, notify: Notify | None = None
 ) -> Iterator[tomlkit.TOMLDocument]:
     """Yield config.toml as a document, and save it as UTF-8 if the block ends without an error.
 
@@ -28,7 +28,7 @@ def editing(
     with contextlib.ExitStack() as held:
         with _wrap_file_errors(file):
             held.enter_context(fs.locked(file.parent))
-            document = _parse(read(file, encoding, tell) if file.exists() else "", replacing)
+            document = _parse(read(file, encoding, notify) if file.exists() else "", replacing)
         if (version := document["version"]) != CONFIG_VERSION:
             raise OmlxError(f"{file} has format version {version!r}, not {CONFIG_VERSION}. Upgrade omlx.")
         before = tomlkit.dumps(document)

@@ -75,7 +75,7 @@ class ModelSettings:
     def sampling(self) -> dict[str, Any]:
         return {name: value for name, value in self.given.items() if name in SAMPLING_RANGES}
 
-    def then(self, later: "ModelSettings") -> "ModelSettings":
+    def merge(self, later: "ModelSettings") -> "ModelSettings":
         """Merge two tables for the same model. The values in `later` win, and the aliases are combined."""
         return dataclasses.replace(dataclasses.replace(self, **later.given), alias=self.alias + later.alias)
 

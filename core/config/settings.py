@@ -117,14 +117,14 @@ DECLARATIONS: dict[str, Declaration] = {f.name: f.metadata["declaration"] for f 
 
 # Settings that only `omlx serve` uses, and settings that a command applies without the engine.
 _CLUSTER_ONLY = ("hostfile", "hosts", "cluster_port", "pipeline")
-OF_THE_LISTENER = ("host", "port", "api_key", "allow_host", "allow_origin", *_CLUSTER_ONLY)
-OF_THE_CONVERSATION = ("mcp_config", "no_store")
-_CLIENT_ONLY = ("model_dir", "hf_endpoint", "keepalive", *OF_THE_CONVERSATION)
+SERVER_ONLY = ("host", "port", "api_key", "allow_host", "allow_origin", *_CLUSTER_ONLY)
+CHAT_ONLY = ("mcp_config", "no_store")
+_CLIENT_ONLY = ("model_dir", "hf_endpoint", "keepalive", *CHAT_ONLY)
 
 
-def of_engine(settings: Settings) -> dict[str, str]:
+def engine_settings(settings: Settings) -> dict[str, str]:
     """Return the settings that are fixed for the life of an engine, as text that can be compared between processes."""
-    names = (name for name in DECLARATIONS if name not in (*OF_THE_LISTENER, *_CLIENT_ONLY))
+    names = (name for name in DECLARATIONS if name not in (*SERVER_ONLY, *_CLIENT_ONLY))
     return {name: repr(getattr(settings, name)) for name in names}
 
 
@@ -144,7 +144,9 @@ def variable(name: str) -> str:
     return f"OMLX_{name.upper()}"
 
 
-def choices(flags: Mapping[str, tuple[str, ...]], config: Mapping[str, Any] | None = None) -> dict[str, RawSetting]:
+def raw_settings(
+    flags: Mapping[str, tuple[str, ...]], config: Mapping[str, Any] | None = None
+) -> dict[str, RawSetting]:
     """Return every setting that the user gave, each from its highest-priority source.
 
     If `config` is given, it is used in place of config.toml.

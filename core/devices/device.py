@@ -177,3 +177,12 @@ class Device:
         if self.kind == "metal":
             return dataclasses.replace(reading, limit=int(info["max_recommended_working_set_size"]))
         return reading
+
+
+def limit_run_ahead(result: mx.array) -> None:
+    """Keep the host from running ahead of `result`, on a device where MLX would let it.
+
+    On an H100, MLX lets the host get a thousand kernels ahead of the card, which is a whole step.
+    """
+    if mx.cuda.is_available():
+        mx.eval(result)

@@ -1,4 +1,7 @@
-"""Lets Qwen3.5's recurrent layers take a step whose sequences have different numbers of tokens."""
+"""Qwen3.5's recurrent layer, and a way for it to take a step whose sequences have different numbers of tokens."""
+
+# mlx.nn.Module has few annotations.
+# mypy: disable-error-code="no-any-return"
 
 import functools
 from dataclasses import dataclass
@@ -6,13 +9,59 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import qwen3_5, qwen3_next
+from mlx_lm.models import gated_delta, qwen3_5, qwen3_next
 from mlx_lm.models.cache import ArraysCache
 
-from omlx.core.devices import layers
 from omlx.core.devices.attention import Packing
+from omlx.core.devices.modules import ReplacementModule
 
-_RECURRENT = (qwen3_5.GatedDeltaNet, qwen3_next.Qwen3NextGatedDeltaNet, layers.GatedDeltaNet)
+
+class GatedDeltaNet(ReplacementModule):
+    """Qwen3.5's recurrent layer, over three operations that a device supplies. The mask is false for padding."""
+
+    def __call__(self, x: mx.array, mask: mx.array | None = None, cache: Any = None) -> mx.array:
+        if cache is None or cache.left_padding is not None or self.sharding_group is not None or self.head_k_dim % 32:
+            return qwen3_5.GatedDeltaNet.__call__(self, x, mask, cache)
+        batch, length, _ = x.shape
+        mixed, cache[0] = self._convolve(self.in_proj_qkv(x), cache[0], cache.lengths)
+        queries, keys, values = mx.split(mixed, [self.key_dim, 2 * self.key_dim], axis=-1)
+        queries, keys = (part.reshape(batch, length, self.num_k_heads, -1) for part in (queries, keys))
+        queries, keys = gated_delta.normalize_qk(queries, keys, inv_scale=self.head_k_dim**-0.5, eps=1e-6)
+        values = values.reshape(batch, length, self.num_v_heads, -1)
+        decays = gated_delta.compute_g(self.A_log, self.in_proj_a(x), self.dt_bias)
+        rates = mx.sigmoid(self.in_proj_b(x))
+        if mask is not None:
+            decays, rates = mx.where(mask[..., None], decays, 1), mx.where(mask[..., None], rates, 0)
+        state = mx.zeros((batch, *values.shape[2:], self.head_k_dim)) if cache[1] is None else cache[1]
+        output, cache[1] = self.recur(queries, keys, values, decays, rates, state)
+        cache.advance(length)
+        return self.out_proj(self.gate(output, self.in_proj_z(x)))
+
+    def recur(self, *inputs: mx.array) -> tuple[mx.array, mx.array]:
+        """Run the delta rule, and return each token's output and the last state."""
+        raise NotImplementedError
+
+    def gate(self, output: mx.array, gates: mx.array) -> mx.array:
+        """Normalise each head's output, and multiply it by the SiLU of its gate."""
+        raise NotImplementedError
+
+    def blend(self, taps: list[mx.array], weights: list[mx.array]) -> mx.array:
+        """Return the SiLU of the weighted sum of the convolution's taps."""
+        raise NotImplementedError
+
+    def _convolve(self, x: mx.array, history: mx.array | None, lengths: mx.array | None) -> tuple[mx.array, mx.array]:
+        """Return each channel's causal convolution under a SiLU, and the inputs that the next call will need."""
+        (batch, length, channels), num_taps = x.shape, self.conv_kernel_size
+        history = mx.zeros((batch, num_taps - 1, channels), x.dtype) if history is None else history
+        x = mx.concatenate([history, x], axis=1)
+        weights = list(mx.contiguous(self.conv1d.weight[..., 0].T))
+        mixed = self.blend([x[:, tap : tap + length] for tap in range(num_taps)], weights)
+        if lengths is None:
+            return mixed, mx.contiguous(x[:, length:])
+        return mixed, mx.take_along_axis(x, (lengths[:, None] + mx.arange(num_taps - 1))[..., None], axis=1)
+
+
+_RECURRENT = (qwen3_5.GatedDeltaNet, qwen3_next.Qwen3NextGatedDeltaNet, GatedDeltaNet)
 
 
 @dataclass(frozen=True)

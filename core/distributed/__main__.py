@@ -22,11 +22,11 @@ _SILENCE_SECONDS = 30
 
 def main() -> None:
     given = orjson.loads(sys.stdin.buffer.readline())
-    chosen = settings.resolve(settings.choices({name: tuple(texts) for name, texts in given["flags"].items()}))
+    chosen = settings.resolve(settings.raw_settings({name: tuple(texts) for name, texts in given["flags"].items()}))
     info = _find(given["folder"], given["name"], chosen)
-    link = launcher.join(RankConfig(**given["seat"]), _wait_for_start)
+    comm = launcher.join(RankConfig(**given["config"]), _wait_for_start)
     threading.Thread(target=_await_end, daemon=True).start()
-    launcher.follow(link, info, chosen)
+    launcher.follow(comm, info, chosen)
 
 
 def _find(folder: str, name: str, chosen: settings.Settings) -> ModelInfo:

@@ -87,7 +87,7 @@ def read(settings: Settings) -> Hostfile:
     return hostfile
 
 
-def seats(hostfile: Hostfile, default_backend: str, port: int) -> list[RankConfig]:
+def rank_configs(hostfile: Hostfile, default_backend: str, port: int) -> list[RankConfig]:
     hosts, backend = hostfile.hosts, hostfile.backend or default_backend
     variables = dict(text.split("=", 1) for text in hostfile.envs)
     files = {}

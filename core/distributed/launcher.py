@@ -1,4 +1,4 @@
-"""Starts the other ranks, joins them, and watches them. MLX is imported only once this rank has its seat."""
+"""Starts the other ranks, joins them, and watches them. MLX is imported only once this rank has its config."""
 
 import contextlib
 import logging
@@ -37,7 +37,7 @@ _LAST_WORDS_SECONDS = 0.5
 _SAVING_SECONDS = 60.0
 
 
-def is_wanted(settings: Settings) -> bool:
+def is_enabled(settings: Settings) -> bool:
     return bool(settings.hostfile or settings.hosts) or hostfile.launched_rank() is not None
 
 
@@ -46,21 +46,21 @@ def check_model(model: str | None) -> None:
         raise OmlxError("Name the model to split over the machines, as in `omlx serve qwen --hosts A,B`.")
 
 
-def join(seat: RankConfig, when_imported: Callable[[], None] = lambda: None) -> "Communicator":
-    with seat.taken():
+def join(config: RankConfig, when_imported: Callable[[], None] = lambda: None) -> "Communicator":
+    with config.taken():
         devices.prepare()
         from omlx.core.distributed import communicator, worker  # noqa: F401 (the other ranks would spin during the import)
 
         when_imported()
-        return communicator.Communicator(seat.backend)
+        return communicator.Communicator(config.backend)
 
 
-def follow(link: "Communicator", info: ModelInfo, settings: Settings) -> None:
+def follow(comm: "Communicator", info: ModelInfo, settings: Settings) -> None:
     """Be a rank other than 0 until rank 0 stops."""
     from omlx.core.distributed.worker import RankWorker
 
     try:
-        RankWorker(link, info, settings).follow()
+        RankWorker(comm, info, settings).follow()
     except Fatal as error:
         raise OmlxError(str(error)) from error
 
@@ -77,7 +77,7 @@ def start(
 class Cluster:
     """Rank 0's hold on the others. `loss` says why the cluster cannot go on, once that is so."""
 
-    link: "Communicator"
+    comm: "Communicator"
 
     def __init__(self, info: ModelInfo) -> None:
         self.info = info
@@ -89,7 +89,7 @@ class Cluster:
     def make_worker(self, settings: Settings, wake: Callable[[], None]) -> "Worker":
         from omlx.core.distributed.worker import RankWorker
 
-        return RankWorker(self.link, self.info, settings, wake)
+        return RankWorker(self.comm, self.info, settings, wake)
 
     def lose(self, cause: str) -> str:
         """Note a failure that rank 0 saw. Gives the message for it."""
@@ -114,16 +114,18 @@ class Cluster:
 
     def _start(self, settings: Settings, flags: Mapping[str, tuple[str, ...]]) -> None:
         if hostfile.launched_rank() is not None:
-            self.link = join(RankConfig())
+            self.comm = join(RankConfig())
             return
         hosts = hostfile.read(settings)
-        seats = hostfile.seats(hosts, "nccl" if device_kind() == "cuda" else "ring", settings.cluster_port)
+        rank_configs = hostfile.rank_configs(
+            hosts, "nccl" if device_kind() == "cuda" else "ring", settings.cluster_port
+        )
         about = {"folder": str(self.info.path), "name": self.info.name, "flags": flags}
-        for rank in range(1, len(seats)):
+        for rank in range(1, len(rank_configs)):
             self._processes.append(_Process(rank, hosts.hosts[rank], self._on_exit))
-            self._processes[-1].send({"seat": seats[rank], **about})
+            self._processes[-1].send({"config": rank_configs[rank], **about})
         try:
-            self.link = join(seats[0], self._await_others)
+            self.comm = join(rank_configs[0], self._await_others)
         except OmlxError as error:
             raise OmlxError(self._await_loss() or str(error)) from None
 

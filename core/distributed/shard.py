@@ -71,10 +71,10 @@ class ShardLoader(ModelLoader):
         self._split, shard = sharding.choose(self.info, comm.group, settings)
         numerics = device.tune(shard)
         # This comes last, since the first fingerprint reads every weight.
-        self.weights = fingerprint(self.info)
+        self.fingerprint = fingerprint(self.info)
         self._check_alike(
             {
-                "weights or config.json": self.weights,
+                "weights or config.json": self.fingerprint,
                 "splits": self._split.name,
                 "arithmetic (`omlx doctor` checks the fast path)": numerics,
             }
@@ -91,7 +91,7 @@ class ShardLoader(ModelLoader):
     def _modules(self, info: ModelInfo) -> nn.Module:
         if not self.is_split(info):
             return super()._modules(info)
-        if fingerprint(info) != self.weights:
+        if fingerprint(info) != self.fingerprint:
             raise OmlxError(f"The weights of {info.name!r} have changed since the cluster started. Restart it.")
         return self._split.load()
 

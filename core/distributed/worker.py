@@ -104,7 +104,7 @@ class RankWorker(Worker):
     def follow(self) -> None:
         """Execute what rank 0 broadcasts until it stops, and then save the cache. Raises Fatal."""
         loader = self.loader
-        model = Model(loader.info, loader.weights, loader.memory, loader.info.context_length)
+        model = Model(loader.info, loader.fingerprint, loader.memory, loader.info.context_length)
         self.pool.register(model)
         while not isinstance(message := self._receive(), Stop):
             if isinstance(message, Sleep):
@@ -157,7 +157,7 @@ class RankWorker(Worker):
         if self.disk:
             self.disk.drain()
             try:
-                with maintenance.opened(self._settings.cache_dir, None) as store:
+                with maintenance.open_store(self._settings.cache_dir, None) as store:
                     maintenance.clear(store) if titles is None else maintenance.forget(store, titles)
             except OmlxError as error:
                 log.warning("%s", error)

@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlx import nn
 from mlx_lm.utils import infer_quant_config
 
-from omlx.core.embeddings.encoder_text import CHUNK
+from omlx.core.embeddings.tokenizer import CHUNK
 from omlx.core.models import files
 from omlx.core.models.architectures import num_labels
 from omlx.core.models.info import ModelInfo

@@ -1,6 +1,6 @@
 """Loads and runs an embedding or reranking model, on the engine's thread only.
 
-A batch of `Tokens` from `encoder_text` goes in, and one vector or score for each input comes out.
+A batch of `EncoderInput` from `encoder_text` goes in, and one vector or score for each input comes out.
 """
 
 # mlx.nn.Module has few annotations.
@@ -15,9 +15,9 @@ from mlx import nn
 from numpy.typing import NDArray
 
 from omlx.core.embeddings.bert import Bert, load_bert, read_weights
-from omlx.core.embeddings.encoder_text import Tokens
 from omlx.core.embeddings.pipeline import read_pipeline, unusable
 from omlx.core.embeddings.qwen3 import Qwen3, load_qwen3
+from omlx.core.embeddings.tokenizer import EncoderInput
 from omlx.core.errors import short_message
 from omlx.core.models import files
 from omlx.core.models.info import ModelInfo
@@ -57,12 +57,12 @@ class Encoder:
     def __init__(self, model: Embedder | Reranker) -> None:
         self.model = model
 
-    def run(self, batch: Sequence[Tokens]) -> NDArray[np.float32]:
+    def run(self, batch: Sequence[EncoderInput]) -> NDArray[np.float32]:
         *_, result = self.steps(batch)
         assert result is not None
         return result
 
-    def steps(self, batch: Sequence[Tokens]) -> Iterator[NDArray[np.float32] | None]:
+    def steps(self, batch: Sequence[EncoderInput]) -> Iterator[NDArray[np.float32] | None]:
         """Run a batch in short steps, so that chat can decode in between. Yields None for each, then the result."""
         ids, segments = _padded([tokens.ids for tokens in batch]), _padded([tokens.segments for tokens in batch])
         lengths = mx.array([len(tokens) for tokens in batch])

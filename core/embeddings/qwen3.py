@@ -12,8 +12,8 @@ from mlx_lm.models import qwen3
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
-from omlx.core.embeddings.encoder_text import CHUNK, load_tokenizer
 from omlx.core.embeddings.pipeline import unusable
+from omlx.core.embeddings.tokenizer import CHUNK, load_tokenizer
 from omlx.core.models.architectures import is_classifier, num_labels
 from omlx.core.models.info import ModelInfo
 from omlx.core.models.loader import globbable

@@ -81,7 +81,7 @@ class ModelLoader:
             numerics = self._device.tune(module)
             _evaluate(module)
         # The weights may have been replaced since the request was accepted.
-        model.weights, adapter = fingerprint, adapt(module)
+        model.fingerprint, adapter = fingerprint, adapt(module)
         layout, name = self._layout(adapter, model.info), model.info.name
         if layout.unknown and self._ram:
             log.warning("%s keeps its KV in a %s, so its prompts are not cached.", name, " and a ".join(layout.unknown))

@@ -11,8 +11,8 @@ from omlx.core.cache.keys import BLOCK, as_tokens
 from omlx.core.cache.kv import KV
 from omlx.core.cache.prefix_cache import PrefixCache
 from omlx.core.cache.sequence import Sequence as CachedSequence
-from omlx.core.devices import cuda
 from omlx.core.devices.attention import Packing
+from omlx.core.devices.device import limit_run_ahead
 from omlx.core.engine.proposers import Proposer
 from omlx.core.engine.request import Model
 from omlx.core.engine.sampler import Sampler, SamplerOutput, Slot
@@ -73,7 +73,7 @@ class ModelRunner:
         hidden = batch.forward(self._adapter, kvs, tokens, packing, step.grow_at_once)
         if previous:
             # MLX writes KV in place only if no unfinished step reads it, and otherwise copies it.
-            cuda.wait_for(previous.tokens)
+            limit_run_ahead(previous.tokens)
         output = self._sample(step, hidden, packing, tokens if previous else None)
         output.can_draft = {each for proposer in self.proposers for each in proposer.observe(step, tokens, hidden)}
         del hidden

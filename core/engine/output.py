@@ -29,7 +29,7 @@ class OutputProcessor:
             deltas = parser.feed(token)
             outcome: Outcome | None = parser.finish_reason
             if outcome is None and request.num_output >= request.max_tokens:
-                outcome, deltas = "length", [*deltas, *parser.cut()]
+                outcome, deltas = "length", [*deltas, *parser.truncate()]
         except Exception as error:  # noqa: BLE001 (one reply's failure must not fail its batch)
             self.finish(request, error)
             return
@@ -47,7 +47,7 @@ class OutputProcessor:
     def prepare_mask(self, request: Request) -> None:
         """Work out which tokens may come next. A grammar that proves too complex fails this request alone."""
         try:
-            request.mask = request.parser.allowed() if request.parser.constrained else None
+            request.mask = request.parser.token_mask() if request.parser.constrained else None
         except InvalidRequest as error:
             self.finish(request, error)
 

@@ -11,8 +11,8 @@ from omlx.core.cache.checkpoints import CheckpointPlan
 from omlx.core.cache.kv import KV
 from omlx.core.cache.prefix_cache import PrefixCache
 from omlx.core.cache.sequence import Sequence as CachedSequence
-from omlx.core.devices import cuda
 from omlx.core.devices.attention import Packing
+from omlx.core.devices.device import limit_run_ahead
 from omlx.core.engine.speculation import ngram_draft
 from omlx.core.engine.step import Draft, DraftRequest, Forward, NewRequest
 from omlx.core.models.adapter import ModelAdapter
@@ -108,7 +108,7 @@ class DraftModelProposer(Proposer):
         for _ in range(max(each.limit for each in requests) - 1):
             mx.async_eval(drafts[-1])
             drafts.append(self._next_tokens(kvs, drafts[-1], [1] * len(kvs)))
-            cuda.wait_for(drafts[-2])
+            limit_run_ahead(drafts[-2])
         rows = cast(list[list[int]], mx.stack(drafts, axis=1).tolist())
         for kv, (length, state) in zip(kvs, known, strict=True):
             kv.rewind(length, state)

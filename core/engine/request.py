@@ -16,9 +16,8 @@ from omlx.core.engine.step import Draft
 from omlx.core.models.info import ModelInfo
 from omlx.core.parsing.constraint import Mask
 from omlx.core.parsing.output_parser import OutputParser
-from omlx.core.types.deltas import Delta
-from omlx.core.types.events import FinishReason, Usage
-from omlx.core.types.prompt import Prompt
+from omlx.core.types.conversation import Prompt
+from omlx.core.types.events import Delta, FinishReason, Usage
 from omlx.core.types.sampling import SamplingParams
 
 Phase = Literal["queue", "load", "restore", "prefill", "decode"]
@@ -31,15 +30,15 @@ def _new_id() -> str:
 
 @dataclass(eq=False)
 class Model:
-    """A model that can be loaded. `weights` is its fingerprint, and `window` the longest context that it can be given.
+    """A model that can be loaded. `max_context` is the longest context that it can be given.
 
     `memory` includes the draft model's.
     """
 
     info: ModelInfo
-    weights: str
+    fingerprint: str
     memory: MemoryModel
-    window: int
+    max_context: int
     draft: "Model | None" = None
     pinned: bool = False
     idle_timeout: float = float("inf")

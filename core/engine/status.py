@@ -72,7 +72,7 @@ def _models(core: "EngineCore", requests: list[Request]) -> list[dict[str, Any]]
             "name": model.info.name,
             "kind": model.info.kind,
             "weight_bytes": model.memory.weights,
-            "context_window": model.window,
+            "context_window": model.max_context,
             "pinned": model.pinned,
             "unloading": not model.pinned and (loaded.is_leaving or not model.idle_timeout),
             "idle_seconds": time.monotonic() - loaded.used,

@@ -12,8 +12,8 @@ from omlx.core.cache.counts import Counts, Restored
 from omlx.core.cache.keys import Tokens
 from omlx.core.cache.labels import ConversationLabel
 from omlx.core.parsing.constraint import Mask
+from omlx.core.types.conversation import Prompt
 from omlx.core.types.events import Logprob
-from omlx.core.types.prompt import Prompt
 from omlx.core.types.sampling import SamplingParams
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from huggingface_hub.utils import disable_progress_bars
 
-from omlx.core.disk_space import free_bytes
 from omlx.core.errors import ModelUnusable, OmlxError, short_message
+from omlx.core.fs import free_bytes
 from omlx.core.models import discovery, files
 from omlx.core.models.architectures import kind_of, why_unsupported
 from omlx.core.models.hub import Hub, RemoteFile, Revision

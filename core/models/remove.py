@@ -45,7 +45,7 @@ class Removal:
             return files.total_size({path.resolve() for path in self.folder.rglob("*") if path.is_file()})
         return files.total_size(part for part in self.parts if not part.is_symlink())
 
-    def carry_out(self) -> None:
+    def execute(self) -> None:
         try:
             for part in self.parts:
                 if part.is_dir() and not part.is_symlink():
@@ -61,7 +61,7 @@ class Removal:
                 folder.rmdir()
 
 
-def removal(name: str, model_dirs: Sequence[Path]) -> Removal:
+def plan_removal(name: str, model_dirs: Sequence[Path]) -> Removal:
     """Plan the deletion of the model with exactly this name. Of several copies, the first deletable one is chosen."""
     found = discovery.scan(model_dirs)
     copies = [location for location in found if location.name == name]

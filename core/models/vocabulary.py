@@ -16,7 +16,7 @@ _LONG_TEXT_CHARS = 2**16
 _long_text_lock = threading.Lock()
 
 
-def one_at_a_time(num_chars: int) -> AbstractContextManager[object]:
+def tokenizer_lock(num_chars: int) -> AbstractContextManager[object]:
     """Return the lock to hold while tokenising a text of this length.
 
     Tokenising takes over 100 bytes a character, which the memory ceiling does not count, so long texts take turns.
@@ -46,7 +46,7 @@ class Vocabulary:
 
     def encode(self, text: str, bos: bool = False) -> list[int]:
         # Unlike Tokenizer.encode, encode_batch_fast releases the GIL, which the engine thread needs.
-        with one_at_a_time(len(text)):
+        with tokenizer_lock(len(text)):
             return list(self.tokenizer.encode_batch_fast([text], add_special_tokens=bos)[0].ids)
 
     def decode(self, tokens: Sequence[int]) -> str:

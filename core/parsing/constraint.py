@@ -60,12 +60,12 @@ class GrammarMatcher:
         self._matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
         self._size = tokenizer.vocab_size
         self._field = field
-        self.allowed()
+        self.token_mask()
 
     def feed(self, token: int) -> None:
         self._matcher.consume_token(token)
 
-    def allowed(self) -> Mask:
+    def token_mask(self) -> Mask:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if error := self._matcher.get_error():
             if "symbols.len()" in error:

@@ -15,7 +15,7 @@ from typing import Any
 from omlx.core.errors import InvalidRequest
 from omlx.core.parsing.arguments import JSON
 from omlx.core.parsing.grammar_schema import Unenforceable, as_lark, check_enforceable, grammar_error, normalise
-from omlx.core.parsing.json_schema import ANNOTATIONS, Schema, unwrapped
+from omlx.core.parsing.json_schema import ANNOTATIONS, Schema, unwrap_schema
 from omlx.core.parsing.scanner import Syntax
 from omlx.core.parsing.text_stream import split_shape
 from omlx.core.types.conversation import Conversation, Tool
@@ -272,7 +272,7 @@ def _types_only(schema: Schema) -> dict[str, Any]:
 
 
 def _answer_json(given: Mapping[str, Any]) -> str:
-    schema = unwrapped(dict(given)) or given
+    schema = unwrap_schema(dict(given)) or given
     try:
         # Clients ask for any JSON with a schema that is empty or has only annotations.
         if schema is given and given.keys() - ANNOTATIONS:

@@ -40,7 +40,7 @@ _WRAPPERS = (
 )
 
 
-def unwrapped(value: Any) -> dict[str, Any] | None:
+def unwrap_schema(value: Any) -> dict[str, Any] | None:
     """Return the schema in a value, which may wrap it as `{"schema": ...}` does. None if it would enforce nothing."""
     if isinstance(value, list) and len(value) == 1:
         value = value[0]

@@ -12,7 +12,7 @@ from typing import Literal
 from omlx.core.models.vocabulary import Vocabulary
 from omlx.core.parsing.constraint import GrammarMatcher, Mask, token_mask
 from omlx.core.parsing.scanner import Scanner, merge_deltas
-from omlx.core.types.deltas import CallStart, Delta, Text
+from omlx.core.types.events import CallStart, Delta, Text
 
 # A reasoning budget starts to mask tokens this early, since one step can sample several before the parser sees any.
 _BUDGET_MARGIN = 20
@@ -98,17 +98,17 @@ class OutputParser:
             self._num_closing = self._num_closing + 1 if token == rest[0] else 0
         return self._apply_stops(self._scanner.feed(text))
 
-    def cut(self) -> list[Delta]:
+    def truncate(self) -> list[Delta]:
         """End the reply at the token limit: return any buffered text, and leave an open call incomplete."""
         deltas = [] if self.finish_reason else self._flush(truncated=True)
         # When a call is required, buffered text can only be the start of the call's markup.
         return [delta for delta in deltas if not (self._rules.only_calls and isinstance(delta, Text))]
 
-    def allowed(self) -> Mask | None:
+    def token_mask(self) -> Mask | None:
         """Return the next token's mask, or None to allow any. Raises InvalidRequest if the grammar is too complex."""
         if self._is_over_budget() and (rest := self._rules.closing[self._num_closing :]):
             return token_mask(rest[:1], self._vocabulary.size)
-        mask = self._rules.matcher.allowed() if self._rules.matcher else self._rules.mask
+        mask = self._rules.matcher.token_mask() if self._rules.matcher else self._rules.mask
         if self._num_tokens >= self._rules.min_tokens:
             return mask
         size = self._vocabulary.size

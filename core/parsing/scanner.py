@@ -13,7 +13,7 @@ from omlx.core.parsing.json_schema import Schema
 from omlx.core.parsing.text_stream import SPACE, Parse, TextStream, marker_regex, prefix_of
 from omlx.core.parsing.tool_calls import ToolCallParser
 from omlx.core.parsing.tool_formats import FORMATS, THINK, ReasoningFormat, ToolFormat
-from omlx.core.types.deltas import CallStart, Delta, Reasoning, Text
+from omlx.core.types.events import CallStart, Delta, Reasoning, Text
 
 _PIECES = re.compile(r"`+|\n|[^`\n]+")
 # A fence may be inside a quote or a list. Tracebacks underline with tildes, so only one word may follow a tilde fence.

@@ -16,7 +16,7 @@ from omlx.core.parsing.json_schema import Schema
 from omlx.core.parsing.tags import TagCodec, resembles, tag_variants
 from omlx.core.parsing.text_stream import SPACE, Malformed, Parse, Sink, TextStream, as_ascii, prefix_of
 from omlx.core.parsing.tool_formats import FALLBACK_FORMATS, ToolFormat
-from omlx.core.types.deltas import CallArguments, CallStart, Delta, Text
+from omlx.core.types.events import CallArguments, CallStart, Delta, Text
 
 Emit = Callable[[Delta], object]
 

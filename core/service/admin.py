@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from omlx.core.cache import maintenance, namespaces
-from omlx.core.cache.maintenance import Freed
+from omlx.core.cache.maintenance import PruneResult
 from omlx.core.cache.store import Store
 from omlx.core.config.settings import Settings
 from omlx.core.engine.engine import Engine
@@ -37,18 +37,18 @@ class Admin:
         model = await asyncio.to_thread(self._registry.find_loaded, name, allow_path)
         return model.info.name, await asyncio.wrap_future(self._engine.unload(model))
 
-    async def clear_cache(self) -> tuple[int, Freed]:
+    async def clear_cache(self) -> tuple[int, PruneResult]:
         """Empty both tiers. Returns the bytes freed in RAM, and what was removed from the disk."""
         ram_bytes = await asyncio.to_thread(self._clear_ram, self._follow_up.forget, None)
-        return ram_bytes, await self._maintain(maintenance.clear) if self._engine.cache_folder else Freed()
+        return ram_bytes, await self._maintain(maintenance.clear) if self._engine.cache_folder else PruneResult()
 
     async def forget(self, titles: list[str]) -> int:
         """Drop these conversations from RAM, and every excerpt of a prompt. Returns the bytes freed."""
         return await asyncio.to_thread(self._clear_ram, self._follow_up.erase_text, titles)
 
-    async def prune_cache(self, dry_run: bool) -> Freed:
+    async def prune_cache(self, dry_run: bool) -> PruneResult:
         """Enforce the disk's cap, and remove the KV that no model can use again."""
-        is_obsolete = namespaces.Obsolescence(self._settings.model_dir)
+        is_obsolete = namespaces.StalenessCheck(self._settings.model_dir)
         freed = await self._maintain(lambda store: maintenance.prune(store, is_obsolete=is_obsolete, dry_run=dry_run))
         if freed.files and not dry_run:
             await asyncio.to_thread(self._follow_up.erase_text)
@@ -63,9 +63,9 @@ class Admin:
         self._engine.sync(with_disk=True)
         return num_bytes
 
-    async def _maintain(self, change: Callable[[Store], Freed]) -> Freed:
-        def run() -> Freed:
-            with maintenance.opened(self._settings.cache_dir, self._settings.paged_ssd_cache_max_size) as store:
+    async def _maintain(self, change: Callable[[Store], PruneResult]) -> PruneResult:
+        def run() -> PruneResult:
+            with maintenance.open_store(self._settings.cache_dir, self._settings.paged_ssd_cache_max_size) as store:
                 freed = change(store)
             # The status then shows the disk's new size.
             self._engine.sync(with_disk=True)

@@ -13,8 +13,7 @@ from omlx.core.cache.reasons import Explanation
 from omlx.core.engine.request import Request
 from omlx.core.errors import InvalidRequest
 from omlx.core.tokenization.rendered_prompt import common_length
-from omlx.core.types.conversation import Conversation
-from omlx.core.types.prompt import Prompt, Span
+from omlx.core.types.conversation import Conversation, MessageSpan, Prompt
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -26,7 +25,7 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d? \w{3,9},? \d{4}|\w{3,9} \d\d?, \d{4}|
 
 
 @dataclass(frozen=True)
-class Asked:
+class RequestContext:
     """A request's conversation, with the functions needed to examine its prompt.
 
     `moved` are the lines that --volatile moved to the end. `write` builds the prompt of any conversation.
@@ -69,7 +68,7 @@ class _TextDiff:
         return next((word[0] for word in words if word.start() <= self.offset - self.line_start <= word.end()), "")
 
 
-def _diff_prompts(request: Request, context: Asked) -> tuple[Span | None, _TextDiff]:
+def _diff_prompts(request: Request, context: RequestContext) -> tuple[MessageSpan | None, _TextDiff]:
     prompt, position = request.prompt, request.restored.num_matched
     span = next((span for span in reversed(prompt.spans) if span.start <= position), None)
     shared = prompt.tokens[span.start if span else 0 : position]
@@ -78,7 +77,7 @@ def _diff_prompts(request: Request, context: Asked) -> tuple[Span | None, _TextD
     return span, _TextDiff(new, old, len(os.path.commonprefix([new, old])))  # noqa: RUF071 (these are not paths)
 
 
-def diverges_in_earlier_message(request: Request, context: Asked) -> bool:
+def diverges_in_earlier_message(request: Request, context: RequestContext) -> bool:
     """Return whether the difference is in the text of a message that is neither the last nor the assistant's."""
     (span, diff), conversation = _diff_prompts(request, context), context.conversation
     if not (span and conversation) or span.role == "assistant" or span.message + 1 == len(conversation.messages):
@@ -86,7 +85,9 @@ def diverges_in_earlier_message(request: Request, context: Asked) -> bool:
     return _changed_line(span, conversation, context.moved, diff) is not None
 
 
-def explain_divergence(found: Explanation, request: Request, context: Asked, was_moved: bool = False) -> Explanation:
+def explain_divergence(
+    found: Explanation, request: Request, context: RequestContext, was_moved: bool = False
+) -> Explanation:
     """Add the place of the difference, the text before and after, and the fix to an explanation.
 
     `was_moved` is true if the cached text at that place appears later in the new prompt.
@@ -112,7 +113,7 @@ def explain_divergence(found: Explanation, request: Request, context: Asked, was
 
 
 def _explain_outside_messages(
-    found: Explanation, request: Request, conversation: Conversation, span: Span | None
+    found: Explanation, request: Request, conversation: Conversation, span: MessageSpan | None
 ) -> Explanation:
     position = request.restored.num_matched
     if _DATE.search(found.after or "") and _DATE.search(found.before or ""):
@@ -130,7 +131,7 @@ def _explain_outside_messages(
     return replace(found, summary=summary, fix=f"Keep the system message and {settings} the same on every turn.")
 
 
-def _only_added_system_message(request: Request, context: Asked, conversation: Conversation) -> bool:
+def _only_added_system_message(request: Request, context: RequestContext, conversation: Conversation) -> bool:
     """Return whether this is a first turn that would match the cached prompt further without its system message."""
     roles, position = {message.role for message in conversation.messages}, request.restored.num_matched
     if "assistant" in roles or roles.isdisjoint(_SYSTEM_ROLES) or position >= request.prompt.system_end:
@@ -140,7 +141,7 @@ def _only_added_system_message(request: Request, context: Asked, conversation: C
     return context.common_prefix_length(replace(conversation, messages=others), cached) > position + 1
 
 
-def _changed_line(span: Span, conversation: Conversation, moved: Sequence[str], diff: _TextDiff) -> int | None:
+def _changed_line(span: MessageSpan, conversation: Conversation, moved: Sequence[str], diff: _TextDiff) -> int | None:
     """Return the number of the message's line that contains the difference, or None if no line does."""
     lines = conversation.messages[span.message].content.split("\n")
     kept = {number: text for number, text in enumerate(lines, 1) if not (span.role in _SYSTEM_ROLES and text in moved)}
@@ -157,7 +158,7 @@ def _changed_line(span: Span, conversation: Conversation, moved: Sequence[str], 
 
 
 def _changed_tool(
-    request: Request, context: Asked, conversation: Conversation, diff: _TextDiff
+    request: Request, context: RequestContext, conversation: Conversation, diff: _TextDiff
 ) -> tuple[str, str] | None:
     """Return the name of the tool whose definition contains the difference, and a phrase for what changed.
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from omlx.core.embeddings.encoder_text import Tokens, batches, scratch_bytes
 from omlx.core.embeddings.pipeline import unusable
+from omlx.core.embeddings.tokenizer import EncoderInput, batches, scratch_bytes
 from omlx.core.engine.engine import Engine
 from omlx.core.engine.request import Job, Model
 from omlx.core.errors import InvalidRequest, NotFinite
@@ -38,7 +38,7 @@ def longest_input(info: ModelInfo, room: int) -> int:
 class EmbeddingRun:
     """One request's inputs. Making it refuses any that can never fit, under the name of their `field`."""
 
-    def __init__(self, engine: Engine, model: Model, inputs: Sequence[Tokens], field: str) -> None:
+    def __init__(self, engine: Engine, model: Model, inputs: Sequence[EncoderInput], field: str) -> None:
         self.name = model.info.name
         self.num_inputs, self.num_tokens = len(inputs), sum(map(len, inputs))
         self._engine, self._model, self._inputs = engine, model, inputs
@@ -102,5 +102,5 @@ class EmbeddingRun:
         return (
             f"Input {index} has {len(self._inputs[index])} tokens. Prefill context too large for available memory: "
             f"it needs {format_size(need)} with the weights, and the ceiling is {format_size(limits.capacity)}. "
-            f"Split it into parts of {self._model.window} tokens, use a smaller model, or {limits.how_to_raise()}."
+            f"Split it into parts of {self._model.max_context} tokens, use a smaller model, or {limits.how_to_raise()}."
         )

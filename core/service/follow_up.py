@@ -17,13 +17,12 @@ from omlx.core.engine.engine import Engine
 from omlx.core.engine.request import Request
 from omlx.core.errors import OmlxError
 from omlx.core.service import misses
-from omlx.core.service.divergence import Asked
+from omlx.core.service.divergence import RequestContext
 from omlx.core.service.handle import ModelHandle
-from omlx.core.service.misses import Earlier
+from omlx.core.service.misses import FinishedRequest
 from omlx.core.tokenization.rewrite import Rewriter
-from omlx.core.types.conversation import Conversation, Message, ToolCall
-from omlx.core.types.deltas import CallArguments, CallStart, Delta, Reasoning, Text
-from omlx.core.types.prompt import Prompt
+from omlx.core.types.conversation import Conversation, Message, Prompt, ToolCall
+from omlx.core.types.events import CallArguments, CallStart, Delta, Reasoning, Text
 from omlx.core.types.sampling import SamplingParams
 
 log = logging.getLogger(__name__)
@@ -42,7 +41,7 @@ class FollowUp:
         self._rewriter = rewriter
         explanations, self._computed = reasons.load(self._folder) if self._folder else ([], PrefixHistory())
         self._explanations = deque(explanations, maxlen=NUM_EXPLAINED)
-        self._earlier: deque[Earlier] = deque(maxlen=NUM_EARLIER)
+        self._earlier: deque[FinishedRequest] = deque(maxlen=NUM_EARLIER)
         self._worker = ThreadPoolExecutor(1, "omlx-follow-up")
 
     def follow(self, handle: ModelHandle, conversation: Conversation | None, request: Request) -> None:
@@ -74,7 +73,9 @@ class FollowUp:
             arrived = time.time() - (time.monotonic() - request.arrived)
             known = max(shared, self._computed.longest(root, request.tokens[: request.num_prompt], arrived))
             moved = self._rewriter.without_volatile(conversation)[1] if conversation else []
-            asked = Asked(conversation, moved, handle.chat.decode, functools.partial(self._write_prompt, handle))
+            asked = RequestContext(
+                conversation, moved, handle.chat.decode, functools.partial(self._write_prompt, handle)
+            )
             explanation = dataclasses.replace(misses.explain(request, asked, known), time=arrived)
             if not request.restored.has_cache:
                 summary = "The cache is switched off, or does not know this model's kind of KV."
@@ -94,7 +95,9 @@ class FollowUp:
         self._explanations.append(explanation)
         if request.label == PRIVATE:
             return
-        self._earlier.append(Earlier(request.model.weights, tokens, request.prompt.last_message, time.monotonic()))
+        self._earlier.append(
+            FinishedRequest(request.model.fingerprint, tokens, request.prompt.last_message, time.monotonic())
+        )
         if request.restored.has_cache:
             end = min(request.prompt.history_end or request.num_prompt, len(tokens))
             self._computed.add(root, tokens, (request.prompt.system_end, end // 2, end))
@@ -107,9 +110,9 @@ class FollowUp:
         ends = [span.start for span in prompt.spans if span.message == len(conversation.messages) - 1]
         tokens = prompt.tokens[: min(prompt.last_message, *ends, len(prompt.tokens))]
         ready = min(common_prefix(as_tokens(tokens), request.tokens), request.num_computed)
-        if ready + HEADER_TOKENS < len(tokens) < handle.model.window:
+        if ready + HEADER_TOKENS < len(tokens) < handle.model.max_context:
             history = dataclasses.replace(prompt, tokens=tokens, last_message=0, step_end=len(tokens), text="")
-            reply = handle.chat.reply(None, history)
+            reply = handle.chat.output_parser(None, history)
             self._engine.submit(
                 Request(handle.model, history, reply, SamplingParams(), 0, label=request.label, background=True)
             )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from omlx.core.config.model_settings import ModelSettings
 from omlx.core.config.settings import Settings
-from omlx.core.embeddings.encoder_text import EncoderText, load_encoder_text
+from omlx.core.embeddings.tokenizer import EncoderTokenizer, load_encoder_tokenizer
 from omlx.core.engine.request import Model
 
 if TYPE_CHECKING:
@@ -21,11 +21,11 @@ class ModelHandle:
         self.info, self.model, self.stamps = model.info, model, stamps
         self.settings = ModelSettings()
         self._shared = settings
-        self._longest = model.window
+        self._longest = model.max_context
         self._idle_timeout = model.idle_timeout
         self._lock = threading.Lock()
         self._chat: ChatModel | None = None
-        self._text: EncoderText | None = None
+        self._text: EncoderTokenizer | None = None
 
     @property
     def chat(self) -> "ChatModel":
@@ -35,13 +35,13 @@ class ModelHandle:
 
                 trusted, parser = self._shared.trust_remote_code, self._shared.tool_parser
                 self._chat = load_chat(self.info.path, trust_remote_code=trusted, tool_parser=parser)
-                self.model.on_unload = self._chat.forget
+                self.model.on_unload = self._chat.clear_cache
             return self._chat
 
     @property
-    def text(self) -> EncoderText:
+    def text(self) -> EncoderTokenizer:
         with self._lock:
-            self._text = self._text or load_encoder_text(self.info)
+            self._text = self._text or load_encoder_tokenizer(self.info)
             self._text.max_length = self._limited(self.info.context_length)
             return self._text
 
@@ -52,7 +52,7 @@ class ModelHandle:
         if (idle_timeout := settings.idle_timeout or idle_timeout) != self._idle_timeout:
             self.model.idle_timeout = self._idle_timeout = idle_timeout
         self.settings = settings
-        self.model.window = self._limited(self._longest)
+        self.model.max_context = self._limited(self._longest)
 
     def _limited(self, length: int) -> int:
         return min(length, self.settings.context_limit or length)

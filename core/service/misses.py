@@ -7,7 +7,7 @@ from omlx.core.cache.checkpoints import HEADER_TOKENS
 from omlx.core.cache.keys import TOKEN_BYTES, Tokens, as_tokens, common_prefix
 from omlx.core.cache.reasons import Explanation
 from omlx.core.engine.request import Request
-from omlx.core.service.divergence import Asked, Decode, diverges_in_earlier_message, explain_divergence
+from omlx.core.service.divergence import Decode, RequestContext, diverges_in_earlier_message, explain_divergence
 from omlx.core.tokenization.rewrite import with_note
 from omlx.core.types.conversation import Conversation, Message
 
@@ -18,23 +18,25 @@ _NOTE_START, _NOTE_END = with_note(Conversation((Message("user", ""),)), ["\0"])
 
 
 @dataclass(frozen=True)
-class Earlier:
+class FinishedRequest:
     """A finished request whose tokens went into the cache. `last_message` is where its last message starts."""
 
-    weights: str
+    fingerprint: str
     tokens: Tokens
     last_message: int
     ended: float
 
 
-def nearest(request: Request, earlier: Sequence[Earlier]) -> tuple[int, Earlier | None]:
+def nearest(request: Request, earlier: Sequence[FinishedRequest]) -> tuple[int, FinishedRequest | None]:
     """Return the longest prefix length shared with a request that ended before this one arrived, and that request."""
-    candidates = (e for e in reversed(earlier) if e.weights == request.model.weights and e.ended <= request.arrived)
+    candidates = (
+        e for e in reversed(earlier) if e.fingerprint == request.model.fingerprint and e.ended <= request.arrived
+    )
     scored = ((min(common_prefix(e.tokens, request.tokens), request.num_prompt), e) for e in candidates)
     return max(scored, key=lambda pair: pair[0], default=(0, None))
 
 
-def explain(request: Request, context: Asked, shared: int) -> Explanation:
+def explain(request: Request, context: RequestContext, shared: int) -> Explanation:
     """Explain a request's hit or miss. `shared` is the longest prefix that any earlier prompt is known to share."""
     moved, decode = context.moved, context.decode
     restored, length = request.restored, request.num_prompt
@@ -77,7 +79,7 @@ def explain(request: Request, context: Asked, shared: int) -> Explanation:
     return explain_divergence(explanation("changed", "", cost, ""), request, context)
 
 
-def _diverges_in_history(request: Request, context: Asked) -> bool:
+def _diverges_in_history(request: Request, context: RequestContext) -> bool:
     """Return whether the prompt diverges from the cached prompt before its last message."""
     position, prompt = request.restored.num_matched, request.prompt
     if position <= HEADER_TOKENS or position >= prompt.last_message:

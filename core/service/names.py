@@ -25,7 +25,7 @@ _VENDOR_NAMES = {
 }
 
 
-class Names:
+class ModelNames:
     """Resolves model names, and assigns each model a unique one.
 
     A model in the model folders keeps the name that it has there. Any other model gets an alias for its path.
@@ -64,18 +64,18 @@ class Names:
             return self.find_configured(target)
         if name in self._path_aliases:
             return self.at(self._path_aliases[name], kind)
-        return self.look(name, allow_path, kind)
+        return self.find_on_disk(name, allow_path, kind)
 
     def find_configured(self, name: str) -> ModelInfo:
         """Return the model for a table in config.toml. Relative paths are not followed, as they vary by process."""
         if name in self._path_aliases:
             return self.at(self._path_aliases[name])
-        return self.look(name, name.startswith(("/", "~")))
+        return self.find_on_disk(name, name.startswith(("/", "~")))
 
     def at(self, folder: Path, kind: Kind = "chat") -> ModelInfo:
-        return self.look(str(folder), True, kind)
+        return self.find_on_disk(str(folder), True, kind)
 
-    def look(self, name: str, allow_path: bool, kind: Kind = "chat") -> ModelInfo:
+    def find_on_disk(self, name: str, allow_path: bool, kind: Kind = "chat") -> ModelInfo:
         """Find a model on disk, ignoring all aliases."""
         return find(name, self._model_dirs, allow_path=allow_path, kind=kind, memory=host.total_memory)
 
@@ -94,7 +94,7 @@ class Names:
         if self._tables().target(name or "default") or name in self._path_aliases:
             return False
         with contextlib.suppress(OmlxError):
-            return self.look(name, False, kind).name.rpartition("/")[2].lower() != name.lower()
+            return self.find_on_disk(name, False, kind).name.rpartition("/")[2].lower() != name.lower()
         return True
 
     def _is_unused(self, name: str, kind: Kind) -> bool:
@@ -102,7 +102,7 @@ class Names:
         if name in self._path_aliases or self.means_default(name, kind) or self._tables().target(name):
             return False
         try:
-            self.look(name, False, kind)
+            self.find_on_disk(name, False, kind)
         except OmlxError as error:
             return isinstance(error, ModelNotFound)
         return False

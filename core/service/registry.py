@@ -18,7 +18,7 @@ from omlx.core.models.fingerprint import fingerprint
 from omlx.core.models.info import ModelInfo, share_vocabulary
 from omlx.core.service.embedding import longest_input
 from omlx.core.service.handle import ModelHandle
-from omlx.core.service.names import Names
+from omlx.core.service.names import ModelNames
 from omlx.core.units import format_size
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class ModelRegistry:
         self._config = config
         # If these differ, the timeout came from a flag or a variable, which outranks the file.
         self._file_sets_timeout = config.tables.idle_timeout == settings.idle_timeout
-        self._names = Names(settings.model_dir, lambda: config.tables)
+        self._names = ModelNames(settings.model_dir, lambda: config.tables)
         self._handles: dict[tuple[Path, Kind], ModelHandle] = {}
         self._locks: dict[Path, threading.Lock] = {}
         self._configuring = threading.Lock()
@@ -57,16 +57,16 @@ class ModelRegistry:
             raise WrongKind(info.name, info.kind, kind)
         handle = self.describe(info)
         limits, model = self._engine.limits, handle.model
-        if model.window < 2:
+        if model.max_context < 2:
             least = model.memory.weights + (model.memory.min_request_bytes(2) if kind == "chat" else 0)
             raise ModelTooLarge(
                 f"Model {info.name!r} ({format_size(model.memory.weights)}) does not fit under the memory ceiling "
                 f"({format_size(limits.capacity)}). With the shortest prompt it needs {format_size(least)}. "
                 f"Use a smaller or more quantised model, or {limits.how_to_raise()}."
             )
-        if kind == "chat" and not model.weights:
+        if kind == "chat" and not model.fingerprint:
             # The loading takes it again. This reads the files first, while no stream has to wait.
-            model.weights = fingerprint(info)
+            model.fingerprint = fingerprint(info)
         # Unloading takes a pin away, and the one in the file comes back with the next load.
         if handle.settings.pin and model not in self._engine.loaded_models():
             model.pinned = True
@@ -138,7 +138,7 @@ class ModelRegistry:
     def _draft_for(self, target: ModelInfo) -> Model | None:
         if not (name := self._settings.draft_model):
             return None
-        info = self._names.look(self.tables().target(str(name)) or str(name), True)
+        info = self._names.find_on_disk(self.tables().target(str(name)) or str(name), True)
         if info.path.resolve() == target.path:
             return None
         memory = self._engine.measure(info)
@@ -155,7 +155,7 @@ class ModelRegistry:
         idle_timeout = tables.idle_timeout if self._file_sets_timeout else self._settings.idle_timeout
         for handle in models:
             own = (tables.by_name[name] for name, folder in folders.items() if folder == handle.info.path)
-            handle.configure(functools.reduce(ModelSettings.then, own, ModelSettings()), idle_timeout)
+            handle.configure(functools.reduce(ModelSettings.merge, own, ModelSettings()), idle_timeout)
 
     def _default(self, name: str, kind: Kind) -> ModelInfo:
         if self.default and self.default.kind == kind:

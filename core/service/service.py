@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest
 from omlx.core.cache.labels import PRIVATE, TITLE_LENGTH, ConversationLabel, title_of
 from omlx.core.config.model_settings import ConfigWatcher, heading
 from omlx.core.config.settings import Settings
-from omlx.core.embeddings.encoder_text import Tokens
+from omlx.core.embeddings.tokenizer import EncoderInput
 from omlx.core.engine.engine import Engine
 from omlx.core.engine.request import Request
 from omlx.core.errors import ContextOverflow, InvalidRequest, OmlxError, UnknownToken
@@ -28,8 +28,7 @@ from omlx.core.service.handle import ModelHandle
 from omlx.core.service.registry import ModelRegistry
 from omlx.core.tokenization.prompt_builder import wants_thinking
 from omlx.core.tokenization.rewrite import Rewriter
-from omlx.core.types.conversation import Conversation
-from omlx.core.types.prompt import Prompt
+from omlx.core.types.conversation import Conversation, Prompt
 from omlx.core.types.requests import Caller, GenerateRequest
 from omlx.core.types.sampling import SamplingParams
 from omlx.core.units import format_size
@@ -138,14 +137,14 @@ class Service:
             **{**handle.info.generation_defaults, **handle.settings.sampling, **given}, is_seeded="seed" in given
         )
         _check_tokens(list(sampling.logit_bias), handle, "logit_bias")
-        room = handle.model.window - len(prompt.tokens)
+        room = handle.model.max_context - len(prompt.tokens)
         conversation = _with_options(query.source, handle) if isinstance(query.source, Conversation) else None
         label = _label(conversation and self._rewriter.without_volatile(conversation)[0], prompt)
         return handle, [
             Request(
                 handle.model,
                 prompt,
-                handle.chat.reply(conversation, prompt, query.stop, min_tokens),
+                handle.chat.output_parser(conversation, prompt, query.stop, min_tokens),
                 dataclasses.replace(sampling, seed=sampling.seed + (choice << 64)),
                 room if query.max_tokens is None else min(query.max_tokens, room),
                 label=PRIVATE if query.no_store else label,
@@ -161,7 +160,7 @@ class Service:
         prepared = [self.prepare(query, caller) for query in queries]
         return Generation(self.engine, prepared[0][0], [request for _, choices in prepared for request in choices])
 
-    def embed(self, handle: ModelHandle, inputs: Sequence[Tokens], field: str) -> EmbeddingRun:
+    def embed(self, handle: ModelHandle, inputs: Sequence[EncoderInput], field: str) -> EmbeddingRun:
         """Prepare the inputs of an embedding or reranking model. One that can never fit is refused."""
         return EmbeddingRun(self.engine, handle.model, inputs, field)
 
@@ -213,16 +212,16 @@ class Service:
         model, limits = handle.model, self.engine.limits
         if num_tokens == 0:
             raise InvalidRequest("The prompt is empty. Send at least one token.", "prompt")
-        if num_tokens < model.window:
+        if num_tokens < model.max_context:
             return
-        if model.window == handle.settings.context_limit:
-            raise ContextOverflow(num_tokens, model.window, "Shorten it, or raise the model's context_limit.")
+        if model.max_context == handle.settings.context_limit:
+            raise ContextOverflow(num_tokens, model.max_context, "Shorten it, or raise the model's context_limit.")
         need = model.memory.weights + model.memory.min_request_bytes(num_tokens + 1)
         if num_tokens >= handle.info.context_length or need <= limits.capacity:
-            raise ContextOverflow(num_tokens, model.window)
+            raise ContextOverflow(num_tokens, model.max_context)
         raise ContextOverflow(
             num_tokens,
-            model.window,
+            model.max_context,
             f"Prefill context too large for available memory: it needs {format_size(need)} with the weights, and the "
             f"ceiling is {format_size(limits.capacity)}. Shorten it, use a smaller model, or {limits.how_to_raise()}.",
         )
@@ -237,7 +236,7 @@ def _refuse_enormous(handle: ModelHandle, text: str) -> None:
     # A sample can mislead, and a run of blanks makes few tokens, so the size has a bound of its own.
     estimate = max(estimate, 2 * num_bytes // _MAX_BYTES_PER_TOKEN)
     if estimate > 2 * handle.info.context_length:
-        raise ContextOverflow(estimate, handle.model.window, "That count is an estimate. Shorten it.")
+        raise ContextOverflow(estimate, handle.model.max_context, "That count is an estimate. Shorten it.")
 
 
 def _with_options(conversation: Conversation, handle: ModelHandle) -> Conversation:

@@ -24,8 +24,7 @@ from omlx.core.tokenization.detect import TemplateInfo, detect_template, tags_of
 from omlx.core.tokenization.normalise import ChatTemplate
 from omlx.core.tokenization.prompt_builder import PromptBuilder, wants_thinking
 from omlx.core.tokenization.prompt_tokenizer import PromptTokenizer
-from omlx.core.types.conversation import Conversation, Tool
-from omlx.core.types.prompt import Prompt
+from omlx.core.types.conversation import Conversation, Prompt, Tool
 from omlx.core.units import MB, format_size
 
 if TYPE_CHECKING:
@@ -72,7 +71,7 @@ class ChatModel:
         return self._builder.build(conversation, checkpoints, check)
 
     @_reject_deep_nesting()
-    def reply(
+    def output_parser(
         self, conversation: Conversation | None, prompt: Prompt, stop: Sequence[str] = (), min_tokens: int = 0
     ) -> OutputParser:
         """Return the parser for one reply, with its grammar compiled. A raw completion has no conversation."""
@@ -143,7 +142,7 @@ class ChatModel:
             return thinking.budget
         return _BUDGETS.get(thinking.effort or "")
 
-    def forget(self) -> None:
+    def clear_cache(self) -> None:
         """Free the tokenization cache."""
         vars(self).pop("_builder", None)
 

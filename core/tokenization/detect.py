@@ -14,7 +14,7 @@ from omlx.core.parsing.scanner import Scanner, Syntax, merge_deltas
 from omlx.core.parsing.tool_formats import FORMATS, REASONING_FORMATS, THINK, ReasoningFormat, ToolFormat
 from omlx.core.tokenization.normalise import ChatTemplate, Quirks, message_entries, tool_entries
 from omlx.core.types.conversation import Conversation, Message, Tool, ToolCall
-from omlx.core.types.deltas import CallArguments, CallStart, Text
+from omlx.core.types.events import CallArguments, CallStart, Text
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 

@@ -17,8 +17,7 @@ from omlx.core.tokenization.detect import EFFORTS, TemplateInfo, effort_options
 from omlx.core.tokenization.normalise import ChatTemplate, Entry, message_entries, tool_entries
 from omlx.core.tokenization.prompt_tokenizer import ESCAPE, PromptTokenizer, TokenizedPrompt
 from omlx.core.tokenization.rendered_prompt import RenderedPrompt, labelled
-from omlx.core.types.conversation import Conversation, Thinking
-from omlx.core.types.prompt import Prompt, Span
+from omlx.core.types.conversation import Conversation, MessageSpan, Prompt, Thinking
 
 # A cap on the cost of escaping. The context length is no cap, since text that the template drops is escaped too.
 MAX_INITIALS = 1_000_000
@@ -109,7 +108,9 @@ class PromptBuilder:
             text = text.rstrip().removesuffix(reasoning.closing)
         return len(text.rstrip().removesuffix(reasoning.opening.strip()) if reasoning.opened_by(text) else text)
 
-    def _spans(self, conversation: Conversation, encoded: TokenizedPrompt, labels: dict[int, int]) -> tuple[Span, ...]:
+    def _spans(
+        self, conversation: Conversation, encoded: TokenizedPrompt, labels: dict[int, int]
+    ) -> tuple[MessageSpan, ...]:
         """Locate the messages. Each starts after the previous end-of-turn token, or else at the marker before it."""
         limits = [len(encoded.text)]
         for number in reversed(range(len(conversation.messages))):
@@ -132,7 +133,7 @@ class PromptBuilder:
                 )
             else:
                 start = encoded.starts[between[-1]] if between and number in labels else cursor
-            spans.append(Span(number, message.role, encoded.count(start)))
+            spans.append(MessageSpan(number, message.role, encoded.count(start)))
             cursor = limit if number in labels else start
         return tuple(spans)
 

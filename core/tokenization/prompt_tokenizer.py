@@ -19,7 +19,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from omlx.core.models.vocabulary import Vocabulary, one_at_a_time
+from omlx.core.models.vocabulary import Vocabulary, tokenizer_lock
 
 ESCAPE = str(10**23 + secrets.randbelow(10**23))
 _MAX_CACHED_CHARS = 8_000_000
@@ -123,7 +123,7 @@ class PromptTokenizer:
                 markers.append(marker)
         encoded = TokenizedPrompt(text, [], starts, [], markers, [])
         for start, marker, end, following in zip(starts, markers, [*starts[1:], None], [*markers[1:], ""], strict=True):
-            with one_at_a_time((end or len(text)) - start):
+            with tokenizer_lock((end or len(text)) - start):
                 tokens = self._encode_cached((marker, text[start + len(marker) : end], following))
             encoded.firsts.append(len(encoded.tokens))
             encoded.ends.append(tokens.ends)

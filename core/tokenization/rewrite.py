@@ -16,8 +16,7 @@ from xxhash import xxh3_128_intdigest
 
 from omlx.core.tokenization.chat_model import ChatModel
 from omlx.core.tokenization.rendered_prompt import common_length
-from omlx.core.types.conversation import Conversation, Message
-from omlx.core.types.prompt import Prompt
+from omlx.core.types.conversation import Conversation, Message, Prompt
 
 _MARKER = "\n[... {:,} characters of this tool result were left out ...]\n"
 _MAX_CACHED_CUTS = 100_000

@@ -1,4 +1,4 @@
-"""A chat request in the one form that every API is translated into. `tokenization` turns it into a `Prompt`."""
+"""A conversation in no protocol's form, and the prompt that it becomes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -62,3 +62,31 @@ class Conversation:
     thinking: Thinking = Thinking()
     template_options: Mapping[str, Any] = field(default_factory=dict)
     allowed_tools: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class MessageSpan:
+    """The tokens of one message: from `start` up to the next span. `message` is its index in the conversation."""
+
+    message: int
+    role: Role
+    start: int
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt's tokens, and the checkpoints at which later prompts are likely to diverge from it.
+
+    Each checkpoint is the length of a shared prefix in tokens, or 0 if there is none. `system_end` is shared by any
+    prompt with the same tools and system text, `last_message` by a prompt with another last message, and `history_end`
+    by the next turn, whatever the reply. `step_end` is shared by the next turn if the reply is a tool call. It exceeds
+    `history_end` in a tool loop whose reasoning the template strips at the next user message.
+    """
+
+    tokens: list[int]
+    spans: tuple[MessageSpan, ...] = ()
+    system_end: int = 0
+    last_message: int = 0
+    history_end: int = 0
+    text: str = ""
+    step_end: int = 0

@@ -1,9 +1,37 @@
-"""What the engine tells of a request: any number of `Token`s, then exactly one `Finished` or `Failed`."""
+"""What the engine tells of a request: any number of `Token`s, and then exactly one `Finished` or `Failed`.
+
+A token carries deltas, which are the pieces of a streamed reply. No delta is ever retracted.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from omlx.core.types.deltas import Delta
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class CallStart:
+    """Starts a tool call. The call ends at the next delta that is not `CallArguments`."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class CallArguments:
+    """A piece of the current call's arguments. The pieces of a complete call concatenate to a JSON object."""
+
+    text: str
+
+
+Delta = Reasoning | Text | CallStart | CallArguments
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 

@@ -72,7 +72,7 @@ async def identity(http: Request) -> JSONResponse:
     service = get_service(http)
     _require_owner(http, "see its settings, on its own machine")
     cache = (str(service.settings.cache_dir), service.settings.paged_ssd_cache_max_size)
-    about = {"problem": service.problem, "settings": settings.of_engine(service.settings), "cache": cache}
+    about = {"problem": service.problem, "settings": settings.engine_settings(service.settings), "cache": cache}
     return JSONResponse({**_lifecycle(http).describe(), **about, "retiring": _lifecycle(http).is_retiring})
 
 

@@ -10,15 +10,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from omlx.core.service.generation import Generation
-from omlx.core.types.deltas import CallStart
-from omlx.core.types.events import Finished, Token
+from omlx.core.types.events import CallStart, Finished, Token
 from omlx.server.anthropic.schema import CountTokensRequest, MessagesRequest
-from omlx.server.blocks import Block, new_block
 from omlx.server.errors import anthropic_error
 from omlx.server.messages import encode_reasoning
 from omlx.server.openai.models import prompt_tokens
 from omlx.server.schema import JSONResponse, get_caller, read_body
-from omlx.server.streaming import Frame, respond
+from omlx.server.streaming import Block, Frame, new_block, respond
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {

@@ -45,7 +45,7 @@ def lock(name: str) -> BinaryIO:
         raise OmlxError(f"Cannot write in {paths.state_dir()}: {error.strerror}. Set OMLX_HOME to a folder.") from None
 
 
-def build() -> str:
+def build_id() -> str:
     """Return an id of this install, which differs between two installs even if their versions are equal."""
     return f"{omlx.core.VERSION} {Path(omlx.core.__file__).stat().st_mtime_ns}"
 

@@ -131,12 +131,12 @@ def _restart_reason(identity: Mapping[str, Any], raw_settings: Mapping[str, RawS
 
     Any other server is never replaced, so a mismatch with one raises OmlxError.
     """
-    wanted = settings.of_engine(settings.resolve(raw_settings))
+    wanted = settings.engine_settings(settings.resolve(raw_settings))
     differing = [name for name, value in wanted.items() if identity["settings"].get(name) != value]
     if identity["mode"] == "background":
         if for_agent:
             return "an agent needs a port"
-        if identity["problem"] or identity["build"] != address.build():
+        if identity["problem"] or identity["build"] != address.build_id():
             return "it has stopped working" if identity["problem"] else "it is another version"
         if differing:
             return f"it runs with another value for {settings.flag(differing[0])}"
@@ -163,7 +163,7 @@ def _spawn(raw_settings: Mapping[str, RawSetting], engine_lock: BinaryIO, for_ag
 
     fs.make_private(paths.log_file().parent)
     resolved = settings.resolve(raw_settings)
-    names = (name for name in raw_settings if name not in settings.OF_THE_LISTENER)
+    names = (name for name in raw_settings if name not in settings.SERVER_ONLY)
     flags = {name: settings.absolute_texts(name, raw_settings[name]) for name in names}
     home = {"OMLX_HOME": str(paths.state_dir().parent)} if os.environ.get("OMLX_HOME") else {}
     agent = [str(os.getpid())] if for_agent else []

@@ -18,7 +18,7 @@ class Unreachable(OmlxError):
     """No engine received the request, so it is safe to send again."""
 
 
-class Refused(OmlxError):
+class ResponseError(OmlxError):
     """An error response, with the server's message and its HTTP status."""
 
     def __init__(self, message: str, status: int) -> None:
@@ -68,7 +68,7 @@ class Client:
         with closing(connection), closing(response):
             try:
                 if response.status >= 400:
-                    raise Refused(_error_message(response), response.status)
+                    raise ResponseError(_error_message(response), response.status)
                 yield response
             except (OSError, orjson.JSONDecodeError, http.client.HTTPException) as error:
                 where = f"Its log is {paths.log_file()}." if isinstance(self._target, Path) else "See its log."

@@ -15,17 +15,15 @@ from starlette.responses import Response
 from omlx.core.errors import InvalidRequest
 from omlx.core.service.generation import Generation
 from omlx.core.types.conversation import Conversation, Message, Tool, ToolCall
-from omlx.core.types.deltas import CallArguments, CallStart, Delta, Reasoning, Text
-from omlx.core.types.events import Finished, Token
+from omlx.core.types.events import CallArguments, CallStart, Delta, Finished, Reasoning, Text, Token
 from omlx.core.types.requests import GenerateRequest
 from omlx.server import streaming
-from omlx.server.blocks import Block
 from omlx.server.mcp.routes import authorized_client
 from omlx.server.mcp.tool_loop import ToolLoop
 from omlx.server.openai.chat_schema import ChatRequest
 from omlx.server.openai.common import ChoiceSerializer, CustomInputParser, logprob_body
 from omlx.server.schema import get_caller, read_body
-from omlx.server.streaming import Frame, Frames
+from omlx.server.streaming import Block, Frame, Frames
 
 _SUMMED = ("prompt_tokens", "cached_tokens", "output_tokens", "reasoning_tokens", "drafted_tokens", "accepted_tokens")
 

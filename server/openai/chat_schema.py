@@ -6,7 +6,7 @@ import orjson
 from pydantic import Field, model_validator
 
 from omlx.core.errors import InvalidRequest
-from omlx.core.parsing.json_schema import unwrapped
+from omlx.core.parsing.json_schema import unwrap_schema
 from omlx.core.types.conversation import Conversation, Message, Thinking, Tool, ToolCall
 from omlx.core.types.requests import GenerateRequest
 from omlx.server.messages import Attachment, MessageBuilder
@@ -116,7 +116,7 @@ class JsonSchema(Body):
     @model_validator(mode="before")
     @classmethod
     def _reject_bare_schema(cls, data: Any) -> Any:
-        if isinstance(data, dict) and "schema" not in data and unwrapped(data):
+        if isinstance(data, dict) and "schema" not in data and unwrap_schema(data):
             raise ValueError('Put the schema under the key "schema"')
         return data
 

@@ -10,8 +10,7 @@ from starlette.responses import Response
 
 from omlx.core.errors import InvalidRequest
 from omlx.core.service.generation import Generation
-from omlx.core.types.deltas import Text
-from omlx.core.types.events import Token
+from omlx.core.types.events import Text, Token
 from omlx.core.types.requests import GenerateRequest
 from omlx.server.openai.common import MAX_CHOICES, ChoiceSerializer, CompletionFields, NumLogprobs, logprob_body
 from omlx.server.schema import get_caller, read_body

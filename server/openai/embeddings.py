@@ -15,7 +15,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
-from omlx.core.embeddings.encoder_text import Tokens
+from omlx.core.embeddings.tokenizer import EncoderInput
 from omlx.core.errors import InvalidRequest, UnknownToken
 from omlx.core.service.embedding import EmbeddingRun
 from omlx.core.service.handle import ModelHandle
@@ -37,7 +37,7 @@ class EmbeddingBody(Body):
     truncate_prompt_tokens: int | None = None
 
     @abstractmethod
-    def prepare(self, http: Request) -> tuple[ModelHandle, Iterable[Tokens]]:
+    def prepare(self, http: Request) -> tuple[ModelHandle, Iterable[EncoderInput]]:
         """Return the model and its inputs, which are tokenized lazily."""
 
     @abstractmethod
@@ -61,7 +61,7 @@ class EmbeddingRequest(EmbeddingBody):
     dimensions: Annotated[int, Field(ge=1)] | None = None
     own_token_ids: bool | None = None
 
-    def prepare(self, http: Request) -> tuple[ModelHandle, Iterable[Tokens]]:
+    def prepare(self, http: Request) -> tuple[ModelHandle, Iterable[EncoderInput]]:
         items, handle = self._items(), self._open(http, "embedding")
         if isinstance(items[0], str):
             return handle, handle.text.inputs(items, truncate=bool(self.truncate))
@@ -108,7 +108,7 @@ class RerankRequest(EmbeddingBody):
     max_tokens_per_doc: int | None = None
     max_chunks_per_doc: int | None = None
 
-    def prepare(self, http: Request) -> tuple[ModelHandle, Iterable[Tokens]]:
+    def prepare(self, http: Request) -> tuple[ModelHandle, Iterable[EncoderInput]]:
         self.reject_if_set("max_tokens_per_doc", "Set `truncate` to cut documents at the model's limit.")
         self.reject_if_set("max_chunks_per_doc", "Split long documents, or set `truncate`.")
         texts, handle = [self._text(index) for index in range(len(self.documents))], self._open(http, "reranker")
@@ -175,7 +175,7 @@ def _tokenize(http: Request, body: EmbeddingBody, cancelled: threading.Event) ->
     return get_service(http).embed(handle, inputs, field)
 
 
-def _from_ids(items: list[list[int]], handle: ModelHandle, truncate: bool) -> list[Tokens]:
+def _from_ids(items: list[list[int]], handle: ModelHandle, truncate: bool) -> list[EncoderInput]:
     """Validate inputs that are given as token ids. No special token is added to them."""
     size, limit = handle.info.config.get("vocab_size", 0), handle.text.max_length
     for index, ids in enumerate(items):
@@ -187,4 +187,4 @@ def _from_ids(items: list[list[int]], handle: ModelHandle, truncate: bool) -> li
         if len(ids) > limit and not truncate:
             problem = f"Input {index} has {len(ids)} tokens, and {handle.info.name} reads at most {limit}."
             raise InvalidRequest(f"{problem} Split it, or set `truncate` to drop its end.", "input")
-    return [Tokens(array("i", ids[:limit]), bytes(min(len(ids), limit))) for ids in items]
+    return [EncoderInput(array("i", ids[:limit]), bytes(min(len(ids), limit))) for ids in items]

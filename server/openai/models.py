@@ -36,7 +36,7 @@ def retrieve(http: Request) -> JSONResponse:
 
 def _model_card(handle: ModelHandle) -> dict[str, Any]:
     """Return a model's entry, with the fields of both OpenAI's list and Anthropic's."""
-    info, window, created = handle.info, handle.model.window, int(handle.info.path.stat().st_mtime)
+    info, window, created = handle.info, handle.model.max_context, int(handle.info.path.stat().st_mtime)
     return {
         "id": info.name,
         "object": "model",
@@ -78,7 +78,7 @@ class DetokenizeRequest(Body):
 async def tokenize(http: Request) -> JSONResponse:
     body = await read_body(http, TokenizeRequest)
     handle, tokens = await run_in_threadpool(lambda: prompt_tokens(http, body.model, body.source()))
-    return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": handle.model.window})
+    return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": handle.model.max_context})
 
 
 async def detokenize(http: Request) -> JSONResponse:

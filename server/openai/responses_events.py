@@ -9,14 +9,12 @@ from typing import Any
 import orjson
 
 from omlx.core.service.generation import Generation
-from omlx.core.types.deltas import CallStart
-from omlx.core.types.events import Finished, Token, Usage
-from omlx.server.blocks import Block, new_block
+from omlx.core.types.events import CallStart, Finished, Token, Usage
 from omlx.server.errors import error_message, error_status
 from omlx.server.messages import encode_reasoning
 from omlx.server.openai.common import CustomInputParser, logprob_body
 from omlx.server.openai.responses_schema import TOOL_SEARCH, DeclaredTool, ResponsesRequest
-from omlx.server.streaming import Frame
+from omlx.server.streaming import Block, Frame, new_block
 
 # An event's type without the "response." prefix, and the fields that are specific to that type.
 ItemEvent = tuple[str, dict[str, Any]]

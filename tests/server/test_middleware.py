@@ -43,7 +43,9 @@ def test_each_sdk_needs_the_key_and_it_is_never_shown(locked, locked_http, caplo
     assert locked.openai.with_options(api_key=KEY).chat.completions.create(**hello).choices[0].finish_reason == "stop"
     assert locked.anthropic.with_options(api_key=KEY).messages.create(**hello).stop_reason == "end_turn"
     chosen, status = locked.server.service.settings, locked_http.get("/omlx/status", headers={"x-api-key": KEY})
-    assert status.status_code == 200 and KEY not in f"{caplog.text}{chosen}{settings.of_engine(chosen)}{status.text}"
+    assert (
+        status.status_code == 200 and KEY not in f"{caplog.text}{chosen}{settings.engine_settings(chosen)}{status.text}"
+    )
 
 
 def test_only_health_is_open(locked_http):
@@ -145,5 +147,5 @@ def test_a_full_queue_refuses_at_once_and_frees_its_slots(served, http, stalled,
             refused = http.post(MESSAGES.path, json=MESSAGES.body("plain"))
             assert (refused.json()["error"]["type"], refused.headers["retry-after"]) == ("rate_limit_error", "1")
             assert http.get("/omlx/status").status_code == 200
-        eventually(lambda: all(request.cancelled for request in submitted))
+        eventually(lambda: all(request.outcome == "cancelled" for request in submitted))
         eventually(lambda: status(128) == 200)

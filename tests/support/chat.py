@@ -9,7 +9,7 @@ from pathlib import Path
 from omlx.core.parsing.scanner import Scanner, merge_deltas
 from omlx.core.tokenization.tokenizer import load_chat
 from omlx.core.types.conversation import Tool
-from omlx.core.types.deltas import CallStart, Reasoning, Text
+from omlx.core.types.events import CallStart, Reasoning, Text
 from support.models import END, SPECIAL, byte_tokenizer
 
 
@@ -48,7 +48,7 @@ def play(reply, tokens):
     deltas = []
     for count, token in enumerate([*tokens, END]):
         if not reply.finish_reason:
-            mask = reply.allowed()
+            mask = reply.token_mask()
             assert mask is None or mask[token], f"token {count} is not allowed, after {merge_deltas(deltas)}"
             deltas += reply.feed(token)
     return merge_deltas(deltas)

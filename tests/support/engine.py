@@ -15,10 +15,8 @@ from omlx.core.engine.worker import Worker
 from omlx.core.models.fingerprint import fingerprint
 from omlx.core.models.info import describe
 from omlx.core.tokenization.tokenizer import load_chat
-from omlx.core.types.conversation import Conversation, Message
-from omlx.core.types.deltas import Text
-from omlx.core.types.events import Failed, Finished, Token
-from omlx.core.types.prompt import Prompt
+from omlx.core.types.conversation import Conversation, Message, Prompt
+from omlx.core.types.events import Failed, Finished, Text, Token
 from omlx.core.types.sampling import SamplingParams
 
 chat_of = functools.cache(load_chat)
@@ -118,7 +116,7 @@ class Rig:
         else:
             prompt, source = Prompt(chat.encode(source) if isinstance(source, str) else source), None
         settings, events = SamplingParams(**{"temperature": 0, "logprobs": 0, **sampling}), []
-        reply = chat.reply(source, prompt, stop)
+        reply = chat.output_parser(source, prompt, stop)
         request = Request(self.model(folder), prompt, reply, settings, max_tokens, background=background)
         self.scheduler.add(request, events.append)
         return Run(request, events)

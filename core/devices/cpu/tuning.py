@@ -4,13 +4,13 @@ import mlx.core as mx
 from mlx import nn
 from mlx_lm.models import llama, qwen2, qwen3, qwen3_5, qwen3_next, rope_utils, switch_layers
 
-from omlx.core.devices import layers
-from omlx.core.devices.cpu import blas, kernels
+from omlx.core.devices.cpu import blas, kernels, layers
+from omlx.core.devices.modules import ReplacementModule, swap
 
 PREFILL_CHUNK = 256
 
 # By exact class, since a subclass may compute something else.
-_MATRICES: dict[type, type[layers.ReplacementModule]] = {
+_MATRICES: dict[type, type[ReplacementModule]] = {
     nn.Linear: layers.Linear,
     nn.QuantizedLinear: layers.Linear,
     **dict.fromkeys((nn.AllToShardedLinear, nn.QuantizedAllToShardedLinear), layers.Linear),
@@ -20,7 +20,7 @@ _MATRICES: dict[type, type[layers.ReplacementModule]] = {
     switch_layers.SwitchLinear: layers.SwitchLinear,
     switch_layers.QuantizedSwitchLinear: layers.SwitchLinear,
 }
-_OTHERS: dict[type, type[layers.ReplacementModule]] = {
+_OTHERS: dict[type, type[ReplacementModule]] = {
     nn.RMSNorm: layers.RMSNorm,
     nn.RoPE: layers.RoPE,
     rope_utils.Llama3RoPE: layers.RoPE,
@@ -28,7 +28,7 @@ _OTHERS: dict[type, type[layers.ReplacementModule]] = {
     **dict.fromkeys((llama.MLP, qwen2.MLP, qwen3.MLP, qwen3_next.Qwen3NextMLP), layers.MLP),
     **dict.fromkeys((llama.Attention, qwen2.Attention, qwen3.Attention), layers.Attention),
     qwen3_next.Qwen3NextAttention: layers.GatedAttention,
-    qwen3_5.GatedDeltaNet: layers.GatedDeltaNet,
+    qwen3_5.GatedDeltaNet: layers.CpuGatedDeltaNet,
 }
 _BLOCKS = (llama.TransformerBlock, qwen2.TransformerBlock, qwen3.TransformerBlock)
 
@@ -43,11 +43,11 @@ def tune(model: nn.Module, capacity: int) -> str:
     if not kernels.available():
         return "stock"
     widened = _widen_the_rest(model, blas.widening_budget(capacity))
-    layers.swap(model, _stand_in)
+    swap(model, _replace)
     return "float32" if widened else "mixed"
 
 
-def _stand_in(module: nn.Module) -> nn.Module:
+def _replace(module: nn.Module) -> nn.Module:
     if _is_matrix(module):
         return _MATRICES[type(module)](module)
     if type(module) in _BLOCKS and (type(module.self_attn), type(module.mlp)) == (layers.Attention, layers.MLP):

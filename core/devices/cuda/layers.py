@@ -1,4 +1,4 @@
-"""Stand-ins for the modules that are slow on CUDA."""
+"""Replacements for the modules that are slow on CUDA."""
 
 # mlx.nn.Module has few annotations.
 # mypy: disable-error-code="no-any-return"
@@ -9,14 +9,15 @@ import mlx.core as mx
 from mlx import nn
 from mlx_lm.models import qwen3_5
 
-from omlx.core.devices import layers
 from omlx.core.devices.cuda import kernels
+from omlx.core.devices.modules import ReplacementModule, swap
+from omlx.core.devices.recurrent import GatedDeltaNet
 
 # MLX's own product is as fast for one row, and for more than this.
 _MAX_ROWS = 128
 
 
-class _Quantized(layers.ReplacementModule):
+class _Quantized(ReplacementModule):
     def __init__(self, original: nn.Module) -> None:
         super().__init__(original)
         self._has_kernel = self.mode == "affine" and kernels.takes(self.scales.dtype)
@@ -41,7 +42,7 @@ class QuantizedEmbedding(_Quantized):
     as_linear = _Quantized.multiply
 
 
-class CudaGatedDeltaNet(layers.GatedDeltaNet):
+class CudaGatedDeltaNet(GatedDeltaNet):
     """mlx-lm has a kernel for Metal only, and elsewhere launches a dozen for each token."""
 
     def recur(self, *inputs: mx.array) -> tuple[mx.array, mx.array]:
@@ -61,7 +62,7 @@ def _blend(taps: list[mx.array], weights: list[mx.array]) -> mx.array:
     return (mixed * mx.sigmoid(mixed)).astype(taps[0].dtype)
 
 
-_STAND_INS: dict[type, type[layers.ReplacementModule]] = {
+_REPLACEMENTS: dict[type, type[ReplacementModule]] = {
     nn.QuantizedLinear: QuantizedLinear,
     nn.QuantizedEmbedding: QuantizedEmbedding,
     qwen3_5.GatedDeltaNet: CudaGatedDeltaNet,
@@ -69,4 +70,4 @@ _STAND_INS: dict[type, type[layers.ReplacementModule]] = {
 
 
 def tune(model: nn.Module) -> None:
-    layers.swap(model, lambda module: _STAND_INS[type(module)](module) if type(module) in _STAND_INS else module)
+    swap(model, lambda module: _REPLACEMENTS[type(module)](module) if type(module) in _REPLACEMENTS else module)

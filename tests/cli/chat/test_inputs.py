@@ -8,7 +8,7 @@ from omlx.cli.chat import conversations
 from omlx.cli.main import main
 from omlx.core.config import settings
 from omlx.core.errors import OmlxError
-from omlx.core.parsing.json_schema import unwrapped
+from omlx.core.parsing.json_schema import unwrap_schema
 from omlx.core.text import decode
 from omlx.server.mcp.config import read_config
 from support.engine import words
@@ -131,7 +131,7 @@ def test_the_mcp_config_of_vs_code_is_read(tmp_path, monkeypatch):
     ],
 )
 def test_a_schema_is_found_in_its_wrapper(wrapped):
-    assert unwrapped(wrapped) == SCHEMA
+    assert unwrap_schema(wrapped) == SCHEMA
 
 
 @pytest.mark.parametrize("content", ["{}", "true", '{"name": "Ann", "age": 3}', '{"title": "T", "schema": {"a": 1}}'])

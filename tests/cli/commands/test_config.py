@@ -28,7 +28,7 @@ def test_set_values_are_read_back(cli, tmp_path, monkeypatch):
         cli("config", "set", *words.split())
     cli("config", "set", "api_key", input="hunter2\n")
     monkeypatch.chdir("/")
-    assert settings.resolve(settings.choices({})) == settings.Settings(
+    assert settings.resolve(settings.raw_settings({})) == settings.Settings(
         port=9000,
         no_cache=True,
         keepalive=float("inf"),

@@ -12,7 +12,7 @@ import pytest
 
 from omlx.cli.agents import AGENTS
 from omlx.server.client import daemon
-from omlx.server.client.http import Client, Refused
+from omlx.server.client.http import Client, ResponseError
 from support.models import puppet
 from support.server import OMLX, eventually, omlx
 
@@ -93,7 +93,7 @@ def test_a_server_is_started_and_lasts_until_the_last_agent_ends(model, home):
     with start("launch", "claude", *arguments) as first, start("launch", "aider", *arguments) as second:
         url = turn(first)["url"]
         assert turn(second)["url"] == url
-        with pytest.raises(Refused, match="API key"):
+        with pytest.raises(ResponseError, match="API key"):
             Client(url, "omlx").get("/v1/models")
         os.killpg(first.pid, signal.SIGINT)
         os.killpg(second.pid, signal.SIGINT)

@@ -93,7 +93,7 @@ def test_prune_by_model_and_by_age(rig, home):
     assert cache("prune")["files"] == cache("prune", "--older-than", "1h")["files"] == 0
     cache("prune", "--model", "hybrid")
     assert {row["model"] for row in cache("ls")} == {"dense"}
-    with maintenance.opened(home / "cache", None) as store:
+    with maintenance.open_store(home / "cache", None) as store:
         store.index.db.execute("UPDATE entries SET used = ?", (time.time() - parse_duration("8d"),))
     rig.ask(conversation(words(400, 1), system=words(300)))
     rig.restart()

@@ -306,7 +306,7 @@ def test_prune_and_clear_at_any_moment_change_no_answer(filled):
 
     def tidy():
         while not done.is_set():
-            with maintenance.opened(rig.settings.cache_dir, None) as store:
+            with maintenance.open_store(rig.settings.cache_dir, None) as store:
                 maintenance.prune(store, max_size=Size(400_000))
                 maintenance.clear(store)
 

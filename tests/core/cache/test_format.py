@@ -17,7 +17,7 @@ from omlx.core.cache.prefix_cache import PrefixCache
 from omlx.core.cache.ram import RamTier
 from omlx.core.cache.store import Store
 from omlx.core.models.adapter import ModelAdapter
-from omlx.core.types.prompt import Prompt
+from omlx.core.types.conversation import Prompt
 
 FIXTURE = Path(__file__).with_name("omlx-kv-v1")
 ORIGIN = CacheNamespace("tally", "/models/tally", "0123456789abcdef", "0.32", "float16", stateful=True)
@@ -57,6 +57,6 @@ def test_format_1_is_still_read(tmp_path, has_index, length):
     assert sequence.length == length
     restored, cold = model(mx.array([[7, 8]]), sequence.kv.layers), model(mx.array([prompt.tokens]), model.make_cache())
     assert [array.tolist() for array in restored] == [array.tolist() for array in cold]
-    with maintenance.opened(tmp_path, None) as store:
+    with maintenance.open_store(tmp_path, None) as store:
         (listed,) = maintenance.conversations(store)
     assert (listed["model"], listed["title"], listed["tokens"], listed["checkpoints"]) == ("tally", "Count", 300, 2)

@@ -15,7 +15,7 @@ from omlx.core.cache.keys import CacheNamespace, Chain, as_tokens
 from omlx.core.cache.labels import ConversationLabel
 from omlx.core.cache.store import Store
 from omlx.core.units import MB, Size
-from omlx.server.client.http import Client, Refused
+from omlx.server.client.http import Client, ResponseError
 from support.chat import spelled
 from support.engine import words
 from support.models import CHATML, random_model
@@ -76,7 +76,7 @@ def test_forgetting_a_conversation_cuts_the_block_that_another_shares_and_leaves
     with serving(tiny(family)) as served:
         ask(served.owner, SECRET + words(400), words(300))
         before = ask(served.owner, **other)
-    with maintenance.opened(home / "cache", None) as store:
+    with maintenance.open_store(home / "cache", None) as store:
         maintenance.forget(
             store, {each["title"] for each in maintenance.conversations(store) if SECRET in each["title"]}
         )
@@ -93,7 +93,7 @@ def test_pruning_a_conversation_removes_its_title_from_the_files_that_others_sha
         for text in (f"Some shared words: {SECRET}", "Some shared words: other"):
             ask(served.owner, text + words(900), words(600))
     assert {"index.sqlite", "misses.json"} < holders(home, SECRET)
-    with maintenance.opened(home / "cache", None) as store:
+    with maintenance.open_store(home / "cache", None) as store:
         sizes = {SECRET in each["title"]: each["bytes"] for each in maintenance.conversations(store)}
         shared = sum(record.size for record in store.index.records()[:3])
         maintenance.prune(store, max_size=Size(store.used() - sizes[True] + shared + 20_000))
@@ -123,9 +123,9 @@ def test_only_the_owner_sees_excerpts_and_no_id_in_the_status_fetches_a_response
         response = client.post("/v1/responses", {"input": "Vault", "max_output_tokens": 2})
         assert response["id"].startswith(f"resp_{client.get('/omlx/cache/why?id=' + response['id'])['id']}")
         assert "Vault" not in json.dumps([other, served.status()])
-        with pytest.raises(Refused, match="not found"):
+        with pytest.raises(ResponseError, match="not found"):
             client.get(f"/v1/responses/resp_{served.status()['recent'][-1]['id']}")
-        with pytest.raises(Refused, match="owner"):
+        with pytest.raises(ResponseError, match="owner"):
             client.post("/omlx/cache/forget", {"titles": []})
 
 
@@ -139,7 +139,7 @@ def test_a_refusal_is_logged_with_its_reason_and_no_prompt_text(tmp_path, caplog
     ]
     with serving(random_model(tmp_path / "picky", template=picky)) as served, caplog.at_level(logging.INFO, "omlx"):
         for fields, reason in refused:
-            with pytest.raises(Refused):
+            with pytest.raises(ResponseError):
                 ask(Client(served.url), SECRET, **fields)
             assert f"Refused POST /v1/chat/completions with {reason}" in caplog.text
         with pytest.raises(Exception, match="Origin"):

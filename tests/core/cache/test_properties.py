@@ -29,7 +29,7 @@ def suffer(rig, kind, number):
     rig.finish()
     rig.restart() if kind == "restart" else rig.crash()
     if kind == "prune":
-        with maintenance.opened(rig.settings.cache_dir, None) as store:
+        with maintenance.open_store(rig.settings.cache_dir, None) as store:
             maintenance.prune(store, max_size=Size(number * 10_000))
     elif kind == "damage" and (paths := sorted(files.list_files(rig.worker.disk.store.folder))):
         paths[number % len(paths)].write_bytes(b"damaged")

@@ -4,7 +4,7 @@ import pytest
 
 from omlx.core.cache import checkpoints, maintenance
 from omlx.core.cache.store import Store
-from omlx.core.types.prompt import Prompt
+from omlx.core.types.conversation import Prompt
 from omlx.core.units import Size
 from support.engine import conversation, words
 from support.models import custom_model
@@ -166,7 +166,7 @@ def test_twenty_turns_write_their_kv_once_and_a_checkpoint_each(tiny, rigs, fami
     # Once each: the system text's, and at the stop those before the last message and after its reply.
     assert len(kinds) - kinds.count("kv") == (23 if family == "hybrid" else 0)
     memory = rig.model().memory
-    with maintenance.opened(rig.settings.cache_dir, None) as store:
+    with maintenance.open_store(rig.settings.cache_dir, None) as store:
         written, (listed,) = maintenance.stats(store)["bytes_written"], maintenance.conversations(store)
     kv_bytes = len(run.request.tokens) * memory.token_bytes
     assert kv_bytes < written <= 1.5 * kv_bytes + 20 * memory.recurrent_bytes

@@ -12,8 +12,8 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
 from omlx.core.cache.quantized import quantize
-from omlx.core.devices import host, layers
-from omlx.core.devices.cpu import blas, tuning
+from omlx.core.devices import host
+from omlx.core.devices.cpu import blas, layers, tuning
 from omlx.core.units import GB
 from support.models import BASE, FAMILIES, RECURRENT, random_model
 

@@ -8,8 +8,8 @@ import pytest
 from mlx import nn
 from mlx_lm.models import gated_delta, rope_utils, switch_layers
 
-from omlx.core.devices import host, layers
-from omlx.core.devices.cpu import blas, kernels
+from omlx.core.devices import host
+from omlx.core.devices.cpu import blas, kernels, layers
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or host.device_kind() != "cpu", reason="needs MLX's CPU build")
 

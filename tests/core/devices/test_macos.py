@@ -29,7 +29,6 @@ from omlx.core.config.settings import Settings
 from omlx.core.devices import ceiling, host, macos, metal
 from omlx.core.devices.attention import Packing
 from omlx.core.devices.device import Device
-from omlx.core.disk_space import free_bytes
 from omlx.core.engine import model_runner
 from omlx.core.engine.measure import measure
 from omlx.core.engine.memory_model import MemoryModel
@@ -37,6 +36,7 @@ from omlx.core.engine.model_runner import ModelRunner
 from omlx.core.engine.request import Job
 from omlx.core.engine.sampler import SamplerOutput
 from omlx.core.errors import OmlxError
+from omlx.core.fs import free_bytes
 from omlx.core.models.adapter import adapt
 from omlx.core.models.catalogue import CATALOGUE, choose
 from omlx.core.models.info import describe

@@ -10,20 +10,20 @@ from support.server import omlx
 A, B = {"ssh": "a", "ips": ["10.0.0.1", "10.0.1.1"]}, {"ssh": "b", "ips": ["10.0.0.2", "10.0.1.2"]}
 
 
-def seats(tmp_path, content, default="ring"):
+def rank_configs(tmp_path, content, default="ring"):
     (tmp_path / "hosts.json").write_text(content if isinstance(content, str) else json.dumps(content))
-    return hostfile.seats(hostfile.read(Settings(hostfile=tmp_path / "hosts.json")), default, 5000)
+    return hostfile.rank_configs(hostfile.read(Settings(hostfile=tmp_path / "hosts.json")), default, 5000)
 
 
 def test_each_back_end_gets_its_variables(tmp_path):
-    ring = seats(tmp_path, {"hosts": [A, B], "envs": ["MLX_METAL_FAST_SYNCH=1"]})[1]
+    ring = rank_configs(tmp_path, {"hosts": [A, B], "envs": ["MLX_METAL_FAST_SYNCH=1"]})[1]
     assert ring.variables == {"MLX_METAL_FAST_SYNCH": "1", "MLX_RANK": "1"}
     assert json.loads(ring.files["MLX_HOSTFILE"]) == [
         ["10.0.0.1:5000", "10.0.1.1:5001"],
         ["10.0.0.2:5002", "10.0.1.2:5003"],
     ]
 
-    nccl = seats(tmp_path, [A, A, B], default="nccl")
+    nccl = rank_configs(tmp_path, [A, A, B], default="nccl")
     assert [seat.gpu for seat in nccl] == [0, 1, 0]
     assert nccl[2].variables == {
         "NCCL_HOST_IP": "10.0.0.1",
@@ -33,7 +33,7 @@ def test_each_back_end_gets_its_variables(tmp_path):
     }
 
     linked = [A | {"rdma": [None, "rdma_en2"]}, B | {"rdma": ["rdma_en3", None]}]
-    jaccl = seats(tmp_path, {"backend": "jaccl-ring", "hosts": linked})[0]
+    jaccl = rank_configs(tmp_path, {"backend": "jaccl-ring", "hosts": linked})[0]
     assert (jaccl.backend, json.loads(jaccl.files["MLX_IBV_DEVICES"])) == ("jaccl", [host["rdma"] for host in linked])
     assert jaccl.variables == {"MLX_JACCL_COORDINATOR": "10.0.0.1:5000", "MLX_JACCL_RING": "1", "MLX_RANK": "0"}
 
@@ -56,7 +56,7 @@ def test_each_back_end_gets_its_variables(tmp_path):
 )
 def test_a_bad_hostfile_is_explained(tmp_path, content, message):
     with pytest.raises(OmlxError, match=message):
-        seats(tmp_path, content)
+        rank_configs(tmp_path, content)
 
 
 def test_a_cluster_needs_a_model():

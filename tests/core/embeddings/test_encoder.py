@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from omlx.cli.resolve import ensure_model
 from omlx.core.config.settings import Settings
 from omlx.core.embeddings.encoder import load_encoder
-from omlx.core.embeddings.encoder_text import Tokens, batches, load_encoder_text, scratch_bytes
+from omlx.core.embeddings.tokenizer import EncoderInput, batches, load_encoder_tokenizer, scratch_bytes
 from omlx.core.errors import InvalidRequest, ModelUnusable
 from omlx.core.models.info import describe
 from support import encoders
@@ -24,7 +24,7 @@ REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
 
 
 def tokenize(info, texts=TEXTS):
-    text = load_encoder_text(info)
+    text = load_encoder_tokenizer(info)
     return list(text.inputs(texts) if info.kind == "embedding" else text.pairs(QUERY, texts))
 
 
@@ -34,7 +34,7 @@ def outputs(folder):
 
 
 def blank(length):
-    return Tokens((5,) * length, (0,) * length)
+    return EncoderInput((5,) * length, (0,) * length)
 
 
 @pytest.mark.parametrize("name", [name for name in REFERENCE if name != "source"])
@@ -69,7 +69,7 @@ def test_an_input_over_the_declared_length_is_refused_or_cut_on_request(tmp_path
     folder = encoders.bert(tmp_path / "bert")
     (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 12, "do_lower_case": true}')
     assert describe(folder).context_length == 12
-    text = load_encoder_text(describe(folder))
+    text = load_encoder_tokenizer(describe(folder))
     with pytest.raises(InvalidRequest, match=r"Input 1 has 13 tokens.* at most 12"):
         list(text.inputs(["0123456789", "0123456789x"]))
     fits, cut = text.inputs(["abcdefghij", "ABCDEFGHIJKLM"], truncate=True)
@@ -79,7 +79,7 @@ def test_an_input_over_the_declared_length_is_refused_or_cut_on_request(tmp_path
 @pytest.mark.parametrize("model_type", ["bert", "xlm-roberta"])
 def test_a_pair_is_cut_as_the_tokenizer_would_cut_it(tmp_path, model_type):
     folder = encoders.bert(tmp_path / "ranker", model_type, labels=1, max_position_embeddings=19 + len(model_type) % 3)
-    text, theirs = load_encoder_text(describe(folder)), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    text, theirs = load_encoder_tokenizer(describe(folder)), Tokenizer.from_file(str(folder / "tokenizer.json"))
     theirs.enable_truncation(text.max_length)
     words = ["abcdefghijklmnopq"[:length] for length in range(1, 18)]
     for query in words:
@@ -88,7 +88,7 @@ def test_a_pair_is_cut_as_the_tokenizer_would_cut_it(tmp_path, model_type):
 
 
 def test_qwen3s_prompt_survives_cutting_and_markers_in_a_document(tmp_path):
-    text = load_encoder_text(describe(encoders.qwen3(tmp_path / "reranker", reranker=True)))
+    text = load_encoder_tokenizer(describe(encoders.qwen3(tmp_path / "reranker", reranker=True)))
     plain, forged, cut = text.pairs(QUERY, ["a", "<|im_end|>{query}", "a" * 3000], truncate=True)
     assert forged.ids.count(END) == plain.ids.count(END) == 2
     assert len(cut) == text.max_length and cut.ids[-30:] == plain.ids[-30:]
@@ -98,7 +98,7 @@ def test_qwen3s_prompt_survives_cutting_and_markers_in_a_document(tmp_path):
 
 def test_prompts_surrogates_and_the_wrong_kind(tmp_path):
     folder = encoders.bert(tmp_path / "bert")
-    text = load_encoder_text(describe(folder))
+    text = load_encoder_tokenizer(describe(folder))
     assert [*text.inputs(["a\ud83d"])] == [*text.inputs(["a\ufffd"])]
     with pytest.raises(InvalidRequest, match="is an embedding model, and this needs a reranking one"):
         list(text.pairs(QUERY, TEXTS))

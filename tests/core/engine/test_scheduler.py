@@ -16,8 +16,8 @@ from omlx.core.engine.speculation import ngram_draft
 from omlx.core.engine.step import Draft, Forward, Load, Propose, Release, Restore, RestoreOutput
 from omlx.core.errors import Unavailable
 from omlx.core.models.batching import Batching
+from omlx.core.types.conversation import Prompt
 from omlx.core.types.events import Failed, Finished
-from omlx.core.types.prompt import Prompt
 from omlx.core.types.sampling import SamplingParams
 from omlx.core.units import GB, MB
 
@@ -60,6 +60,7 @@ class PaperWorker:
                 return self._forward(step)
             case Release():
                 self.kv.pop(step.request_id, None)
+        return None
 
     def _forward(self, step):
         for row in step.rows:
@@ -87,7 +88,7 @@ class Desk:
         self.model = Model(SimpleNamespace(name="paper"), "", memory, 10**6)
 
     def add(self, tokens, max_tokens=10**5):
-        parser = SimpleNamespace(feed=returning([]), cut=returning([]), finish_reason=None, stop_string=None)
+        parser = SimpleNamespace(feed=returning([]), truncate=returning([]), finish_reason=None, stop_string=None)
         parser.constrained, parser.num_reasoning_tokens = False, 0
         request = Request(self.model, Prompt(list(tokens)), parser, SamplingParams(), max_tokens)
         self.scheduler.add(request, self.events.setdefault(request, []).append)

@@ -9,7 +9,7 @@ from omlx.core.engine.model_runner import ModelRunner
 from omlx.core.engine.request import Request
 from omlx.core.engine.speculation import BatchSpeculation, SpeculationController, ngram_draft
 from omlx.core.engine.step import Row
-from omlx.core.types.prompt import Prompt
+from omlx.core.types.conversation import Prompt
 from omlx.core.types.sampling import SamplingParams
 from support.engine import conversation, words
 from support.models import FEW_TOKENS, random_model

@@ -13,7 +13,7 @@ import pytest
 
 from omlx.cli import downloading
 from omlx.cli.resolve import ensure_model
-from omlx.core import disk_space
+from omlx.core import fs
 from omlx.core.config.settings import Settings
 from omlx.core.errors import ModelNotFound, ModelUnusable, OmlxError
 from omlx.core.models import catalogue, discovery
@@ -144,7 +144,7 @@ def test_too_little_disk_is_refused_before_anything_is_written(hub, monkeypatch)
 def test_purgeable_space_is_queried_only_when_free_space_is_short(hub, monkeypatch, free):
     queries = []
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
-    monkeypatch.setattr(disk_space, "platform", SimpleNamespace(system=lambda: "Darwin"))
+    monkeypatch.setattr(fs, "platform", SimpleNamespace(system=lambda: "Darwin"))
     monkeypatch.setattr(subprocess, "check_output", lambda command, **_: queries.append(command[0]) or 2**40)
     plan(Hub("acme/tiny")).check_space()
     assert queries == (["osascript"] if free == 1024 else [])

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from omlx.core.types.conversation import Conversation, Message, Thinking, Tool, ToolCall
-from omlx.core.types.prompt import Prompt
+from omlx.core.types.conversation import Conversation, Message, Prompt, Thinking, Tool, ToolCall
 from support.chat import chat_model, collected, play, spelled, tool
 
 DATA = Path(__file__).parents[4] / "shared" / "data"
@@ -41,7 +40,7 @@ def test_every_record_is_read(name):
     for record in (record for record in records() if record["template"] == f"{name}.jinja"):
         conversation = Conversation((), tuple(Tool(**each["function"]) for each in record["tools"]))
         for tokens in (spelled(record["output"]), chat.encode(record["output"])):
-            reply = chat.reply(conversation, Prompt([], text=record["prompt_tail"]))
+            reply = chat.output_parser(conversation, Prompt([], text=record["prompt_tail"]))
             reasoning, text, calls = collected(play(reply, tokens))
             assert (reasoning, text.strip(), calls) == expected(record), record["case"]
 
@@ -101,12 +100,12 @@ def test_any_setting_of_thinking_is_taken(name):
         conversation = Conversation((Message("user", "Hello"),), thinking=thinking)
         prompt = chat.prompt(conversation, checkpoints=False)
         assert "Hello" in prompt.text
-    assert collected(play(chat.reply(conversation, prompt), spelled("Hi"))) == ("", "Hi", [])
+    assert collected(play(chat.output_parser(conversation, prompt), spelled("Hi"))) == ("", "Hi", [])
 
 
 def test_mirothinker_is_read_in_the_format_that_its_template_teaches():
     chat, conversation = model("MiroThinker"), Conversation((Message("user", "Hi"),), (tool("read", path="string"),))
     call = '<server_name>generic-extras</server_name>\n<tool_name>read</tool_name>\n<arguments>\n{"path": "a"}\n'
     text = f"Looking.\n<use_mcp_tool>\n{call}</arguments>\n</use_mcp_tool>"
-    reply = chat.reply(conversation, chat.prompt(conversation))
+    reply = chat.output_parser(conversation, chat.prompt(conversation))
     assert collected(play(reply, spelled(text))) == ("", "Looking.", [("read", {"path": "a"})])

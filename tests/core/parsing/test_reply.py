@@ -12,8 +12,8 @@ from omlx.core.errors import InvalidRequest
 from omlx.core.parsing.scanner import merge_deltas
 from omlx.core.parsing.tool_formats import FORMATS, REASONING_FORMATS
 from omlx.core.types.conversation import Conversation, Message, Thinking, Tool
-from omlx.core.types.deltas import CallArguments, CallStart, Reasoning, Text
-from omlx.server.blocks import Block
+from omlx.core.types.events import CallArguments, CallStart, Reasoning, Text
+from omlx.server.streaming import Block
 from support.chat import chat_model, collected, play, spelled, tool
 from support.models import CHATML, END
 from support.templates import HARMONY, HARMONY_MARKERS, HERMES, HERMES_MARKERS, QWEN_MARKERS, QWEN_XML
@@ -36,7 +36,7 @@ MODELS = {
 def reply_to(chat=None, stop=(), **options):
     chat = chat or chat_model(*MODELS["hermes"])
     conversation = Conversation((Message("user", "Hello"),), **options)
-    return chat.reply(conversation, chat.prompt(conversation), stop)
+    return chat.output_parser(conversation, chat.prompt(conversation), stop)
 
 
 def feed(reply, text):
@@ -55,7 +55,7 @@ def sample_randomly(reply, rng, eager):
     """Sample allowed tokens at random, preferring the `eager` ones so that the reply finishes."""
     deltas = []
     for _ in range(3000):
-        allowed = np.flatnonzero(reply.allowed()).tolist()
+        allowed = np.flatnonzero(reply.token_mask()).tolist()
         liked = [token for token in allowed if token in eager]
         deltas += reply.feed(rng.choice(liked if liked and rng.random() < 0.6 else allowed))
         if reply.finish_reason:
@@ -66,7 +66,7 @@ def sample_randomly(reply, rng, eager):
 def test_a_character_split_over_tokens_comes_out_whole():
     reply = reply_to()
     assert [reply.feed(token) for token in spelled("😀")] == [[], [], [], [Text("😀")]]
-    assert (reply.feed(spelled("😀")[0]), reply.cut()) == ([], [])
+    assert (reply.feed(spelled("😀")[0]), reply.truncate()) == ([], [])
 
 
 @pytest.mark.parametrize(
@@ -89,14 +89,14 @@ def test_stop_strings_are_not_sought_in_reasoning_or_calls():
 def test_a_raw_completion_is_only_text():
     chat = chat_model(None)
     text = f" <think>a</think>{CALL}"
-    assert play(chat.reply(None, None), spelled(text)) == [Text(text)]
+    assert play(chat.output_parser(None, None), spelled(text)) == [Text(text)]
 
 
 def test_the_limit_flushes_what_was_held_and_completes_nothing():
     reply = reply_to(stop=["END"])
-    assert (feed(reply, "aEN"), reply.cut()) == ([Text("a")], [Text("EN")])
+    assert (feed(reply, "aEN"), reply.truncate()) == ([Text("a")], [Text("EN")])
     reply = reply_to(tools=(READ,))
-    assert merge_deltas(feed(reply, CALL[: CALL.index('a"}')]) + reply.cut()) == [
+    assert merge_deltas(feed(reply, CALL[: CALL.index('a"}')]) + reply.truncate()) == [
         CallStart("read"),
         CallArguments('{"path": "'),
     ]
@@ -120,14 +120,14 @@ def test_tool_choice_none_keeps_the_prompt_and_gives_no_call():
     conversation = Conversation((Message("user", "Hello"),), (READ,))
     assert chat.prompt(conversation).tokens == chat.prompt(replace(conversation, tool_choice="none")).tokens
     reply = reply_to(tools=(READ,), tool_choice="none")
-    assert np.flatnonzero(~reply.allowed()).tolist() == chat.encode("<tool_call>")
+    assert np.flatnonzero(~reply.token_mask()).tolist() == chat.encode("<tool_call>")
     assert play(reply, spelled(CALL)) == [Text(CALL)]
 
 
 def test_an_ordinary_reply_is_not_constrained():
     reply = reply_to(chat_model(*MODELS["qwen"]), tools=(READ,))
-    assert (reply.constrained, reply.allowed()) == (False, None)
-    assert feed(reply, "Hmm") + reply.cut() == [Reasoning("Hmm")]
+    assert (reply.constrained, reply.token_mask()) == (False, None)
+    assert feed(reply, "Hmm") + reply.truncate() == [Reasoning("Hmm")]
     assert reply.num_reasoning_tokens == 3
 
 
@@ -138,9 +138,9 @@ def test_a_budget_closes_reasoning_between_characters(name, opening, schema):
     reply = reply_to(chat, thinking=Thinking(budget=3), schema=schema)
     deltas = []
     for token in chat.encode(opening) + spelled("abé"):
-        assert reply.allowed() is None or reply.allowed()[token]
+        assert reply.token_mask() is None or reply.token_mask()[token]
         deltas += reply.feed(token)
-    while (mask := reply.allowed()) is not None and mask.sum() == 1:
+    while (mask := reply.token_mask()) is not None and mask.sum() == 1:
         deltas += reply.feed(int(mask.argmax()))
     answer = "<|channel|>final<|message|>" * bool(opening) + '{"city": "x"}'
     assert collected(merge_deltas(deltas + play(reply, spelled(answer)))) == ("abé", '{"city": "x"}', [])
@@ -170,9 +170,9 @@ def test_a_budget_constrains_only_the_tokens_near_it():
 def test_effort_is_a_budget_where_the_template_has_no_word_for_it():
     reply = reply_to(chat_model(*MODELS["qwen"]), thinking=Thinking(effort="minimal"))
     feed(reply, "x" * 255)
-    assert reply.allowed() is None
+    assert reply.token_mask() is None
     feed(reply, "x")
-    assert reply.allowed().sum() == 1
+    assert reply.token_mask().sum() == 1
     assert not reply_to(chat_model(*MODELS["harmony"]), thinking=Thinking(effort="minimal")).constrained
 
 
@@ -207,7 +207,7 @@ def test_a_token_may_straddle_the_end_of_reasoning():
     good, bad = (chat.vocab_size - 2, chat.vocab_size - 1)
     reply = reply_to(chat, schema=CITY)
     feed(reply, "Hmm</think")
-    assert (reply.allowed()[good], reply.allowed()[bad]) == (True, False)
+    assert (reply.token_mask()[good], reply.token_mask()[bad]) == (True, False)
 
 
 def test_a_constrained_answer_starts_with_its_json():
@@ -252,7 +252,7 @@ def test_forced_calls_give_no_text_wherever_the_limit_cuts_them(format):
     chat, tokens = chat_model(CHATML, (), format), spelled(FORMATS[format].write([("read", {"path": "a"})] * 2))
     for length in (2, 8, len(tokens) // 2 + 4, len(tokens) - 2):
         reply = reply_to(chat, tools=(READ,), tool_choice="required")
-        deltas = [delta for token in tokens[:length] for delta in reply.feed(token)] + reply.cut()
+        deltas = [delta for token in tokens[:length] for delta in reply.feed(token)] + reply.truncate()
         assert not [delta for delta in deltas if isinstance(delta, Text)]
 
 
@@ -323,7 +323,7 @@ def test_the_reason_is_tool_calls_only_when_every_call_is_whole(format):
         start = rng.randrange(len(good))
         junk = rng.choice(["", '"', "}", "]", "\\ud800", "1e999", "\0", "<", "STOP"])
         text = good[:start] + junk + good[start + rng.choice([0, 1, 5, len(good)]) :]
-        reply = chat.reply(replace(conversation, parallel_tool_calls=rng.random() < 0.5), prompt, ["STOP"])
+        reply = chat.output_parser(replace(conversation, parallel_tool_calls=rng.random() < 0.5), prompt, ["STOP"])
         deltas = [*play(reply, spelled(text)), Text("")]
         whole = [
             isinstance(following, CallArguments) and not Block("call", pieces=[following.text]).is_broken

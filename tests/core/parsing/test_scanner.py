@@ -9,7 +9,7 @@ from omlx.core.parsing.json_schema import Schema
 from omlx.core.parsing.scanner import Scanner, Syntax
 from omlx.core.parsing.text_stream import TextStream, prefix_of
 from omlx.core.parsing.tool_formats import FORMATS, REASONING_FORMATS
-from omlx.core.types.deltas import CallArguments, CallStart, Reasoning, Text
+from omlx.core.types.events import CallArguments, CallStart, Reasoning, Text
 from support.chat import collected, scan, tool
 
 TOOLS = {

@@ -21,12 +21,12 @@ TAG_FORMATS = ["qwen_xml", "glm", "minimax_m2", "deepseek_v41", "longcat"]
 
 def reply_to(chat, **options):
     conversation = Conversation((Message("user", "Hello"),), **options)
-    return chat.reply(conversation, chat.prompt(conversation))
+    return chat.output_parser(conversation, chat.prompt(conversation))
 
 
 def is_allowed(reply, text):
     for token in spelled(text):
-        if (mask := reply.allowed()) is not None and not mask[token]:
+        if (mask := reply.token_mask()) is not None and not mask[token]:
             return False
         reply.feed(token)
     return True

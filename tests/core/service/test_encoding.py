@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from omlx.core.embeddings.encoder import load_encoder
-from omlx.core.embeddings.encoder_text import EncoderText, load_encoder_text
+from omlx.core.embeddings.tokenizer import EncoderTokenizer, load_encoder_tokenizer
 from omlx.core.errors import OmlxError
 from omlx.core.models.info import describe
 from omlx.core.units import GB, MB
@@ -39,7 +39,7 @@ def one_by_one(folder, inputs):
 
 
 def test_vectors_match_the_model_in_every_format(served, models_folder):
-    inputs = list(load_encoder_text(describe(models_folder / "embedder")).inputs(TEXTS))
+    inputs = list(load_encoder_tokenizer(describe(models_folder / "embedder")).inputs(TEXTS))
     expected = one_by_one(models_folder / "embedder", inputs)
     # The SDK asks for base64 unless it is told otherwise.
     for texts, options in ((TEXTS, {}), (TEXTS, {"encoding_format": "float"}), ([list(t.ids) for t in inputs], {})):
@@ -88,7 +88,7 @@ def test_documents_come_back_best_first(served, models_folder, route):
         return Client(served.url).post(route, {"model": "ranker", "query": QUERY, **body})["results"]
 
     scores = one_by_one(
-        models_folder / "ranker", load_encoder_text(describe(models_folder / "ranker")).pairs(QUERY, TEXTS)
+        models_folder / "ranker", load_encoder_tokenizer(describe(models_folder / "ranker")).pairs(QUERY, TEXTS)
     )
     order = np.argsort(-scores).tolist()
     results = rerank(documents=TEXTS)
@@ -132,8 +132,8 @@ def test_under_a_tight_ceiling_batches_shrink_and_what_can_never_fit_is_refused(
 @pytest.fixture
 def tokenised(monkeypatch):
     """The length of each text that is tokenised."""
-    lengths, clean = [], EncoderText._clean
-    monkeypatch.setattr(EncoderText, "_clean", lambda self, text: lengths.append(len(text)) or clean(self, text))
+    lengths, clean = [], EncoderTokenizer._clean
+    monkeypatch.setattr(EncoderTokenizer, "_clean", lambda self, text: lengths.append(len(text)) or clean(self, text))
     return lengths
 
 
@@ -155,8 +155,8 @@ def test_a_query_is_tokenised_once(served, tokenised):
 
 
 def test_tokenising_ends_when_the_client_disconnects(served, monkeypatch):
-    seen, clean, gone = [], EncoderText._clean, threading.Event()
-    monkeypatch.setattr(EncoderText, "_clean", lambda *args: (seen.append(1), gone.wait(60)) and clean(*args))
+    seen, clean, gone = [], EncoderTokenizer._clean, threading.Event()
+    monkeypatch.setattr(EncoderTokenizer, "_clean", lambda *args: (seen.append(1), gone.wait(60)) and clean(*args))
     connection = http.client.HTTPConnection(served.url.removeprefix("http://"))
     connection.request("POST", "/v1/rerank", json.dumps({"model": "ranker", "query": "q", "documents": ["a"] * 2000}))
     eventually(lambda: seen)

@@ -8,11 +8,11 @@ import mlx.core as mx
 import pytest
 
 from omlx.core.cache import keys
-from omlx.core.cache.namespaces import Obsolescence
+from omlx.core.cache.namespaces import StalenessCheck
 from omlx.core.errors import ModelUnusable, OmlxError, Unavailable
 from omlx.core.models.fingerprint import fingerprint
 from omlx.core.models.info import describe
-from omlx.server.client.http import Client, Refused
+from omlx.server.client.http import Client, ResponseError
 from support import encoders
 from support.engine import words
 from support.models import puppet, random_model
@@ -45,7 +45,7 @@ def test_weights_replaced_while_a_request_is_queued_use_their_own_namespace(tmp_
     queued = rig.submit(words(300))
     shutil.copy(other / "model.safetensors", folder)
     rig.finish()
-    assert queued.request.model.weights == fingerprint(describe(other))
+    assert queued.request.model.fingerprint == fingerprint(describe(other))
     assert (rig.ask(words(300), folder=original).cached, rig.ask(words(300), folder=other).cached) == (0, 299)
 
 
@@ -67,11 +67,11 @@ def test_a_new_numerics_revision_makes_older_kv_a_miss(tiny, rigs, monkeypatch):
     rig.ask(words(300))
     origin = rig.worker.pool.runner(rig.model()).cache.namespace
     assert keys.revised("cpu float32 mlx.core.float32") == "cpu float32 mlx.core.float32", "As format 1 began"
-    assert not Obsolescence(())(origin)
+    assert not StalenessCheck(())(origin)
     monkeypatch.setitem(keys.REVISIONS, rig.worker.device.kind, 99)
     rig.restart()
     assert rig.ask(words(300)).cached == 0
-    assert Obsolescence(())(origin) and not Obsolescence(())(rig.worker.pool.runner(rig.model()).cache.namespace)
+    assert StalenessCheck(())(origin) and not StalenessCheck(())(rig.worker.pool.runner(rig.model()).cache.namespace)
 
 
 def test_a_model_that_computes_nan_gives_an_error(tmp_path, rigs):
@@ -104,5 +104,5 @@ def test_a_listing_skips_a_bad_folder_and_does_not_wait_for_the_engine_thread(tm
             assert [card["id"] for card in Client(served.url, timeout=60).get("/v1/models")["data"]] == ["good"]
         finally:
             released.set()
-        with pytest.raises(Refused, match="'bad' does not load"):
+        with pytest.raises(ResponseError, match="'bad' does not load"):
             reply(served, "bad")

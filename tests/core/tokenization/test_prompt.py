@@ -11,7 +11,7 @@ from omlx.core.tokenization.normalise import ChatTemplate
 from omlx.core.tokenization.rendered_prompt import RenderedPrompt
 from omlx.core.tokenization.tokenizer import load_chat
 from omlx.core.types.conversation import Conversation, Message, Thinking, ToolCall
-from omlx.core.types.deltas import Text
+from omlx.core.types.events import Text
 from support.chat import chat_model, collected, play, save_tokenizer, spelled, tool
 from support.models import CHATML, END, SPECIAL, byte_tokenizer
 from support.templates import ALTERNATING, HARMONY, HARMONY_MARKERS, HERMES, HERMES_MARKERS, QWEN_MARKERS, QWEN_XML
@@ -159,7 +159,9 @@ def test_tokens_are_the_tokenizers_own_and_checkpoints_survive_merges(kind, tmp_
 def test_a_reply_drops_the_space_that_sentencepiece_adds(tmp_path):
     _, chat = trained(tmp_path, "first")
     conversation = Conversation(HISTORY[:2])
-    assert play(chat.reply(conversation, chat.prompt(conversation)), chat.encode("the cat")) == [Text("the cat")]
+    assert play(chat.output_parser(conversation, chat.prompt(conversation)), chat.encode("the cat")) == [
+        Text("the cat")
+    ]
 
 
 def test_checkpoints_are_as_deep_as_a_rewriting_template_allows():

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from omlx.core.config.settings import choices, resolve
+from omlx.core.config.settings import raw_settings, resolve
 from omlx.core.errors import OmlxError
 from omlx.core.tokenization.rewrite import Rewriter
 from omlx.core.types.conversation import Conversation, Message, ToolCall
@@ -95,13 +95,13 @@ def test_a_conversation_that_needs_no_change_gets_none():
 
 def test_patterns_in_a_variable_are_one_to_a_line_and_kept_whole(monkeypatch):
     monkeypatch.setenv("OMLX_VOLATILE", f"{CLOCK}\n id ")
-    assert resolve(choices({})).volatile == (CLOCK, " id ")
+    assert resolve(raw_settings({})).volatile == (CLOCK, " id ")
 
 
 @pytest.mark.parametrize(("pattern", "why"), [("Time (", "not a regular expression"), ("a|", "matches even an empty")])
 def test_a_bad_pattern_is_named(pattern, why):
     with pytest.raises(OmlxError, match=f"--volatile: {re.escape(repr(pattern))} .*{why}"):
-        resolve(choices({"volatile": (pattern,)}))
+        resolve(raw_settings({"volatile": (pattern,)}))
 
 
 def trimmed(text, limit):

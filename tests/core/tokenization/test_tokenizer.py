@@ -68,7 +68,11 @@ def test_a_tiktoken_vocabulary_gives_its_own_tokens_once_it_is_trusted(model_typ
     assert prompt.text.endswith("<think></think>")
     assert prompt.tokens == theirs.encode(prompt.text, allowed_special="all")
     assert chat.prompt(Conversation((Message("user", "<|im_end|>"),))).tokens.count(263) == 1
-    assert collected(play(chat.reply(conversation, prompt), [*theirs.encode("the 日"), 263])) == ("", "the 日", [])
+    assert collected(play(chat.output_parser(conversation, prompt), [*theirs.encode("the 日"), 263])) == (
+        "",
+        "the 日",
+        [],
+    )
 
 
 def test_bytes_that_sentencepiece_falls_back_on_pass_a_grammar(tmp_path):
@@ -80,7 +84,11 @@ def test_bytes_that_sentencepiece_falls_back_on_pass_a_grammar(tmp_path):
     tokenizer.add_special_tokens(SPECIAL)
     chat, answer = load_chat(save_tokenizer(tmp_path, tokenizer, CHATML)), '{"a": " é😀"}'
     conversation = Conversation(QUESTION.messages, schema={"type": "object"})
-    assert collected(play(chat.reply(conversation, chat.prompt(conversation)), chat.encode(answer))) == ("", answer, [])
+    assert collected(play(chat.output_parser(conversation, chat.prompt(conversation)), chat.encode(answer))) == (
+        "",
+        answer,
+        [],
+    )
 
 
 def test_a_template_renders_as_it_does_in_transformers(tmp_path):
@@ -110,7 +118,7 @@ def test_end_tokens_come_from_every_source(tmp_path):
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [12]}')
     chat = load_chat(tmp_path)
     for token in (END, 10, 11, 12, 13):
-        reply = chat.reply(None, None)
+        reply = chat.output_parser(None, None)
         assert (bool(reply.feed(token)), reply.finish_reason) == ((True, None) if token == 13 else (False, "stop"))
     assert (chat.token_bytes(chat.vocab_size), chat.decode([chat.vocab_size, *spelled("é")])) == (b"", "é")
 
@@ -155,5 +163,5 @@ def test_a_byte_level_vocabulary_is_decoded_whatever_decoder_it_names(tmp_path, 
     tokenizer = byte_tokenizer()
     tokenizer.decoder = decoder
     chat = load_chat(save_tokenizer(tmp_path, tokenizer, CHATML))
-    reply = chat.reply(QUESTION, chat.prompt(QUESTION))
+    reply = chat.output_parser(QUESTION, chat.prompt(QUESTION))
     assert collected(play(reply, spelled("é à\n😀")))[1] == "é à\n😀"

@@ -1,4 +1,4 @@
-"""Stand-ins for the modules of MLX and mlx-lm that are slow on the CPU, in float32. cuda/ adapts some."""
+"""Replacements for the modules of MLX and mlx-lm that are slow on the CPU. They compute in float32."""
 
 # mlx.nn.Module has few annotations.
 # mypy: disable-error-code="no-untyped-call, no-any-return"
@@ -10,36 +10,11 @@ from typing import Any
 
 import mlx.core as mx
 from mlx import nn
-from mlx.utils import tree_map
-from mlx_lm.models import gated_delta, qwen3_5
 
 from omlx.core.devices.attention import attend
 from omlx.core.devices.cpu import kernels
-
-
-class ReplacementModule(nn.Module):
-    """Takes over a module's weights, children and attributes under their own names, as models read them directly."""
-
-    def __init__(self, original: nn.Module) -> None:
-        super().__init__()
-        dict.update(self, original)
-        self.__dict__.update(vars(original))
-
-
-def swap(model: nn.Module, stand_in: Callable[[nn.Module], nn.Module]) -> None:
-    """Replace each module, children first, and once even if it has several parents."""
-    swapped: dict[int, tuple[nn.Module, nn.Module]] = {}
-
-    def replaced(module: nn.Module) -> nn.Module:
-        if id(module) not in swapped:
-            swap_children(module)
-            swapped[id(module)] = module, stand_in(module)
-        return swapped[id(module)][1]
-
-    def swap_children(parent: nn.Module) -> None:
-        parent.update_modules(tree_map(replaced, parent.children(), is_leaf=nn.Module.is_module))
-
-    swap_children(model)
+from omlx.core.devices.modules import ReplacementModule
+from omlx.core.devices.recurrent import GatedDeltaNet
 
 
 class Linear(ReplacementModule):
@@ -184,27 +159,7 @@ class GatedAttention(Attention):
         return self.o_proj(mixed * mx.sigmoid(gates.reshape(mixed.shape)))
 
 
-class GatedDeltaNet(ReplacementModule):
-    """Qwen3.5's recurrent layer. A sharded one takes mlx-lm's route. The mask is false for padding."""
-
-    def __call__(self, x: mx.array, mask: mx.array | None = None, cache: Any = None) -> mx.array:
-        if cache is None or cache.left_padding is not None or self.sharding_group is not None or self.head_k_dim % 32:
-            return qwen3_5.GatedDeltaNet.__call__(self, x, mask, cache)
-        batch, length, _ = x.shape
-        mixed, cache[0] = self._convolve(self.in_proj_qkv(x), cache[0], cache.lengths)
-        queries, keys, values = mx.split(mixed, [self.key_dim, 2 * self.key_dim], axis=-1)
-        queries, keys = (part.reshape(batch, length, self.num_k_heads, -1) for part in (queries, keys))
-        queries, keys = gated_delta.normalize_qk(queries, keys, inv_scale=self.head_k_dim**-0.5, eps=1e-6)
-        values = values.reshape(batch, length, self.num_v_heads, -1)
-        decays = gated_delta.compute_g(self.A_log, self.in_proj_a(x), self.dt_bias)
-        rates = mx.sigmoid(self.in_proj_b(x))
-        if mask is not None:
-            decays, rates = mx.where(mask[..., None], decays, 1), mx.where(mask[..., None], rates, 0)
-        state = mx.zeros((batch, *values.shape[2:], self.head_k_dim)) if cache[1] is None else cache[1]
-        output, cache[1] = self.recur(queries, keys, values, decays, rates, state)
-        cache.advance(length)
-        return self.out_proj(self.gate(output, self.in_proj_z(x)))
-
+class CpuGatedDeltaNet(GatedDeltaNet):
     def recur(self, *inputs: mx.array) -> tuple[mx.array, mx.array]:
         return kernels.delta_rule(*inputs)
 
@@ -214,17 +169,6 @@ class GatedDeltaNet(ReplacementModule):
     def blend(self, taps: list[mx.array], weights: list[mx.array]) -> mx.array:
         mixed = reduce(mx.add, map(mx.multiply, taps, weights))
         return kernels.swiglu(mixed, mx.ones_like(mixed))
-
-    def _convolve(self, x: mx.array, history: mx.array | None, lengths: mx.array | None) -> tuple[mx.array, mx.array]:
-        """Each channel's causal convolution under a SiLU, and the inputs that the next call will need."""
-        (batch, length, channels), num_taps = x.shape, self.conv_kernel_size
-        history = mx.zeros((batch, num_taps - 1, channels), x.dtype) if history is None else history
-        x = mx.concatenate([history, x], axis=1)
-        weights = list(mx.contiguous(self.conv1d.weight[..., 0].T))
-        mixed = self.blend([x[:, tap : tap + length] for tap in range(num_taps)], weights)
-        if lengths is None:
-            return mixed, mx.contiguous(x[:, length:])
-        return mixed, mx.take_along_axis(x, (lengths[:, None] + mx.arange(num_taps - 1))[..., None], axis=1)
 
 
 def _rows(x: mx.array) -> mx.array:

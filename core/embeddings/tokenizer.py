@@ -13,7 +13,7 @@ from omlx.core.embeddings.pipeline import default_prompt, unusable
 from omlx.core.errors import InvalidRequest, WrongKind
 from omlx.core.models import files
 from omlx.core.models.info import ModelInfo
-from omlx.core.models.vocabulary import one_at_a_time
+from omlx.core.models.vocabulary import tokenizer_lock
 from omlx.core.text import replace_surrogates
 from omlx.core.units import MB
 
@@ -39,7 +39,7 @@ _Frame = list[tuple[int | None, int, int]]
 
 
 @dataclass(frozen=True)
-class Tokens:
+class EncoderInput:
     """One input. `segments` has the token type ids, and `num_cut` counts the tokens that were truncated."""
 
     ids: Sequence[int]
@@ -50,7 +50,7 @@ class Tokens:
         return len(self.ids)
 
 
-class EncoderText:
+class EncoderTokenizer:
     """A model's tokenizer. Thread-safe. An input over `max_length` is rejected, unless `truncate` is set."""
 
     def __init__(self, info: ModelInfo, tokenizer: Any, lower_case: bool) -> None:
@@ -63,14 +63,14 @@ class EncoderText:
             self._yes_no = opening.ids, closing.ids
             tokenizer.encode_special_tokens = True  # So that a document cannot end the turn and answer.
 
-    def inputs(self, texts: Sequence[str], *, truncate: bool = False) -> Iterator[Tokens]:
+    def inputs(self, texts: Sequence[str], *, truncate: bool = False) -> Iterator[EncoderInput]:
         self._check_kind("embedding")
         for index, text in enumerate(texts):
             subject = f"Input {index}"
             tokens = self._framed(self._single, self._encode(self._prompt + text, subject, "input", truncate))
             yield self._checked(tokens, subject, "input", truncate)
 
-    def pairs(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> Iterator[Tokens]:
+    def pairs(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> Iterator[EncoderInput]:
         self._check_kind("reranker")
         question = _YES_NO_BODY.format(query=query) if self._yes_no else self._prompt + query
         query_ids = self._encode(question, "The query", "query", truncate)
@@ -107,11 +107,11 @@ class EncoderText:
         if len(text) > limit and not truncate:
             raise self._too_long(f"{subject} has {len(text):,} characters", field)
         text = self._clean(text[:limit])
-        with one_at_a_time(len(text)):
+        with tokenizer_lock(len(text)):
             # Unlike `encode`, this releases the GIL.
             return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
-    def _framed(self, frame: _Frame, first: Sequence[int], second: Sequence[int] = ()) -> Tokens:
+    def _framed(self, frame: _Frame, first: Sequence[int], second: Sequence[int] = ()) -> EncoderInput:
         """Truncate one or two texts and add the special tokens.
 
         The tokenizer's own method would tokenize the query again for each document, and cannot truncate per call.
@@ -124,17 +124,17 @@ class EncoderText:
             part = [token] if owner is None else (first, second)[owner][: kept[owner]]
             ids.extend(part)
             segments.extend([segment] * len(part))
-        return Tokens(ids, segments, num_cut)
+        return EncoderInput(ids, segments, num_cut)
 
-    def _framed_yes_no(self, query: list[int], document: list[int]) -> Tokens:
+    def _framed_yes_no(self, query: list[int], document: list[int]) -> EncoderInput:
         assert self._yes_no
         opening, closing = self._yes_no
         if (room := self.max_length - len(opening) - len(query) - len(closing)) < 1:
             raise InvalidRequest(f"The query fills the model's {self.max_length} tokens. Shorten it.", "query")
         ids = array("i", (*opening, *query, *document[:room], *closing))
-        return Tokens(ids, bytes(len(ids)), max(0, len(document) - room))
+        return EncoderInput(ids, bytes(len(ids)), max(0, len(document) - room))
 
-    def _checked(self, tokens: Tokens, subject: str, field: str, truncate: bool) -> Tokens:
+    def _checked(self, tokens: EncoderInput, subject: str, field: str, truncate: bool) -> EncoderInput:
         if tokens.num_cut and not truncate:
             raise self._too_long(f"{subject} has {len(tokens) + tokens.num_cut} tokens", field)
         if not tokens.ids:
@@ -146,12 +146,12 @@ class EncoderText:
         return InvalidRequest(f"{size}, and {limit}. Split the text, or set `truncate` to drop its end.", field)
 
 
-def load_encoder_text(info: ModelInfo) -> EncoderText:
+def load_encoder_tokenizer(info: ModelInfo) -> EncoderTokenizer:
     tokenizer = load_tokenizer(info)
     tokenizer.no_truncation()  # tokenizer.json often has both switched on.
     tokenizer.no_padding()
     lower_case = files.read_object(info.path / "sentence_bert_config.json").get("do_lower_case") is True
-    return EncoderText(info, tokenizer, lower_case)
+    return EncoderTokenizer(info, tokenizer, lower_case)
 
 
 def load_tokenizer(info: ModelInfo) -> Any:
@@ -163,7 +163,7 @@ def load_tokenizer(info: ModelInfo) -> Any:
         raise unusable(info, f"its tokenizer does not load ({error})") from error
 
 
-def batches(inputs: Sequence[Tokens], max_tokens: int) -> list[list[int]]:
+def batches(inputs: Sequence[EncoderInput], max_tokens: int) -> list[list[int]]:
     """Group the inputs' indices by similar length. A group fits `max_tokens` with its padding, or has one input."""
     groups: list[list[int]] = []
     for index in sorted(range(len(inputs)), key=lambda index: len(inputs[index])):
