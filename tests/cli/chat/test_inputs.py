@@ -66,7 +66,7 @@ def test_a_binary_file_is_refused(raw):
 )
 def test_a_legacy_encoding_is_read_and_the_guess_is_named(text, encoding):
     told = []
-    assert [decode(text.encode(each), "a", tell=told.append) for each in (encoding, "utf-8")] == [text, text]
+    assert [decode(text.encode(each), "a", notify=told.append) for each in (encoding, "utf-8")] == [text, text]
     assert len(told) == 1
     assert "--encoding" in told[0]
 

@@ -89,7 +89,9 @@ def test_a_required_call_is_allowed_as_the_template_writes_it(name):
     for record in records():
         if (record["template"], record["case"]) == (f"{name}.jinja", "numbers_booleans"):
             tools = tuple(Tool(**each["function"], strict=True) for each in record["tools"])
-            reply = model(name).reply(Conversation((), tools, "required"), Prompt([], text=record["prompt_tail"]))
+            reply = model(name).output_parser(
+                Conversation((), tools, "required"), Prompt([], text=record["prompt_tail"])
+            )
             assert collected(play(reply, model(name).encode(record["output"]))) == expected(record)
 
 

@@ -226,7 +226,11 @@ def test_thinking_can_be_switched_off_with_or_without_a_switch():
     assert tail("hermes", enabled=False) == tail("hermes")
     always = chat_model(CHATML + "<think>\n")
     conversation = Conversation(HISTORY[:2], thinking=Thinking(enabled=False))
-    assert collected(play(always.reply(conversation, always.prompt(conversation)), spelled("Hi"))) == ("", "Hi", [])
+    assert collected(play(always.output_parser(conversation, always.prompt(conversation)), spelled("Hi"))) == (
+        "",
+        "Hi",
+        [],
+    )
 
 
 def test_an_effort_that_the_template_refuses_becomes_the_nearest():
