@@ -75,3 +75,9 @@ def activity(model: Row) -> str:
 def freed(result: Row) -> str:
     reasons = ", ".join(f"{format_size(size)} {reason}" for reason, size in result["reasons"].items())
     return f"{format_size(result['bytes'])} in {counted(result['files'], 'file')}{f' ({reasons})' if reasons else ''}"
+
+
+def shared_kv(memory: dict[str, int]) -> str:
+    """Describe the KV that running requests share, or return nothing if they share none."""
+    saved = memory.get("saved_by_sharing")
+    return f"shared KV {format_size(memory['shared_kv'])}, saves {format_size(saved)}" if saved else ""

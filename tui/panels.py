@@ -89,6 +89,7 @@ class MemoryPanel(Panel):
         memory = history.status["memory"]
         lowered = memory["capacity"] - memory["ceiling"]
         note = f"other programs take {format_size(lowered)}" if lowered > 0.01 * memory["capacity"] else ""
+        note = formatting.shared_kv(memory) or note
         note = "work is waiting for memory" if history.status["batch"].get("waits_for_memory") else note
         return title("Memory", f"{sum(history.memory[-1]) / max(1, memory['ceiling']):.0%} of the ceiling"), dim(note)
 

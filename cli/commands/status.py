@@ -102,6 +102,7 @@ def _print_status(url: str | None, api_key: str | None, as_json: bool) -> None:
 def _overview(status: Status) -> dict[str, str]:
     cache, batch, shares = status["cache"], status["batch"], memory_shares(status)
     split = "weights {}, live KV {}, cache {}".format(*map(format_size, shares))
+    split = "; ".join(filter(None, (split, formatting.shared_kv(status["memory"]))))
     in_ram, on_disk = (formatting.usage(cache[f"{tier}_bytes"], cache[f"{tier}_cap"]) for tier in ("ram", "disk"))
     hits = f"{cache['ram_hit_rate']:.0%} from RAM, {cache['ssd_hit_rate']:.0%} from SSD"
     decode = (formatting.decoding(status["decoding"]), formatting.accepted(status["totals"]))

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -30,6 +30,10 @@ CheckpointThinner = Callable[[Mapping[int, str]], list[int]]
 
 QUEUE_BYTES = 128 * MB
 _SHORTAGE_SECONDS = 1.0
+# The engine thread waits this long for the disk, which is usually enough, and then runs another step.
+_PATIENCE_SECONDS = 0.01
+# A match that was not collected within this time is looked up again.
+_STALE_SECONDS = 1.0
 
 
 class Unreadable(Exception):
@@ -52,21 +56,27 @@ class PendingWrite:
 
 
 class DiskTier:
-    """The engine thread's interface to the store. The writer thread calls `wake` whenever the queue gains room."""
+    """The engine thread's interface to the store.
 
-    def __init__(self, store: Store, wake: Callable[[], None]) -> None:
+    Its generators yield while they wait for the disk, so that the engine can run other steps. Other threads call `wake`
+    when a match is ready or the write queue gains room. Without `wake`, the generators block instead.
+    """
+
+    def __init__(self, store: Store, wake: Callable[[], None] | None = None) -> None:
         self.store = store
         self.queued_bytes = 0
         self.used_bytes = 0
         self.cap_bytes = 0
         self.counts: dict[str, Counts] = {}
-        self._wake = wake
+        self._wake = wake or (lambda: None)
+        self._patience = _PATIENCE_SECONDS if wake else None
         self._lock = threading.Lock()
         self._warned = False
         # Maps each unreadable file to the time until which matches skip it. The entry goes when the file is removed.
         self._skip_until: dict[str, float] = {}
         self._queued: set[PendingWrite] = set()
         self._writer = ThreadPoolExecutor(1, "omlx-writer")
+        self._matcher = ThreadPoolExecutor(1, "omlx-matcher")
         self._readers = ThreadPoolExecutor(READ_AHEAD, "omlx-reader")
         self._submit(self._clean_up)
 
@@ -90,10 +100,24 @@ class DiskTier:
         usable = {end: entry for end, entry in found.checkpoints.items() if end <= length and entry.name not in skipped}
         return Match(length, segments, usable, found.following if length == found.length else as_tokens())
 
-    def read(self, entries: Sequence[Entry], into: Sequence[Any] = (None,)) -> Generator[dict[str, Tensor], None, None]:
-        """Yield each entry's tensors in order, reading ahead. Raises Unreadable.
+    def look_up(self, namespace: CacheNamespace, tokens: Tokens) -> Generator[None, None, Match]:
+        """Run `match` on another thread, since another process may hold the index's lock for seconds."""
+        while True:
+            future = self._matcher.submit(lambda: (self.match(namespace, tokens), time.monotonic()))
+            if wait([future], self._patience).not_done:
+                future.add_done_callback(lambda _: self._wake())
+                yield
+                yield from self._await(future)
+            found, ended = future.result()
+            if time.monotonic() - ended < _STALE_SECONDS:
+                return found
 
-        The buffers in `into` are used in rotation, so an entry's tensors are valid only until the next is requested.
+    def read(
+        self, entries: Sequence[Entry], use: Callable[[int, dict[str, Tensor]], object], into: Sequence[Any] = (None,)
+    ) -> Iterator[None]:
+        """Call `use` with each entry's number and tensors in order, reading ahead and yielding between entries.
+
+        The buffers in `into` are used in rotation, so the tensors are valid only during the call. Raises Unreadable.
         """
         ahead: deque[Future[dict[str, Tensor]]] = deque()
         try:
@@ -102,13 +126,17 @@ class DiskTier:
                     buffer = into[upcoming % len(into)]
                     view = None if buffer is None else np.frombuffer(buffer, np.uint8)
                     ahead.append(self._readers.submit(files.read, self.store.path(entries[upcoming].name), view))
-                yield ahead.popleft().result()
+                if number:
+                    yield
+                yield from self._await(ahead[0])
+                use(number, ahead.popleft().result())
         except (CorruptFile, OSError) as error:
             self._discard(entry.name, error)
+            yield from self._await(*ahead)
             raise Unreadable from error
         finally:
-            # Readers must finish before the restore ends, since its buffers then stop counting as memory in use.
-            wait(ahead)
+            for future in ahead:
+                self._count_until_done(future, getattr(into[0], "nbytes", 0))
 
     def write_segment(
         self, namespace: CacheNamespace, label: ConversationLabel, tokens: Tokens, rows: Tensor
@@ -176,9 +204,26 @@ class DiskTier:
 
     def close(self) -> None:
         self._writer.submit(self.store.disconnect)
+        self._matcher.submit(self.store.disconnect)
         self._writer.shutdown()
+        self._matcher.shutdown()
         self._readers.shutdown()
         self.store.disconnect()
+
+    def _await(self, *futures: Future[Any]) -> Iterator[None]:
+        while wait(futures, self._patience).not_done:
+            yield
+
+    def _count_until_done(self, future: Future[Any], num_bytes: int) -> None:
+        """Count the buffer of an abandoned read as queued, since it stays in memory until the read ends."""
+
+        def add(more: int) -> None:
+            with self._lock:
+                self.queued_bytes += more
+            self._wake()
+
+        add(num_bytes)
+        future.add_done_callback(lambda _: add(-num_bytes))
 
     def _clean_up(self) -> None:
         self.store.evict()

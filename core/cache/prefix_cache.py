@@ -1,16 +1,14 @@
 """One model's prefix cache: match a prompt's longest cached prefix, restore it, and keep what a request computed."""
 
-import itertools
 import time
 from collections.abc import Generator, Iterator
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 from omlx.core.cache import checkpoints
 from omlx.core.cache.checkpoints import HEADER_TOKENS, CheckpointPlan
 from omlx.core.cache.counts import Counts, Restored
-from omlx.core.cache.disk import DiskTier, Unreadable
-from omlx.core.cache.files import Entry
+from omlx.core.cache.disk import DiskTier, PendingWrite, Unreadable
+from omlx.core.cache.files import Entry, Tensor
 from omlx.core.cache.index import Match
 from omlx.core.cache.keys import BLOCK, EXCERPT_TOKENS, READ_AHEAD, CacheNamespace, Tokens, as_tokens
 from omlx.core.cache.kv import KV, MAX_WASTE, import_state
@@ -57,6 +55,15 @@ class PrefixMatch:
         return int(self.num_shared - waste) * kv.layout.token_bytes
 
 
+@dataclass(frozen=True)
+class _LookUp:
+    """What the disk had of some tokens, and the files that were in the write queue as it was asked."""
+
+    tokens: Tokens = field(default_factory=as_tokens)
+    found: Match = field(default_factory=Match)
+    queued: list[PendingWrite] = field(default_factory=list)
+
+
 class PrefixCache:
     """Without a RAM tier this caches nothing, and still hands out sequences."""
 
@@ -68,10 +75,17 @@ class PrefixCache:
         self.can_share = bool(ram and layout.full) and layout.batching >= Batching.RAGGED
         self._ram = ram
         self._disk = disk if ram else None
+        self._latest = _LookUp()
 
     @property
     def enabled(self) -> bool:
         return self._ram is not None
+
+    def look_up(self, tokens: Tokens) -> Iterator[None]:
+        """Yield until the disk's index has been searched, so that matching these tokens next need not wait for it."""
+        if self._disk:
+            tokens, queued = tokens[:], self._disk.queued(self.namespace)
+            self._latest = _LookUp(tokens, (yield from self._disk.look_up(self.namespace, tokens)), queued)
 
     def match_prefix(self, tokens: Tokens, allow_truncate: bool = False) -> PrefixMatch:
         """Find the longest cached prefix that leaves at least one token to compute.
@@ -81,7 +95,11 @@ class PrefixCache:
         if not self._ram:
             return PrefixMatch()
         found = self._ram.matches(self.namespace, tokens)
-        disk = self._disk.match(self.namespace, tokens) if self._disk else Match()
+        disk = (
+            self._disk.match(self.namespace, tokens)
+            if self._disk and self._latest.tokens != tokens
+            else self._latest.found
+        )
         nearest = [(n, other.used, _following(other, n)) for n, other in found]
         matched, _, following = max([(disk.length, 0.0, disk.following), *nearest])
         length = min(matched, len(tokens) - 1)
@@ -102,18 +120,19 @@ class PrefixCache:
 
     def is_being_written(self, tokens: Tokens) -> bool:
         """Whether KV that has left RAM and has not reached the disk would save more than a message's header."""
-        queued = self._disk.queued(self.namespace) if self._disk else []
+        queued = [*self._latest.queued, *self._disk.queued(self.namespace)] if self._disk else []
         if not queued:
             return False
         match, usable = self.match_prefix(tokens), tokens[:-1]
         gains = (file.num_covered(usable) - (match.length if file.is_checkpoint else match.matched) for file in queued)
         return max(gains) > HEADER_TOKENS
 
-    def holds(self, tokens: Tokens) -> bool:
-        """Whether a prompt that goes on from these tokens would resume after them all. Asking counts as a use."""
+    def holds(self, tokens: Tokens) -> Iterator[bool | None]:
+        """Yield at last whether a prompt that goes on from these tokens would resume after them. This is a use."""
         self.record(tokens, Counts())
-        match = self.match_prefix(tokens + as_tokens([0]))
-        return match.length == len(tokens) and (not self._disk or match.disk.length >= len(tokens))
+        yield from self.look_up(longer := tokens + as_tokens([0]))
+        match = self.match_prefix(longer)
+        yield match.length == len(tokens) and (not self._disk or match.disk.length >= len(tokens))
 
     def begin(
         self, tokens: Tokens, num_prompt: int, history_end: int, label: ConversationLabel, eager: bool
@@ -124,6 +143,7 @@ class PrefixCache:
     def restore(self, sequence: Sequence, match: PrefixMatch) -> Generator[None, None, Restored]:
         """Fill a new sequence, yielding between pieces. Run the first piece before anything else changes the cache."""
         while True:
+            self._latest = _LookUp()
             self._take_from_ram(sequence, match)
             # The source's KV would otherwise stay in memory after its eviction.
             match = replace(match, source=None)
@@ -131,6 +151,7 @@ class PrefixCache:
                 yield from self._take_from_disk(sequence, match)
                 break
             except Unreadable:
+                yield from self.look_up(sequence.tokens)
                 match = self._salvage(sequence, match)
         # A checkpoint in RAM is of no use without the KV before it, nor is that KV without a checkpoint from the disk.
         from_disk = self.has_checkpoints and match.length not in match.checkpoints
@@ -229,17 +250,21 @@ class PrefixCache:
             return
         spans = _spans(match.disk, match.num_in_ram, match.length)
         num_buffers = min(READ_AHEAD, len(spans), (match.length - match.num_in_ram) // BLOCK + 1)
-        width, entries = self.layout.token_bytes, [entry for entry, _, _ in spans]
-        with read_buffers(num_buffers, BLOCK * width) as buffers, closing(self._disk.read(entries, buffers)) as loaded:
-            for (_, first, last), buffer, _ in zip(spans, itertools.cycle(buffers), loaded):
-                sequence.kv.import_rows(buffer[first * width : last * width], last - first)
-                if sequence.length < match.length:
-                    yield
+        width = self.layout.token_bytes
+
+        def take_rows(number: int, _: object) -> None:
+            _, first, last = spans[number]
+            sequence.kv.import_rows(buffers[number % num_buffers][first * width : last * width], last - first)
+
+        def take_state(_: int, tensors: dict[str, Tensor]) -> None:
+            sequence.checkpoints[match.length] = Checkpoint(import_state(tensors), entry.kind, True, saved=True)
+
+        with read_buffers(num_buffers, BLOCK * width) as buffers:
+            yield from self._disk.read([entry for entry, _, _ in spans], take_rows, buffers)
         # This comes last, or a bad checkpoint would hide the bad segments under it, which would never be written again.
         if self.has_checkpoints and match.length and match.length not in sequence.checkpoints:
             entry = match.disk.checkpoints[match.length]
-            state = import_state(next(self._disk.read([entry])))
-            sequence.checkpoints[match.length] = Checkpoint(state, entry.kind, True, saved=True)
+            yield from self._disk.read([entry], take_state)
 
     def _salvage(self, sequence: Sequence, failed: PrefixMatch) -> PrefixMatch:
         """Match again without the bad file. What was taken from RAM may be nowhere else, so it is offered again."""

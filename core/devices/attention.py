@@ -33,6 +33,8 @@ class Packing:
     lengths: Sequence[int]
     is_evaluated: bool = False
     force_fused: bool = False
+    # The first layer that uses a kernel leaves its SpanTable here for the others.
+    table: Any = None
 
     @functools.cached_property
     def positions(self) -> list[int]:
@@ -107,43 +109,6 @@ def tail_of(cache: KVCache | PrefixedCache) -> KVCache:
 
 def parts_of(cache: KVCache | PrefixedCache) -> list[Part]:
     return [*getattr(cache, "prefix", ()), Part(*tail_of(cache).state)]
-
-
-class Span(NamedTuple):
-    """A part, with the run of a step's tokens that attends to it. The kernels work from a table of these.
-
-    `start` is the position of the part's first key, and `depth` counts the parts before it. The last `num_new` of its
-    keys are the step's own.
-    """
-
-    part: Part
-    first_token: int
-    num_tokens: int
-    start: int
-    depth: int
-    num_new: int
-
-    @property
-    def numbers(self) -> tuple[int, ...]:
-        part = self.part
-        return self.first_token, self.num_tokens, self.start, part.length, part.keys.shape[2], self.depth, self.num_new
-
-
-def spans_of(rows: Sequence[list[Part]], packing: Packing) -> list[Span]:
-    """Return the spans of a step. Neighbours in the batch that share a part share its span, and so read it once."""
-    spans: list[Span] = []
-    latest: dict[tuple[int, int], int] = {}
-    for parts, first, count in zip(rows, packing.bounds, packing.lengths, strict=False):
-        before, latest, start = latest, {}, 0
-        for depth, part in enumerate(parts):
-            key = id(part.keys), part.length
-            latest[key] = index = before.get(key, len(spans))
-            if key in before:
-                spans[index] = spans[index]._replace(num_tokens=spans[index].num_tokens + count)
-            else:
-                spans.append(Span(part, first, count, start, depth, count if part is parts[-1] else 0))
-            start += part.length
-    return spans
 
 
 @dataclass(frozen=True)

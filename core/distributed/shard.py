@@ -1,7 +1,7 @@
 """A rank's share of the cluster's model: its device, its loader and its prefix cache. All ranks make these together."""
 
 import dataclasses
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 
 import mlx.nn as nn
 
@@ -132,9 +132,9 @@ class ShardCache(PrefixCache):
         self.has_checkpoints = self.enabled and any(has_checkpoints for has_checkpoints, _ in needs)
         self.stride = max(stride for _, stride in needs)
 
-    def holds(self, tokens: Tokens) -> bool:
+    def holds(self, tokens: Tokens) -> Iterator[bool]:
         """Only a restore asks the other ranks, so this cannot tell."""
-        return False
+        yield False
 
     def restore(self, sequence: Sequence, match: PrefixMatch) -> Pieces:
         while True:

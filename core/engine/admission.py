@@ -24,6 +24,9 @@ PASSING_SECONDS = 5.0
 WRITER_SECONDS = 2.0
 # A shorter common prefix is not worth waiting for.
 MIN_COMMON_PREFIX = 16
+# While no request comes or goes, planning again for those that wait may take this share of decoding's time.
+_PLANNING_SHARE = 0.02
+_MAX_PLANNING_GAP = 0.25
 
 
 class Admission:
@@ -31,15 +34,31 @@ class Admission:
 
     def __init__(self, queues: Queues, pool: "ModelPool", memory: MemoryManager) -> None:
         self._queues, self._pool, self._memory = queues, pool, memory
+        self._planned_for: object = None
+        self._next_plan = 0.0
 
     def admit(self) -> Load | Restore | None:
         """Return the step that starts a waiting request, or that loads a model for waiting work."""
         if model := self._pool.finished_loading():
             return Load(model.id)
+        queues, started = self._queues, time.monotonic()
+        if not (queues.waiting or queues.jobs):
+            return None
+        state = [each.id for each in queues.work], [(each.phase, each.num_computed) for each in queues.prefilling]
+        if queues.batches and state == self._planned_for and started < self._next_plan:
+            return None
+        step = self._plan()
+        self._planned_for = None if step else state
+        self._next_plan = started + min((time.monotonic() - started) / _PLANNING_SHARE, _MAX_PLANNING_GAP)
+        return step
+
+    def _plan(self) -> Load | Restore | None:
         for job in list(self._queues.jobs):
             if not self._queues.running_job and (load := self._admit_job(job)):
                 return load
         for request in self._queues.candidates():
+            if not self._is_looked_up(request):
+                break
             if request.model in self._pool.loading or self._waits_for_prefix(request):
                 continue
             if not self._gives_way(request, self._queues.jobs) and (step := self._admit_request(request)):
@@ -97,6 +116,15 @@ class Admission:
         self._queues.blocked_since.pop(work, None)
         self._memory.record_peak(weights)
         return Load(work.model.id)
+
+    def _is_looked_up(self, request: Request) -> bool:
+        """Start or continue the search for a request's prefix in the disk's index, and return whether it has ended."""
+        if request.model in self._pool.loaded:
+            search = self._queues.look_ups.pop(request, None)
+            for _ in (search := search or self._pool.runner(request.model).cache.look_up(request.tokens)):
+                self._queues.look_ups[request] = search
+                return False
+        return True
 
     def _waits_for_prefix(self, request: Request) -> bool:
         """Whether the request should wait for a prefix that is about to be written, restored or computed."""

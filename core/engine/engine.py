@@ -138,7 +138,7 @@ class Engine:
 
     def is_cached(self, model: Model, tokens: Tokens) -> Future[bool]:
         """The result says whether the cache has the KV of all these tokens. This loads the model."""
-        return self.submit_job(Job(model, lambda runner: [runner.cache.holds(tokens)]))
+        return self.submit_job(Job(model, lambda runner: runner.cache.holds(tokens)))
 
     def clear_cache(self, titles: list[str] | None = None) -> Future[int]:
         """Empty the RAM cache, or drop the conversations with these titles. The result is the bytes freed."""

@@ -128,6 +128,7 @@ class DraftModelProposer(Proposer):
 
     def _restore(self, drafted: _Drafted) -> Iterator[None]:
         sequence = drafted.sequence
+        yield from self.cache.look_up(sequence.tokens)
         restored = yield from self.cache.restore(sequence, self.cache.match_prefix(sequence.tokens))
         if self.cache.has_checkpoints:
             plans = checkpoints.plan(drafted.request.prompt, sequence.length, restored.num_matched, self.cache.stride)

@@ -1,5 +1,6 @@
 """Where each request and job stands: waiting, prefilling or decoding."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from omlx.core.engine.request import Job, Model, Outcome, Request
@@ -33,10 +34,12 @@ class Queues:
     by_id: dict[str, Request] = field(default_factory=dict)
     # The requests that must end, each with its outcome.
     aborted: dict[Request, Outcome] = field(default_factory=dict)
-    # The next four are dropped when a request leaves its queue. This is how many of its tokens the worker knows.
+    # The next five are dropped when a request leaves its queue. This is how many of its tokens the worker knows.
     num_sent: dict[Request, int] = field(default_factory=dict)
     # The positions at which waiting requests will leave its prompt.
     branches: dict[Request, set[int]] = field(default_factory=dict)
+    # Its search of the disk's index, if that is under way.
+    look_ups: dict[Request, Iterator[None]] = field(default_factory=dict)
     # When it began to wait for the cache's writer, or for memory.
     awaits_writer_since: dict[Request, float] = field(default_factory=dict)
     blocked_since: dict[Request | Job, float] = field(default_factory=dict)
@@ -93,7 +96,7 @@ class Queues:
             self.jobs.remove(work)
             self.running_job = None if work is self.running_job else self.running_job
             return
-        for notes in (self.num_sent, self.branches, self.awaits_writer_since):
+        for notes in (self.num_sent, self.branches, self.look_ups, self.awaits_writer_since):
             notes.pop(work, None)
         if batch := self.batch_of(work):
             batch.requests.remove(work)

@@ -42,6 +42,8 @@ def _memory(status: dict[str, Any]) -> Iterator[Metric]:
     memory = status["memory"]
     usage = {use: memory[use] for use in ("weights", "live_kv", "ram_cache", "write_queue")}
     yield _by_label(Gauge, "omlx_memory_bytes", "Memory held, by use.", "use", usage)
+    yield Gauge("omlx_shared_kv_bytes", "The part of the live KV that lies in shared prefixes.", memory["shared_kv"])
+    yield Gauge("omlx_shared_kv_saved_bytes", "What a copy for each request would add.", memory["saved_by_sharing"])
     yield Gauge("omlx_memory_ceiling_bytes", "The limit now, given what other programs hold.", memory["ceiling"])
     yield Gauge("omlx_memory_capacity_bytes", "The limit when other programs hold nothing.", memory["capacity"])
     if not status["ranks"]:

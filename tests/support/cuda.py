@@ -86,7 +86,8 @@ extern "C" void launch(void** pointers, int width, int height, int depth, int si
 def launch(name, compiled_source, inputs, output_shapes, output_dtypes, scalars, grid, threadgroup, **options):
     """In place of `mx.fast.precompiled_cuda_kernel`, with the source for its machine code."""
     outputs = [mx.full(shape, mx.nan, dtype) for shape, dtype in zip(output_shapes, output_dtypes, strict=True)]
-    buffers = [np.array(mx.contiguous(array).view(mx.uint8)) for array in inputs + outputs]
+    # These are views, so that a kernel which writes to an input changes it, as on a GPU.
+    buffers = [np.asarray(mx.contiguous(array).view(mx.uint8)) for array in inputs + outputs]
     arguments = [ctypes.c_void_p(buffer.ctypes.data) for buffer in buffers]
     arguments += map(ctypes.c_int, scalars)
     pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))

@@ -74,12 +74,13 @@ class Run:
 
 
 class Rig:
-    def __init__(self, folder, chunk=None, **settings):
-        self.folder, self.chunk, self.settings = folder, chunk, Settings(**settings)
+    def __init__(self, folder, chunk=None, wake=None, **settings):
+        """Without `wake`, loading and the disk block the loop, so that each step does the same on every run."""
+        self.folder, self.chunk, self.wake, self.settings = folder, chunk, wake, Settings(**settings)
         self.start()
 
     def start(self):
-        self.worker, self._models = Worker(self.settings), {}
+        self.worker, self._models = Worker(self.settings, self.wake), {}
         self.core = EngineCore(self.worker, self.settings.max_concurrent_requests)
         self.scheduler, self.queues, self.memory = (
             self.core.scheduler,

@@ -56,11 +56,11 @@ def endless():
     """A context manager that keeps a request open, and yields its id and its stream."""
 
     @contextlib.contextmanager
-    def endless(served, model="alpha"):
+    def endless(served, model="alpha", system=""):
         def ids():
             return {request["id"] for request in served.status()["requests"]}
 
-        before, messages = ids(), [{"role": "user", "content": "Go on"}]
+        before, messages = ids(), [{"role": "user", "content": f"{system}Go on"}]
         stream = served.openai.chat.completions.create(
             model=model, messages=messages, stream=True, logit_bias={END: -100}
         )

@@ -23,7 +23,7 @@ from omlx.server.port import listen_on
 from omlx.server.runtime import Server
 from omlx.tui import app as dashboard
 from omlx.tui.app import Top
-from support.server import serving
+from support.server import eventually, serving
 
 pytestmark = pytest.mark.anyio
 
@@ -55,6 +55,15 @@ async def sees(pilot, *patterns):
             return shown
         assert time.monotonic() < deadline, f"{patterns} never appeared on\n{shown}"
         await asyncio.sleep(0.05)
+
+
+async def test_a_shared_prefix_is_shown(served, endless):
+    system = "A long system text. " * 60
+    with endless(served, system=system), endless(served, system=system):
+        eventually(lambda: served.status()["memory"]["saved_by_sharing"])
+        async with watch(served.url) as pilot:
+            await sees(pilot, rf"shared KV {format_size(served.status()['memory']['shared_kv'])}, saves \d")
+        assert "; shared KV" in CliRunner().invoke(main, ["ps", "--url", served.url]).output
 
 
 async def test_every_panel_is_shown_at_every_size(served, ask):

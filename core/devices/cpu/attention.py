@@ -1,43 +1,21 @@
 """Ragged attention on the CPU."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import KVCache
 
-from omlx.core.devices.attention import PrefixedCache, RaggedCache, RaggedMask, parts_of, spans_of, tail_of
 from omlx.core.devices.cpu import kernels
+from omlx.core.devices.spans import InPlaceCache
 
 
-class CpuCache(RaggedCache):
-    """Decodes a whole batch with one kernel, which finds each sequence's buffers by address and writes them in place.
+class CpuCache(InPlaceCache):
+    def suits_kernel(self, keys: mx.array, values: mx.array) -> bool:
+        return keys.dtype == values.dtype == mx.float32
 
-    Slicing and updating each row in MLX would take more operations than the rest of the model.
-    """
-
-    def __init__(self, rows: list[Any]) -> None:
-        super().__init__(rows)
-        self._is_full_attention = all(type(row) in (KVCache, PrefixedCache) for row in rows)
-        self._buffers: kernels.Buffers | None = None
-
-    def write(self, keys: mx.array, values: mx.array) -> Callable[..., mx.array]:
-        packing = self.packing
-        # MLX does not know of the kernel's write, and would skip it if only the KV were evaluated.
-        if not (self._is_full_attention and packing.is_evaluated and keys.dtype == values.dtype == mx.float32):
-            self._buffers = None
-            return super().write(keys, values)
-        for row, length in zip(self.rows, packing.lengths, strict=True):
-            tail_of(row).offset += length
-        spans = spans_of(list(map(parts_of, self.rows)), packing)
-        buffers = self._buffers = self._buffers or kernels.Buffers([span.part for span in spans])
-
-        def attend_in_place(queries: mx.array, scale: float, mask: RaggedMask, sinks: mx.array | None) -> mx.array:
-            q, k, v = map(packing.by_token, (queries, keys, values))
-            output = kernels.attend(q, k, v, buffers, spans, packing.positions, scale, mask.window_size, sinks)
-            return packing.by_head(output, queries.shape[1])
-
-        return attend_in_place
+    def bind_kernel(self, buffers: list[mx.array]) -> Callable[..., mx.array]:
+        return functools.partial(kernels.attend, kernels.Buffers(buffers))
 
     def attend_row(
         self, queries: mx.array, keys: Any, values: Any, row: Any, scale: float, mask: Any, sinks: mx.array | None

@@ -16,8 +16,8 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
-from omlx.core.devices.attention import Part, Span
 from omlx.core.devices.cpu import blas
+from omlx.core.devices.spans import SpanTable
 
 # These three follow csrc/layers.c and csrc/kernels.h.
 Operation = IntEnum(
@@ -126,18 +126,17 @@ def softmax(scores: mx.array, scale: float, length: int, mask: mx.array | str | 
 class Buffers:
     """The KV buffers of one layer of a batch, and their addresses."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self.arrays = [array for part in parts for array in (part.keys, part.values)]
+    def __init__(self, arrays: list[mx.array]) -> None:
+        self.arrays = arrays
         self.addresses = mx.concatenate(list(map(_address, self.arrays)))
 
 
 def attend(
+    buffers: Buffers,
     queries: mx.array,
     keys: mx.array,
     values: mx.array,
-    buffers: Buffers,
-    spans: Sequence[Span],
-    positions: Sequence[int],
+    table: SpanTable,
     scale: float,
     window: int | None,
     sinks: mx.array | None,
@@ -146,19 +145,24 @@ def attend(
 
     The three inputs and the result have a row for each head of each token.
     """
-    table = _as_floats((*(number for span in spans for number in span.numbers), *positions))
-    sizes = len(positions), len(keys) // len(positions), len(spans), 1 + max(span.depth for span in spans)
+    sizes = table.num_tokens, len(keys) // table.num_tokens, len(table.spans), table.depth
     arguments = float(scale), *sizes, window or 0, sinks is not None
-    operands = buffers.addresses, table, keys, values, *(() if sinks is None else (sinks.astype(mx.float32),))
+    operands = (
+        buffers.addresses,
+        _as_floats(table),
+        keys,
+        values,
+        *(() if sinks is None else (sinks.astype(mx.float32),)),
+    )
     request = _request(Operation.ATTEND, arguments, (keys.shape[1], values.shape[1]), *operands)
     result: mx.array = mx.depends(queries @ request, buffers.arrays)
     return result
 
 
-@lru_cache(maxsize=4)
-def _as_floats(numbers: tuple[int, ...]) -> mx.array:
+@lru_cache(maxsize=1)
+def _as_floats(table: SpanTable) -> mx.array:
     """The layers of a step share one table."""
-    return mx.array(np.array(numbers, np.int32).view(np.float32))
+    return table.numbers.view(mx.float32)
 
 
 def unpack(stored: Sequence[mx.array], group_size: int, bits: int) -> mx.array:

@@ -1,33 +1,60 @@
-// Attention over heads of DIMS values, for the first `num_keys` of buffers that hold `capacity`.
+// Attention over heads of DIMS values, for a batch whose sequences keep their KV in buffers of their own.
 //
-// A block takes 16 rows, each a query of one of the `group` heads that share a KV head, over one part of the keys. Its
-// four warps take turns at 16 keys. Each keeps its rows' highest score (`top`) and their `total` weight, in powers of
-// two. A level is the logarithm of a whole weight. A mask of no rows is the causal one.
+// A span is one pair of buffers, [kv heads, capacity, DIMS], with the run of the step's tokens that attends to it (see
+// spans.py). A block takes 16 rows, each a query of one of the `group` heads that share a KV head, over one part of a
+// span's keys. Its four warps take turns at 16 keys. Each keeps its rows' highest score (`top`) and their `total`
+// weight, in powers of two. A level is the logarithm of a whole weight, by which merge.cu joins a row's parts.
 
 #include "mma.cuh"
 
 struct alignas(16) Eight { unsigned pairs[4]; };
+struct Span { int first_token, num_tokens, start, length, capacity, depth, num_new; };
 
-extern "C" __global__ void KERNEL(const Eight* queries, const Eight* keys, const Eight* values, const bool* mask,
-                                  Half* parts, float* part_levels, int fixed_scale, int num_kv_heads, int group,
-                                  int length, int num_keys, int capacity, int mask_batch, int mask_length) {
+#define DECLARE(n) Eight *keys##n, Eight *values##n,
+#define SELECT(n) if (number == n) keys = keys##n, values = values##n;
+
+extern "C" __global__ void KERNEL(const Eight* queries, const Eight* new_keys, const Eight* new_values,
+                                  const Span* spans, const bool* mask, EACH_SPAN(DECLARE) Half* parts,
+                                  float* part_levels, int fixed_scale, int num_kv_heads, int group, int num_spans,
+                                  int depth, int window, int mask_rows, int mask_width) {
     const int warp = threadIdx.x / 32, line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
-    const int batch = blockIdx.z / num_kv_heads, num_rows = group * length;
+    const int number = blockIdx.z / num_kv_heads, kv_head = blockIdx.z % num_kv_heads;
+    const Span span = spans[number];
+    const int* positions = (const int*)(spans + num_spans);
+    const int num_rows = group * span.num_tokens, num_keys = span.length, num_old = span.length - span.num_new;
+    if (int(blockIdx.x) * 16 >= num_rows) return;
     const float scale = fixed_scale / float(1 << 24);
     constexpr size_t WIDTH = DIMS / 8;
-    keys += WIDTH * capacity * blockIdx.z, values += WIDTH * capacity * blockIdx.z;
+    Eight *keys = nullptr, *values = nullptr;
+    EACH_SPAN(SELECT)
+    keys += WIDTH * span.capacity * kv_head, values += WIDTH * span.capacity * kv_head;
+
+    // One block appends the step's keys and values. The others cannot wait for it, so all read them from the inputs.
+    auto find = [&](const Eight* old, const Eight* fresh, int key) {
+        key = min(key, num_keys - 1);
+        return key < num_old ? old + WIDTH * key
+                             : fresh + WIDTH * ((span.first_token + key - num_old) * num_kv_heads + kv_head);
+    };
+    if (!blockIdx.x && !blockIdx.y)
+        for (size_t i = WIDTH * num_old + threadIdx.x; i < WIDTH * num_keys; i += blockDim.x) {
+            keys[i] = find(keys, new_keys, i / WIDTH)[i % WIDTH];
+            values[i] = find(values, new_values, i / WIDTH)[i % WIDTH];
+        }
+
+    auto query_of = [&](int row) {
+        return (size_t(span.first_token + row / group) * num_kv_heads + kv_head) * group + row % group;
+    };
     Eight asked[2][DIMS / 32];
     const bool* allowed[2];
-    int last_key[2];
+    int first_key[2], last_key[2];
     #pragma unroll
     for (int half = 0; half < 2; half++) {
-        const int row = min(int(blockIdx.x) * 16 + 8 * half + line, num_rows - 1), token = row % length;
-        const Eight* query = queries + WIDTH * (blockIdx.z * num_rows + row);
+        const int row = min(int(blockIdx.x) * 16 + 8 * half + line, num_rows - 1);
+        const int token = span.first_token + row / group, own_key = positions[token] - span.start;
         #pragma unroll
-        for (int i = 0; i < DIMS / 32; i++) asked[half][i] = query[4 * i + quarter];
-        allowed[half] = mask + size_t(num_keys) * (mask_batch > 1) * batch * mask_length;
-        allowed[half] += size_t(num_keys) * (mask_length > 1) * token;
-        last_key[half] = mask_length ? num_keys - 1 : num_keys - length + token;
+        for (int i = 0; i < DIMS / 32; i++) asked[half][i] = queries[WIDTH * query_of(row) + 4 * i + quarter];
+        allowed[half] = mask + size_t(mask_width) * (mask_rows > 1) * token + span.start;
+        first_key[half] = window ? own_key - window + 1 : 0, last_key[half] = min(own_key, num_keys - 1);
     }
 
     float mixed[DIMS / 8][4] = {}, top[2] = {-1e30f, -1e30f}, total[2] = {};
@@ -35,7 +62,7 @@ extern "C" __global__ void KERNEL(const Eight* queries, const Eight* keys, const
         float scores[2][4] = {};
         #pragma unroll
         for (int side = 0; side < 2; side++) {
-            const Eight* key = keys + WIDTH * min(start + 8 * side + line, num_keys - 1);
+            const Eight* key = find(keys, new_keys, start + 8 * side + line);
             #pragma unroll
             for (int i = 0; i < DIMS / 32; i++) {
                 const Eight some = key[4 * i + quarter];
@@ -50,7 +77,8 @@ extern "C" __global__ void KERNEL(const Eight* queries, const Eight* keys, const
             float own[4], highest = top[half];
             #pragma unroll
             for (int i = 0; i < 4; i++) {
-                const bool is_seen = mine[i] <= last_key[half] && (!mask_length || allowed[half][mine[i]]);
+                const bool is_near = first_key[half] <= mine[i] && mine[i] <= last_key[half];
+                const bool is_seen = is_near && (!mask_rows || allowed[half][mine[i]]);
                 own[i] = is_seen ? scale * scores[i / 2][2 * half + i % 2] : -2e30f;
                 highest = fmaxf(highest, own[i]);
             }
@@ -67,7 +95,7 @@ extern "C" __global__ void KERNEL(const Eight* queries, const Eight* keys, const
         for (int run = 0; run < DIMS / 64; run++) {
             Eight some[4];
             #pragma unroll
-            for (int i = 0; i < 4; i++) some[i] = values[WIDTH * min(mine[i], num_keys - 1) + 8 * run + line];
+            for (int i = 0; i < 4; i++) some[i] = find(values, new_values, mine[i])[8 * run + line];
             #pragma unroll
             for (int i = 0; i < 8; i++) {
                 const unsigned bytes = i % 2 ? 0x7632 : 0x5410;
@@ -107,9 +135,12 @@ extern "C" __global__ void KERNEL(const Eight* queries, const Eight* keys, const
     }
     #pragma unroll 1
     for (int i = warp, row = blockIdx.x * 16 + i; i < 16 && row < num_rows; i += 4, row += 4) {
-        const size_t token = batch * length + row % length, head = blockIdx.z % num_kv_heads * group + row / length;
-        const size_t at = (token * num_kv_heads * group + head) * gridDim.y + blockIdx.y;
+        const size_t at = (query_of(row) * depth + span.depth) * gridDim.y + blockIdx.y;
         for (int dim = threadIdx.x % 32; dim < DIMS; dim += 32) parts[at * DIMS + dim] = sums[i][dim];
-        if (threadIdx.x % 32 == 0) part_levels[at] = level_of(i);
+        if (threadIdx.x % 32) continue;
+        part_levels[at] = level_of(i);
+        // A sequence with fewer spans than the deepest gives its unused slots no weight.
+        for (int unused = 1; span.num_new && span.depth + unused < depth; unused++)
+            part_levels[at + unused * gridDim.y] = -1e30f;
     }
 }

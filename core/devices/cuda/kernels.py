@@ -2,11 +2,13 @@
 
 import functools
 import math
+import operator
 
 import mlx.core as mx
 from mlx import nn
 
 from omlx.core.devices.cuda.nvrtc import compiled
+from omlx.core.devices.spans import SpanTable
 
 _TYPES = {mx.bfloat16: "bf16", mx.float16: "f16"}
 _WARP = 32
@@ -14,6 +16,8 @@ _TILE = 16
 # Attention's keys are split into parts until there are enough blocks to fill a large card.
 _NUM_BLOCKS = 384
 _LEAST_PART = 256
+# Each span's buffers are arguments of the attention kernel, which is compiled for these numbers of spans.
+SPAN_COUNTS = (2, 16, 128)
 
 
 @functools.cache
@@ -38,30 +42,57 @@ def multiply(x: mx.array, matrix: nn.Module) -> mx.array:
 
 
 def attend(
-    queries: mx.array, keys: mx.array, values: mx.array, num_keys: int, scale: float, mask: mx.array | None
+    buffers: list[mx.array],
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    table: SpanTable,
+    scale: float,
+    window: int | None,
+    sinks: mx.array | None,
+    mask: mx.array | None = None,
 ) -> mx.array:
-    """Attention over the first `num_keys`, which is causal unless there is a plain mask. A head is a multiple of 64."""
-    (batch, num_heads, length, dims), (_, num_kv_heads, capacity, _) = queries.shape, keys.shape
-    group, rows, dtype = num_heads // num_kv_heads, (batch, length, num_heads), queries.dtype
-    num_tiles = -(-group * length // _TILE)
-    num_parts = max(1, min(-(-num_keys // _LEAST_PART), _NUM_BLOCKS // (num_tiles * batch * num_kv_heads)))
-    # A mask's missing axes are ones. Without a mask the kernel is told of no rows, and reads none of what it is given.
-    mask_batch, _, mask_length, _ = (0,) * 4 if mask is None else (1, 1, 1, *mask.shape)[-4:]
-    fixed_scale = round(scale * math.log2(math.e) * 2**24)
-    sizes = (num_kv_heads, group, length, num_keys, capacity, mask_batch, mask_length)
+    """Write the spans' new keys and values into their buffers, and return causal attention over those.
+
+    The three inputs and the result have a row for each head of each token. A head's size is a multiple of 64. A `mask`
+    of [tokens, positions] hides further keys.
+    """
+    (num_rows, dims), num_kv_heads, dtype = queries.shape, buffers[0].shape[1], buffers[0].dtype
+    group = num_rows // table.num_tokens // num_kv_heads
+    num_tiles, num_parts = _divide_work(table, group, num_kv_heads)
+    count, num_slots = next(n for n in SPAN_COUNTS if n >= len(table.spans)), table.depth * num_parts
+    # The kernel reads none of an input that is absent, so any array can stand in for it.
+    mask_rows, mask_width = (0, 0) if mask is None else (1, *mask.shape)[-2:]
+    inputs = [queries.astype(dtype), keys, values, table.numbers, keys if mask is None else mask]
+    sizes = (num_kv_heads, group, len(table.spans), table.depth, window or 0, mask_rows, mask_width)
     mixed, levels = _launch(
-        compiled("attend", TYPE=_TYPES[dtype], DIMS=dims),
-        inputs=[queries, keys, values, queries if mask is None else mask],
-        shapes=[(*rows, num_parts * dims), (*rows, num_parts)],
+        compiled("attend", TYPE=_TYPES[dtype], DIMS=dims, EACH_SPAN=range(count)),
+        inputs=[*inputs, *buffers, *buffers[:2] * (count - len(table.spans))],
+        shapes=[(num_rows, num_slots * dims), (num_rows, num_slots)],
         dtypes=[dtype, mx.float32],
-        scalars=[fixed_scale, *sizes],
-        blocks=(num_tiles, num_parts, batch * num_kv_heads),
+        scalars=[round(scale * math.log2(math.e) * 2**24), *sizes],
+        blocks=(num_tiles, num_parts, len(table.spans) * num_kv_heads),
         num_threads=4 * _WARP,
     )
-    if num_parts > 1:
-        merge = compiled("merge", TYPE=_TYPES[dtype])
-        (mixed,) = _launch(merge, [mixed, levels], [(*rows, dims)], [dtype], [num_parts], (math.prod(rows), 1, 1), dims)
-    return mixed.swapaxes(1, 2)
+    if num_slots > 1 or sinks is not None:
+        (mixed,) = _launch(
+            compiled("merge", TYPE=_TYPES[dtype]),
+            inputs=[mixed, levels, levels if sinks is None else sinks.astype(mx.float32)],
+            shapes=[(num_rows, dims)],
+            dtypes=[dtype],
+            scalars=[num_slots, 0 if sinks is None else sinks.size],
+            blocks=(num_rows, 1, 1),
+            num_threads=dims,
+        )
+    return mixed
+
+
+@functools.lru_cache(maxsize=1)
+def _divide_work(table: SpanTable, group: int, num_kv_heads: int) -> tuple[int, int]:
+    """Return the most tiles of queries that a span has, and the parts into which each span's keys are split."""
+    tiles, lengths = [-(-span.num_tokens * group // _TILE) for span in table.spans], [s.length for s in table.spans]
+    work = num_kv_heads * sum(map(operator.mul, tiles, lengths))
+    return max(tiles), max(1, min(-(-max(lengths) // _LEAST_PART), _NUM_BLOCKS * max(lengths) // work))
 
 
 def delta_rule(

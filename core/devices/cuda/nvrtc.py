@@ -11,11 +11,20 @@ import mlx.core as mx
 
 
 @functools.cache
-def compiled(name: str, **constants: int | str) -> tuple[str, bytes]:
-    """The kernel's own name and its machine code. The file calls it KERNEL."""
-    own_name = "_".join(map(str, (name, *constants.values())))
-    lines = [f"#define {key} " + (f'"{v}"' if isinstance(v, str) else str(v)) for key, v in constants.items()]
+def compiled(name: str, **constants: int | str | range) -> tuple[str, bytes]:
+    """Return a kernel's own name and its machine code. The file calls it KERNEL, and has the constants as macros.
+
+    A range becomes a macro that applies another macro to each of its numbers.
+    """
+    own_name = "_".join([name, *(str(len(v) if isinstance(v, range) else v) for v in constants.values())])
+    lines = [f"#define {key}{_macro(value)}" for key, value in constants.items()]
     return own_name, _compile("\n".join([f"#define KERNEL {own_name}", *lines, _read(f"{name}.cu")]))
+
+
+def _macro(value: int | str | range) -> str:
+    if isinstance(value, range):
+        return "(apply) " + " ".join(f"apply({number})" for number in value)
+    return f' "{value}"' if isinstance(value, str) else f" {value}"
 
 
 def _read(name: str) -> str:

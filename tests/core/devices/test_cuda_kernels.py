@@ -6,7 +6,6 @@ import sys
 import mlx.core as mx
 import pytest
 from mlx import nn
-from mlx_lm.models.base import create_causal_mask
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.gated_delta import gated_delta_ops
 from mlx_lm.utils import load_model
@@ -19,7 +18,7 @@ from omlx.core.devices.cuda import kernels, layers, nvrtc
 from omlx.core.devices.cuda.attention import CudaCache
 from omlx.core.models.adapter import adapt
 from support import cuda as emulator
-from support import models
+from support import models, ragged
 
 
 @pytest.fixture(autouse=True)
@@ -53,31 +52,16 @@ def test_the_product_equals_that_of_the_unpacked_weights(dtype, bits, group_size
     assert mx.array_equal(layers.QuantizedLinear(layer)(x), found)
 
 
+@pytest.mark.parametrize("case", ragged.CASES)
+def test_a_batchs_attention_equals_mlxs(dtype, case):
+    ragged.check(CudaCache, dtype, 0.02, **{"dims": 64, **ragged.CASES[case]})
+
+
 @pytest.mark.parametrize(
-    ("dims", "length", "num_keys", "mask"),
-    [
-        (128, 1, 1, None),
-        (128, 1, 530, "padded"),
-        (64, 3, 40, "padded"),
-        (64, 7, 259, "causal"),
-        (64, 20, 20, "causal"),
-        (64, 5, 70, "window"),
-        (256, 1, 90, None),
-    ],
+    ("dims", "case", "is_evaluated"), [(128, "draft tokens", True), (256, "one", True), (64, "window", False)]
 )
-def test_attention_equals_mlxs(dtype, dims, length, num_keys, mask):
-    """Two rows of six heads, which share two KV heads. The keys and values are the start of longer buffers."""
-    queries = 3 * mx.random.normal((2, length, 6, dims)).astype(dtype).swapaxes(1, 2)
-    keys, values = (mx.random.normal((2, 2, 600, dims)).astype(dtype) for _ in range(2))
-    if mask == "padded":
-        mask = create_causal_mask(length, num_keys - length, left_padding=mx.array([0, num_keys - 9]))
-    elif mask == "window":
-        mask = create_causal_mask(length, num_keys - length, window_size=30)
-    with mx.stream(mx.cpu):
-        wide = (each.astype(mx.float32) for each in (queries, keys[:, :, :num_keys], values[:, :, :num_keys]))
-        expected = mx.fast.scaled_dot_product_attention(*wide, scale=dims**-0.5, mask=mask)
-    found = kernels.attend(queries, keys, values, num_keys, dims**-0.5, mask if isinstance(mask, mx.array) else None)
-    assert mx.allclose(found, expected, atol=0.01, rtol=0.01)
+def test_so_does_that_of_wider_heads_and_of_a_step_that_writes_through_mlx(dtype, dims, case, is_evaluated):
+    ragged.check(CudaCache, dtype, 0.02, dims=dims, is_evaluated=is_evaluated, **ragged.CASES[case])
 
 
 EXPERTS = {

@@ -40,6 +40,7 @@ class PaperWorker:
         )
         match = SimpleNamespace(length=0, num_in_ram=0, reused_bytes=0, source=None)
         cache = SimpleNamespace(enabled=False, is_being_written=returning(False), match_prefix=returning(match))
+        cache.look_up = returning(())
         self.pool = SimpleNamespace(loaded={}, loading={}, nbytes=0, runner=returning(SimpleNamespace(cache=cache)))
         self.pool.register = self.pool.finished_loading = self.pool.expired = self.set_limits = returning(None)
         self.pool.idle = returning([])

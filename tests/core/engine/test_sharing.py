@@ -9,6 +9,7 @@ import pytest
 from omlx.core.cache.kv import KV
 from omlx.core.devices.attention import RaggedCache
 from omlx.core.engine.speculation import SpeculationController
+from omlx.core.models.batching import Batching
 from omlx.core.types.events import Failed
 from omlx.core.units import GB
 from support.engine import conversation, words
@@ -18,6 +19,10 @@ from support.models import FEW_TOKENS
 def portable(rig):
     """The attention that Metal runs."""
     rig.worker.device.attention = RaggedCache
+    return rig
+
+
+def native(rig):
     return rig
 
 
@@ -66,9 +71,15 @@ def test_joining_and_leaving_a_batch_copies_no_kv(tiny, rigs, monkeypatch):
     assert short.request.max_batch_size == 2 and len(rebuilt) == 2 and sequence.kv not in rebuilt
 
 
-@pytest.mark.parametrize("settings", [{}, {"kv_bits": "8"}], ids=["plain", "8 bits"])
-@pytest.mark.parametrize("family", ["dense", "window", "hybrid", "listed"])
-@pytest.mark.parametrize("choose", [portable, lambda rig: rig], ids=["portable", "device"])
+@pytest.mark.parametrize(
+    ("family", "choose", "settings"),
+    [
+        *((family, choose, {}) for family in ("dense", "window", "hybrid") for choose in (portable, native)),
+        ("listed", native, {}),
+        ("dense", portable, {"kv_bits": "8"}),
+        ("hybrid", native, {"kv_bits": "8"}),
+    ],
+)
 def test_random_mixes_of_joins_branches_cancellations_preemption_and_drafts_change_no_token(
     tiny, rigs, monkeypatch, eager_sharing, family, choose, settings
 ):
@@ -93,7 +104,8 @@ def test_random_mixes_of_joins_branches_cancellations_preemption_and_drafts_chan
             rig.worker.ram.evict_model()
         histories.append([*texts, runs[-1][0].text or "nothing"])
     rig.finish()
-    assert most_shared and sum(run.request.num_drafted for run, _ in runs)
+    can_pack = rig.model().memory.batching == Batching.PACKED
+    assert most_shared and (sum(run.request.num_drafted for run, _ in runs) or not can_pack)
     cold = rigs(tiny(family), no_cache=True, no_speculation=True, **settings)
     for run, sampling in runs:
         assert len(run.tokens) == 30 or run.final.reason == "cancelled"

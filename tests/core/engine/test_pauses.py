@@ -1,0 +1,101 @@
+"""A stream goes on while another request waits for the index, the disk or a model. Each wait here has no end."""
+
+import contextlib
+import sqlite3
+import threading
+import time
+
+import pytest
+
+from omlx.core.cache import files
+from omlx.core.engine.admission import Admission
+from support.engine import words
+from support.server import eventually
+
+
+@pytest.fixture
+def streaming(tiny, rigs):
+    """A rig with a prompt on its disk, and a function that decodes some more tokens of another request."""
+    rig = rigs(tiny(), wake=lambda: None, no_speculation=True)
+    stored = finish(rig, rig.submit(words(600, 1)))
+    rig.restart()
+    stream = rig.submit(words(20), max_tokens=30_000)
+
+    def go_on():
+        wanted = len(stream.tokens) + 10
+        step_until(rig, lambda: len(stream.tokens) >= wanted)
+
+    go_on()
+    return rig, stored, go_on
+
+
+@contextlib.contextmanager
+def stalled(monkeypatch, owner, name):
+    """Hold every call of a function until the block ends."""
+    gate, usual = threading.Event(), getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: gate.wait() and usual(*args))
+    try:
+        yield
+    finally:
+        gate.set()
+
+
+def step_until(rig, is_done):
+    """Unlike the rig's own method, this never waits for the disk."""
+    while not is_done():
+        if not rig.core.step():
+            time.sleep(0.001)
+
+
+def finish(rig, run):
+    step_until(rig, lambda: run.request.outcome)
+    return run
+
+
+def test_a_locked_index_holds_up_only_the_new_request(streaming):
+    rig, stored, go_on = streaming
+    with contextlib.closing(sqlite3.connect(rig.worker.disk.store.folder / "index.sqlite")) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        run = rig.submit(words(600, 1))
+        go_on()
+        assert run.request.phase == "queue"
+    assert (finish(rig, run).tokens, run.cached) == (stored.tokens, 599)
+
+
+def test_a_stalled_read_holds_up_only_its_own_request_which_can_be_cancelled(streaming, monkeypatch):
+    rig, stored, go_on = streaming
+    rig.core.flush()
+    with stalled(monkeypatch, files, "read"):
+        cancelled = rig.submit(words(600, 1))
+        step_until(rig, lambda: cancelled.request.phase == "restore")
+        go_on()
+        rig.abort(cancelled)
+        go_on()
+        assert cancelled.final.reason == "cancelled"
+        assert rig.memory.usage()["write_queue"] >= 3 * 256 * rig.model().memory.token_bytes
+    eventually(lambda: not rig.memory.usage()["write_queue"])
+    run = finish(rig, rig.submit(words(600, 1)))
+    assert (run.tokens, run.cached) == (stored.tokens, 599)
+
+
+def test_a_load_holds_up_only_the_requests_for_that_model(streaming, tiny, monkeypatch):
+    rig, stored, go_on = streaming
+    with stalled(monkeypatch, rig.worker.loader, "load"):
+        run = rig.submit(words(20), folder=tiny("window"))
+        assert finish(rig, rig.submit(words(600, 1))).tokens == stored.tokens
+        go_on()
+        assert run.request.phase == "load"
+    assert len(finish(rig, run).tokens) == 6
+
+
+def test_a_waiting_request_is_planned_again_only_when_it_is_due_or_something_changes(streaming, monkeypatch):
+    rig, _, go_on = streaming
+    plans, plan = [], Admission._plan
+    monkeypatch.setattr(Admission, "_plan", lambda admission: plans.append(1) or plan(admission))
+    monkeypatch.setattr("omlx.core.engine.admission._PLANNING_SHARE", 1e-12)
+    monkeypatch.setattr("omlx.core.engine.admission._MAX_PLANNING_GAP", 1e6)
+    rig.queues.max_running = 1
+    for count in (1, 2):
+        rig.submit(words(20, count))
+        go_on()
+        assert len(plans) == count
