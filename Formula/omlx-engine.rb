@@ -1,4 +1,4 @@
-# The oMLX app has the name "omlx". docs/homebrew.md says how to install this, and how far it was checked.
+# This formula is named omlx-engine because the oMLX app's formula is named omlx.
 class OmlxEngine < Formula
   desc "Local language models on MLX, with a prompt cache that survives restarts"
 

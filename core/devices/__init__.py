@@ -10,19 +10,19 @@ _OPEN_FILES = 4096
 
 
 def prepare() -> None:
-    """Do what must be done before MLX is first imported."""
+    """Set up the process for its device. Call this before MLX is first imported."""
     from omlx.core.devices import host
     from omlx.core.devices.cpu import blas
 
     _check_open_files()
-    host.share_heaps()
+    host.limit_malloc_arenas()
     kind = host.device_kind()
     if kind == "cpu":
         blas.load()
     elif kind == "cuda":
         # Capturing and updating a step's CUDA graphs takes the host longer than launching its kernels.
         os.environ.setdefault("MLX_USE_CUDA_GRAPHS", "0")
-        # MLX would raise once it has seen a few hundred shapes of attention, as any server does within hours.
+        # With this check on, MLX raises after a few hundred attention shapes, which a server sees within hours.
         os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
 
 

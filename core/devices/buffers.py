@@ -1,4 +1,4 @@
-"""The arrays that other threads read cache files straight into, which saves a copy."""
+"""Allocates the arrays that other threads read cache files directly into, which saves a copy."""
 
 import ctypes
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ class _Location(ctypes.Structure):
 
 @contextmanager
 def read_buffers(count: int, num_bytes: int) -> Iterator[list[mx.array]]:
+    """Yield `count` evaluated byte arrays that the host can write to."""
     buffers = [mx.zeros(max(1, num_bytes), mx.uint8) for _ in range(count)]
     mx.eval(buffers)
     if buffers and mx.cuda.is_available():
@@ -29,9 +30,9 @@ def read_buffers(count: int, num_bytes: int) -> Iterator[list[mx.array]]:
 
 @contextmanager
 def _kept_on_host(buffers: list[mx.array]) -> Iterator[None]:
-    """CUDA would move each page to the card and back for every file, which halves the speed.
+    """Keep the buffers in host memory. CUDA would move each page to the GPU and back for every file.
 
-    All of this is advice, so a driver that refuses it does no harm.
+    That would halve the speed of a restore. These calls are only hints, so their errors are ignored.
     """
     driver, card = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
     if not hasattr(driver, "cuMemAdvise_v2") or driver.cuCtxGetDevice(ctypes.byref(card)):
@@ -46,7 +47,7 @@ def _kept_on_host(buffers: list[mx.array]) -> Iterator[None]:
     try:
         yield
     finally:
-        # MLX's pool gives these bytes to other arrays, which must be on the card.
+        # MLX's pool will reuse this memory for other arrays, which must be on the GPU.
         for span in spans:
             driver.cuMemAdvise_v2(*span, _UNPREFER, host)
             driver.cuMemAdvise_v2(*span, _UNMAP, device)

@@ -1,25 +1,30 @@
-"""How much memory omlx may use: a fixed capacity, and a live ceiling that follows other programs. No MLX."""
+"""Works out how much memory omlx may use: a fixed capacity, and a ceiling that falls as other programs take memory."""
 
 from dataclasses import dataclass, replace
 
 from omlx.core.units import GB, MB
 
-# What the interpreter, its libraries and the tokenizers take beside MLX's arrays.
+# The memory that the interpreter, its libraries and the tokenizers take in addition to MLX's arrays.
 _RUNTIME_BYTES = 512 * MB
 
 
 @dataclass(frozen=True)
 class Tier:
-    """Keeps `share` of the memory free, within bounds, and counts on macOS to compress some of what others use."""
+    """A level of --memory-guard.
+
+    It keeps `share` of the memory free, but no less than `min_gb` and no more than `max_gb`. `compressible` is the
+    share of other programs' active memory that macOS is expected to compress.
+    """
 
     share: float
-    least: float
-    most: float
+    min_gb: float
+    max_gb: float
     compressible: float
 
     def reserve(self, total: int) -> int:
-        # A very small machine is still left something to work with.
-        return int(min(max(self.share * total, self.least * GB), self.most * GB, 0.75 * total))
+        """Return the bytes to keep free out of `total`."""
+        # The last bound leaves a very small machine some memory to work with.
+        return int(min(max(self.share * total, self.min_gb * GB), self.max_gb * GB, 0.75 * total))
 
 
 TIERS = {
@@ -32,13 +37,13 @@ TIERS = {
 
 @dataclass(frozen=True)
 class Reading:
-    """The memory that models live in, at one moment. `ours` is this process's share.
+    """A snapshot of the memory that holds the models, in bytes. `ours` is what this process uses.
 
-    `others_active` is what other programs use and the system could compress. `limit` is what the device or the
-    container allows this process in all, and `limit_free` how much of that is free.
+    `others_active` is what other programs use and the system could compress. `limit` is the most that the device or the
+    container allows this process, and `limit_free` is how much of that is free.
 
-    A system that `can_overcommit` compresses other programs to make room, as macOS does. It `is_calm` while it reports
-    no pressure.
+    A system that `can_overcommit` compresses other programs to make room, as macOS does. `has_normal_pressure` is true
+    while such a system reports no shortage of memory.
     """
 
     total: int
@@ -47,21 +52,23 @@ class Reading:
     others_active: int = 0
     limit: int | None = None
     limit_free: int | None = None
-    is_calm: bool = False
+    has_normal_pressure: bool = False
     can_overcommit: bool = False
 
 
 def capacity(reading: Reading, tier: str, fixed_gb: float | None) -> int:
+    """Return the most that omlx may ever use. `fixed_gb` overrides the tier, but not the device's limit."""
     wanted = reading.total - TIERS[tier].reserve(reading.total) if fixed_gb is None else int(fixed_gb * GB)
     return min(wanted, reading.total if reading.limit is None else reading.limit)
 
 
 def ceiling(reading: Reading, tier: str, fixed_gb: float | None) -> int:
+    """Return the most that omlx may use now, given what other programs hold."""
     limits = [capacity(reading, tier, fixed_gb)]
     if fixed_gb is None and tier != "off":
         compressible = int(TIERS[tier].compressible * reading.others_active)
-        # macOS keeps little memory free even when it has plenty, so its own word counts for more than the figure.
-        reserve = 0 if reading.is_calm and TIERS[tier].compressible else TIERS[tier].reserve(reading.total)
+        # macOS keeps little memory free even when it has plenty, so its pressure level is the better guide.
+        reserve = 0 if reading.has_normal_pressure and TIERS[tier].compressible else TIERS[tier].reserve(reading.total)
         limits.append(reading.ours + reading.available + compressible - reserve)
         if reading.limit_free is not None:
             limits.append(reading.ours + reading.limit_free - _RUNTIME_BYTES)
@@ -69,7 +76,7 @@ def ceiling(reading: Reading, tier: str, fixed_gb: float | None) -> int:
 
 
 def how_to_raise(reading: Reading, tier: str, fixed_gb: float | None, device_kind: str) -> str:
-    """The way to a higher capacity, as the end of a sentence."""
+    """Return advice on raising the capacity, worded as the end of a sentence."""
     now, most = capacity(reading, tier, fixed_gb), reading.total - TIERS["aggressive"].reserve(reading.total)
     if now >= most:
         return "use a GPU with more memory" if device_kind == "cuda" else "use a machine with more memory"
@@ -83,4 +90,5 @@ def how_to_raise(reading: Reading, tier: str, fixed_gb: float | None, device_kin
 
 
 def container_limit(limit: int) -> int:
+    """Return the part of a container's memory limit that is left for MLX's arrays."""
     return max(limit - _RUNTIME_BYTES, limit // 2)

@@ -1,4 +1,4 @@
-"""What can be known of this machine without importing MLX."""
+"""Facts about this machine that can be read without importing MLX."""
 
 import ctypes
 import os
@@ -24,7 +24,7 @@ _CGROUPS = (
 
 
 def device_kind() -> DeviceKind:
-    """The device that the installed build of MLX computes on."""
+    """Return the kind of device that the installed build of MLX computes on."""
     if sys.platform == "darwin" and platform.machine() == "arm64":
         return "metal"
     spec = find_spec("mlx")
@@ -33,27 +33,27 @@ def device_kind() -> DeviceKind:
 
 
 def total_memory() -> int:
-    """RAM, or the container's limit if that is lower."""
+    """Return the size of RAM, or the container's limit if that is lower."""
     container = _container()
     return min(_ram(), container[0]) if container else _ram()
 
 
 def read_memory(last: Reading | None = None) -> Reading:
-    """A reading that fails leaves the `last` in force. With none, all memory is taken to be free."""
+    """Read the state of memory. If that fails, return `last`, or else a reading in which all memory is free."""
     try:
         return macos.read_memory(_ram()) if platform.system() == "Darwin" else _read_linux()
     except (OSError, RuntimeError, psutil.Error):
         return last or Reading(_ram(), _ram(), 0, can_overcommit=platform.system() == "Darwin")
 
 
-def share_heaps() -> None:
-    """glibc gives each thread a heap of its own, and a server's many threads each leave theirs fragmented."""
+def limit_malloc_arenas() -> None:
+    """Limit glibc to two heaps. By default each of a server's many threads gets its own, and fragments it."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
 
 
 def trim_heap() -> None:
-    """Give malloc's free pages back to the system. psutil cannot with every C library."""
+    """Return malloc's free pages to the system, where psutil can do that for this C library."""
     if hasattr(psutil, "heap_trim"):
         psutil.heap_trim()
 
@@ -71,7 +71,7 @@ def _read_linux() -> Reading:
 
 
 def _container() -> tuple[int, int] | None:
-    """The control group's limit, and what it holds that the kernel cannot drop."""
+    """Return the control group's memory limit and the part of its usage that cannot be reclaimed, if it has a limit."""
     for folder, limit_file, usage_file, reclaimable in _CGROUPS:
         try:
             limit, usage = (int(Path(folder, name).read_text()) for name in (limit_file, usage_file))

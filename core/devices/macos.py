@@ -8,7 +8,7 @@ import psutil
 
 from omlx.core.devices.ceiling import Reading
 
-# The system's pressure is 1, 2 for a warning, or 4 when it is critical.
+# The kernel's pressure level is 1 for normal, 2 for a warning and 4 for critical.
 _NORMAL_PRESSURE = 1
 _PAGES = ("free", "pageable_external", "pageable_internal")
 
@@ -19,21 +19,21 @@ def read_memory(total: int) -> Reading:
         memory = psutil.virtual_memory()
         available, active = memory.available, memory.active
     except (OSError, RuntimeError):
-        # psutil 7.2.2 fails so on macOS 27. Pages of files can be dropped, and those of programs compressed.
-        free, of_files, of_programs = (_sysctl(f"vm.page_{kind}_count") * mmap.PAGESIZE for kind in _PAGES)
-        available, active = free + of_files, of_programs
+        # psutil 7.2.2 raises on macOS 27. File pages can be dropped, and programs' pages can be compressed.
+        free, file_backed, anonymous = (_sysctl(f"vm.page_{kind}_count") * mmap.PAGESIZE for kind in _PAGES)
+        available, active = free + file_backed, anonymous
     return Reading(
         total,
         available,
         ours,
         others_active=min(active, max(0, total - available - ours)),
-        is_calm=_sysctl("kern.memorystatus_vm_pressure_level") == _NORMAL_PRESSURE,
+        has_normal_pressure=_sysctl("kern.memorystatus_vm_pressure_level") == _NORMAL_PRESSURE,
         can_overcommit=True,
     )
 
 
 def _sysctl(name: str) -> int:
-    """A value of the kernel's that is a C int."""
+    """Return a kernel variable whose type is a C int."""
     value = ctypes.c_int()
     size = ctypes.c_size_t(ctypes.sizeof(value))
     failed = _system().sysctlbyname(name.encode(), ctypes.pointer(value), ctypes.pointer(size), None, ctypes.c_size_t())
@@ -43,7 +43,7 @@ def _sysctl(name: str) -> int:
 
 
 def _phys_footprint() -> int:
-    """What macOS charges this process. RSS leaves out Metal's buffers."""
+    """Return the memory that macOS charges to this process. Unlike RSS, it includes Metal's buffers."""
     # struct rusage_info_v0 of <sys/resource.h>: a 16-byte UUID, then ten counters, of which this is the eighth.
     usage = (ctypes.c_uint64 * 12)()
     failed = _system().proc_pid_rusage(os.getpid(), 0, usage)
@@ -51,5 +51,5 @@ def _phys_footprint() -> int:
 
 
 def _system() -> ctypes.CDLL:
-    """Every process has libSystem loaded, which holds both functions."""
+    """Return libSystem, which every process has already loaded."""
     return ctypes.CDLL(None)

@@ -1,4 +1,4 @@
-"""Replaces a model's modules with a device's own."""
+"""Replaces a model's modules with versions written for a device."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from mlx.utils import tree_map
 
 
 class ReplacementModule(nn.Module):
-    """Takes over a module's weights, children and attributes under their own names, as models read them directly."""
+    """A module that keeps the original's weights, children and attributes, since models read those by name."""
 
     def __init__(self, original: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -16,7 +16,7 @@ class ReplacementModule(nn.Module):
 
 
 def swap(model: nn.Module, replace: Callable[[nn.Module], nn.Module]) -> None:
-    """Replace each module, children first, and once even if it has several parents."""
+    """Replace each module with `replace(module)`, children first. A module with several parents is replaced once."""
     swapped: dict[int, tuple[nn.Module, nn.Module]] = {}
 
     def replaced(module: nn.Module) -> nn.Module:

@@ -1,4 +1,4 @@
-"""Puts omlx's `cblas_sgemm` in the place of the scalar one that MLX ships for Linux. Imports no MLX."""
+"""Replaces the scalar `cblas_sgemm` that MLX ships for Linux with omlx's own. This module does not import MLX."""
 
 import ctypes
 import math
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-# Marks a product as a request for a layer (see kernels.py).
+# A matrix that starts with this random key is a request to run a layer (see kernels.py).
 KEY = int.from_bytes(os.urandom(7)) + 1
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
@@ -17,7 +17,7 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 @cache
 def load() -> bool:
-    """Take over MLX's float32 products, if the fast path is there. It has no effect on an MLX already imported."""
+    """Load the fastest build of the kernels, and return whether there is one. Call this before MLX is imported."""
     if not (paths := libraries()):
         return False
     ctypes.CDLL(str(paths[-1]), os.RTLD_GLOBAL).omlx_start(num_threads(), ctypes.c_uint64(KEY))
@@ -25,7 +25,7 @@ def load() -> bool:
 
 
 def missing() -> str | None:
-    """What is slower and how to fix it, or None when the fast path is there."""
+    """Return a warning that says what is slower and how to fix it, or None if the kernels are available."""
     if libraries():
         return None
     if sys.platform != "linux":
@@ -38,7 +38,7 @@ def missing() -> str | None:
 
 @cache
 def libraries() -> list[Path]:
-    """The builds of the kernels that this processor can run, the fastest last."""
+    """Return the builds of the kernels that this processor can run, with the fastest last."""
     paths = {bits: Path(__file__).with_name(f"_kernels{bits}.abi3.so") for bits in (128, 256, 512)}
     try:
         widest = ctypes.CDLL(str(paths[128])).omlx_vector_bits()
@@ -48,7 +48,7 @@ def libraries() -> list[Path]:
 
 
 def num_threads() -> int:
-    """One for each core that the process may use. A core's second hardware thread adds nothing to a product."""
+    """Return the number of physical cores that the process may use. Hyper-threads do not speed up a product."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if sys.platform == "linux":
         limits.append(len(os.sched_getaffinity(0)))
@@ -60,5 +60,5 @@ def num_threads() -> int:
 
 
 def widening_budget(capacity: int) -> int:
-    """The bytes that tuning may add, by widening the few weights that the kernels do not read as stored."""
+    """Return the bytes that may be spent on converting to float32 the weights that the kernels cannot read."""
     return capacity // 100

@@ -1,9 +1,9 @@
-"""The C layers in csrc/, as lazy MLX operations on float32.
+"""Exposes the C layers in csrc/ as lazy MLX operations on float32.
 
-MLX has no custom kernels on the CPU, but it calls our `cblas_sgemm`. So a layer is asked for as a product of its input
-with a request. That has the shape of a matrix, but is a view of a few bytes that only C reads: a key, an operation, its
-arguments, and perhaps further inputs. Decoding a small model costs as much in MLX's bookkeeping as in arithmetic, so
-each layer takes as few operations as it can.
+MLX has no custom kernels on the CPU, but it calls omlx's `cblas_sgemm`. So a layer is run by multiplying its input by
+a "request". A request has the shape of a matrix, but is a view of a few bytes that only the C code reads: a key, an
+operation, its arguments and any further inputs. When a small model decodes, MLX's overhead for each operation costs as
+much as the arithmetic, so each layer uses as few operations as it can.
 """
 
 import struct
@@ -19,7 +19,7 @@ from mlx import nn
 from omlx.core.devices.attention import Part, Span
 from omlx.core.devices.cpu import blas
 
-# These three follow csrc/layers.c and csrc/kernels.h.
+# These three constants must match csrc/layers.c and csrc/kernels.h.
 Operation = IntEnum(
     "Operation", "ADDRESS LINEAR EXPERTS RMS_NORM ROPE SWIGLU SOFTMAX UNPACK DELTA_RULE ATTEND", start=0
 )
@@ -27,20 +27,20 @@ _FORMATS = {mx.float32: 0, mx.bfloat16: 1, mx.float16: 2, "affine": 3, "mxfp4": 
 _HEADER_FLOATS = 32
 
 _PARTS = ("weight", "scales", "biases")
-# The layers of a step share their mask, and so its request, for as long as the mask lives.
-_maskings: dict[object, mx.array] = {}
+# The layers of a step share one mask, so its request is cached for as long as the mask lives.
+_mask_requests: dict[object, mx.array] = {}
 
 
 @cache
 def available() -> bool:
-    """Whether MLX's products reach the kernels, which they do not if it was imported before `blas.load`."""
+    """Return whether MLX's products reach the kernels. They do not if MLX was imported before `blas.load`."""
     if mx.default_device() != mx.cpu or not blas.load():
         return False
     return bool(mx.array_equal(softmax(mx.zeros((1, 1, 1, 2)), 1.0, 1, None).flatten(), mx.array([0.5, 0.5])))
 
 
 class Matrix:
-    """The weights of a linear, embedding or expert layer, read where they lie and as they are stored."""
+    """The weights of a linear, embedding or expert layer. The kernels read them in place, in their stored format."""
 
     def __init__(self, layer: nn.Module) -> None:
         parts = {name: mx.contiguous(layer[name]) for name in _PARTS if layer.get(name) is not None}
@@ -58,6 +58,7 @@ class Matrix:
 
     @staticmethod
     def can_read(layer: nn.Module) -> bool:
+        """Return whether the kernels support this layer's weights."""
         *_, width, depth = layer.weight.shape
         if width < 2:
             return False
@@ -69,7 +70,7 @@ class Matrix:
         return bool(layer.mode == "mxfp4" and layer.scales.size >= 4)
 
     def apply(self, x: mx.array, experts: mx.array | None = None) -> mx.array:
-        """`x @ weight.T`. For a stack of matrices, `experts` names one for each row of `x`."""
+        """Return `x @ weight.T`. For a stack of matrices, `experts` selects one for each row of `x`."""
         request = self._request
         if experts is not None:
             chosen = experts.astype(mx.uint32).view(mx.float32)
@@ -87,9 +88,9 @@ def rms_norm(weight: mx.array, eps: float) -> mx.array:
 def rope(
     shape: tuple[int, int, int], frequencies: mx.array, interleaved: bool, scale: float, offset: int | mx.array
 ) -> Callable[[mx.array], mx.array]:
-    """Rotates arrays in the order [batch, length, heads, dims]. `shape` leaves out the heads, which may be any number.
+    """Return a function that rotates arrays of [batch, length, heads, dims], with any number of heads.
 
-    `frequencies` is float32, one for each pair that turns.
+    `shape` is (batch, length, dims). `frequencies` is float32, with one value for each rotated pair.
     """
     batch, length, dims = shape
     arguments = float(scale), frequencies.size, interleaved, batch, length
@@ -102,12 +103,12 @@ def rope(
 
 
 def swiglu(gate: mx.array, up: mx.array) -> mx.array:
-    """`silu(gate) * up`, for arrays of one size."""
+    """Return `silu(gate) * up`, for arrays of the same size."""
     return gate @ _request(Operation.SWIGLU, (), (gate.shape[-1],) * 2, up.astype(mx.float32))
 
 
 def softmax(scores: mx.array, scale: float, length: int, mask: mx.array | str | None) -> mx.array:
-    """Attention's weights, from scores of [batch, kv heads, heads in a group * length, keys].
+    """Return the attention weights for scores of [batch, kv heads, heads in a group * length, keys].
 
     `mask` is None, "causal", or booleans that broadcast to [batch, 1, length, keys].
     """
@@ -115,12 +116,12 @@ def softmax(scores: mx.array, scale: float, length: int, mask: mx.array | str | 
     if not isinstance(mask, mx.array):
         return scores @ _request(Operation.SOFTMAX, (float(scale), length, mask == "causal", 0), (width, width))
     arguments = float(scale), length, False, heads * rows
-    if (key := (id(mask), scores.shape, arguments)) not in _maskings:
+    if (key := (id(mask), scores.shape, arguments)) not in _mask_requests:
         flags = mx.broadcast_to(mask, (batch, 1, length, width)).flatten()
         flags = (mx.pad(flags, (0, -flags.size % 4)) if flags.size % 4 else flags).view(mx.float32)
-        _maskings[key] = _request(Operation.SOFTMAX, arguments, (width, width), flags)
-        weakref.finalize(mask, _maskings.pop, key)
-    return scores @ _maskings[key]
+        _mask_requests[key] = _request(Operation.SOFTMAX, arguments, (width, width), flags)
+        weakref.finalize(mask, _mask_requests.pop, key)
+    return scores @ _mask_requests[key]
 
 
 class Buffers:
@@ -157,12 +158,12 @@ def attend(
 
 @lru_cache(maxsize=4)
 def _as_floats(numbers: tuple[int, ...]) -> mx.array:
-    """The layers of a step share one table."""
+    """Return these integers as an array viewed as float32. It is cached, since a step's layers share one table."""
     return mx.array(np.array(numbers, np.int32).view(np.float32))
 
 
 def unpack(stored: Sequence[mx.array], group_size: int, bits: int) -> mx.array:
-    """`mx.dequantize` for keys or values, of [batch, heads, length, words]. Each head is read where it lies."""
+    """Dequantise keys or values of [batch, heads, length, words], like `mx.dequantize`. Each head is read in place."""
     packed, scales, biases = stored
     batch, heads, length, words = packed.shape
     storage = 4 * length * words, 4 * words, _FORMATS["affine"], bits, group_size, _FORMATS[mx.float32]
@@ -175,23 +176,23 @@ def unpack(stored: Sequence[mx.array], group_size: int, bits: int) -> mx.array:
 def delta_rule(
     queries: mx.array, keys: mx.array, values: mx.array, decays: mx.array, rates: mx.array, state: mx.array
 ) -> tuple[mx.array, mx.array]:
-    """The outputs and the next state of Qwen3.5's recurrence. Key size must be a multiple of 16.
+    """Return the outputs and the next state of Qwen3.5's recurrence. The key size must be a multiple of 16.
 
-    The inputs begin with [batch, length, heads], and the state is [batch, heads, value size, key size].
+    The inputs' shapes begin with [batch, length, heads], and the state is [batch, heads, value size, key size].
     """
     _, length, key_heads, key_dims = keys.shape
     tokens = mx.concatenate([part.flatten(2) for part in (queries, keys, values, decays, rates)], axis=2)
     arguments = length, key_heads, key_dims, *values.shape[2:]
     request = _request(Operation.DELTA_RULE, arguments, (key_dims, key_dims + length), tokens.astype(mx.float32))
     result = state @ request
-    # Compact, or the cached state would keep the outputs alive.
+    # The state is copied, since a cached view of it would keep the outputs alive.
     return result[..., key_dims:].transpose(0, 3, 1, 2), mx.contiguous(result[..., :key_dims])
 
 
 def _request(
     operation: Operation, arguments: tuple[float, ...], shape: tuple[int, int], *operands: mx.array
 ) -> mx.array:
-    """A header and then the float32 `operands`, posing as a matrix of [inputs, outputs]. Only `@` may read it."""
+    """Return a header and the float32 `operands`, viewed as a matrix of [inputs, outputs]. Only `@` may read it."""
     if shape[1] < 2:
         raise ValueError("A request's row must be wide enough for the key.")
     parts = [_header(operation, arguments), *(part if part.ndim == 1 else part.flatten() for part in operands)]
@@ -207,6 +208,6 @@ def _header(operation: Operation, arguments: tuple[float, ...]) -> mx.array:
 
 
 def _address(array: mx.array) -> mx.array:
-    """Where a contiguous array will lie, as two floats. Asking C keeps the array lazy."""
+    """Return the address of a contiguous array, as two floats. The C code reports it, so the array stays lazy."""
     first = array.flatten()[: 4 // array.itemsize].view(mx.float32)
     return first @ _request(Operation.ADDRESS, (), (1, 2))

@@ -28,7 +28,7 @@ class Linear(ReplacementModule):
 
 
 class SummedLinear(Linear):
-    """A rank's slice of the inputs, whose products are added up over the cluster."""
+    """A linear layer whose inputs are split among a cluster's ranks. The ranks' partial results are summed."""
 
     def __call__(self, x: mx.array) -> mx.array:
         y = mx.distributed.all_sum(self._matrix.apply(x), group=self.group)
@@ -74,7 +74,7 @@ class RMSNorm(ReplacementModule):
 
 
 class RoPE(ReplacementModule):
-    """For MLX's plain rotation and for Llama 3's, which brings its own wavelengths."""
+    """The rotary position embedding: MLX's standard one, or Llama 3's, which has its own frequencies."""
 
     def __init__(self, original: nn.Module) -> None:
         super().__init__(original)
@@ -89,9 +89,10 @@ class RoPE(ReplacementModule):
         if x.ndim != 4 or x.shape[-1] < self.dims:
             return self._original(x, offset=offset)
         batch, _, length, dims = x.shape
-        return self.turning(batch, length, dims, offset)(x.swapaxes(1, 2)).swapaxes(1, 2)
+        return self.rotation(batch, length, dims, offset)(x.swapaxes(1, 2)).swapaxes(1, 2)
 
-    def turning(self, batch: int, length: int, dims: int, offset: int | mx.array) -> Callable[[mx.array], mx.array]:
+    def rotation(self, batch: int, length: int, dims: int, offset: int | mx.array) -> Callable[[mx.array], mx.array]:
+        """Return a function that rotates arrays of [batch, length, heads, dims], starting at position `offset`."""
         return kernels.rope((batch, length, dims), self._frequencies, self.traditional, self.scale, offset)
 
 
@@ -109,7 +110,7 @@ class MLP(ReplacementModule):
 
 
 class TransformerBlock(ReplacementModule):
-    """Llama's transformer block on plain rows, which saves reshaping them for each of its parts."""
+    """Llama's transformer block. It works on a 2-D array throughout, which saves a reshape in each of its parts."""
 
     def __call__(self, x: mx.array, mask: mx.array | str | None = None, cache: Any = None) -> mx.array:
         rows = _rows(x)
@@ -139,8 +140,8 @@ class Attention(ReplacementModule):
         if "q_norm" in self:
             queries, keys = self.q_norm(queries.reshape(-1, dims)), self.k_norm(keys.reshape(-1, dims))
         if isinstance(self.rope, RoPE):
-            turn = self.rope.turning(batch, length, dims, offset)
-            queries, keys = (by_head(turn(x.reshape(-1, dims))) for x in (queries, keys))
+            rotate = self.rope.rotation(batch, length, dims, offset)
+            queries, keys = (by_head(rotate(x.reshape(-1, dims))) for x in (queries, keys))
         else:
             queries, keys = (self.rope(by_head(x), offset=offset) for x in (queries, keys))
         values = by_head(self.v_proj(rows))
@@ -172,5 +173,5 @@ class CpuGatedDeltaNet(GatedDeltaNet):
 
 
 def _rows(x: mx.array) -> mx.array:
-    """Each product of an array with more axes would flatten it anew."""
+    """Flatten `x` to two axes once, since MLX would otherwise do so for each product."""
     return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])

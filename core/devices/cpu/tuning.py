@@ -1,4 +1,4 @@
-"""Fits a loaded model to the CPU: its weights stay as they are stored, and its arithmetic becomes float32."""
+"""Adapts a loaded model to the CPU. Its matrices stay as they are stored, and it computes in float32."""
 
 import mlx.core as mx
 from mlx import nn
@@ -9,7 +9,7 @@ from omlx.core.devices.modules import ReplacementModule, swap
 
 PREFILL_CHUNK = 256
 
-# By exact class, since a subclass may compute something else.
+# Modules are matched by exact class, since a subclass may compute something else.
 _MATRICES: dict[type, type[ReplacementModule]] = {
     nn.Linear: layers.Linear,
     nn.QuantizedLinear: layers.Linear,
@@ -34,15 +34,15 @@ _BLOCKS = (llama.TransformerBlock, qwen2.TransformerBlock, qwen3.TransformerBloc
 
 
 def tune(model: nn.Module, capacity: int) -> str:
-    """Make `model` fast on the CPU, and name the numerics chosen.
+    """Replace the model's slow modules, and return the name of the numerics that it then has.
 
-    Lazy weights stay lazy. They must not be replaced afterwards, so shard and apply adapters first.
+    Lazy weights stay lazy. They must not be replaced afterwards, so shard the model and apply adapters first.
     """
-    # On the CPU, MLX runs g++ for each fused function on first use, and what comes out is still scalar.
+    # On the CPU, MLX runs g++ for each compiled function on first use, and the result is still scalar code.
     mx.disable_compile()
     if not kernels.available():
         return "stock"
-    widened = _widen_the_rest(model, blas.widening_budget(capacity))
+    widened = _widen_other_weights(model, blas.widening_budget(capacity))
     swap(model, _replace)
     return "float32" if widened else "mixed"
 
@@ -59,8 +59,8 @@ def _is_matrix(module: nn.Module) -> bool:
     return type(module) in _MATRICES and kernels.Matrix.can_read(module)
 
 
-def _widen_the_rest(model: nn.Module, budget: int) -> bool:
-    """Widen the weights that MLX would otherwise convert on every call, unless that adds more than `budget` bytes."""
+def _widen_other_weights(model: nn.Module, budget: int) -> bool:
+    """Convert to float32 the weights that MLX would convert on every call. Return False if that exceeds `budget`."""
     narrow = [
         (module, name)
         for module in model.modules()

@@ -1,7 +1,7 @@
 /* Attention for a batch whose sequences keep their KV in buffers of their own, and may share a prefix.
  *
- * A span is one pair of buffers, [kv heads, capacity, dims], with the run of the step's tokens that attends to it. So
- * neighbours in the batch read a shared prefix once. A task takes one KV head over one slice of a span, and leaves each
+ * A span is one pair of buffers, [kv heads, capacity, dims], and the range of the step's tokens that attend to it. Adjacent
+ * sequences thus read a shared prefix once. A task handles one KV head over one slice of a span, and records each
  * query's highest score, its total weight and its weighted values. A last pass merges those partial results.
  */
 #include <stdlib.h>
@@ -88,7 +88,7 @@ static void attend_slice(const void *argument, long task) {
     }
 }
 
-/* A sink is one more score, with no value. A slot that no task filled has a total of zero. */
+/* Merges a query's partial results. A sink is one more score, with no value. An unused slot has a total of zero. */
 static void merge(const struct attention *a, long query) {
     long slots = a->shape.depth * SLICES;
     float sink = a->shape.has_sinks ? a->sinks[query % a->heads] : -INFINITY, top = sink;

@@ -5,7 +5,7 @@ enum { ROW_MAJOR = 101, PLAIN = 111 };
 
 static uint64_t request_key;
 
-/* The widest vectors, in bits, of the builds that this processor can run. */
+/* Returns the vector width, in bits, of the widest build that this processor can run. */
 EXPORT int omlx_vector_bits(void) {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
@@ -27,7 +27,7 @@ EXPORT void cblas_sgemm(int order, int transpose_a, int transpose_b, int m, int 
                         int lda, const float *b, int ldb, float beta, float *c, int ldc) {
     if (order != ROW_MAJOR)
         return cblas_sgemm(ROW_MAJOR, transpose_b, transpose_a, n, m, k, alpha, b, ldb, a, lda, beta, c, ldc);
-    /* A matrix that begins with the key is a request for a layer. No data can guess the key. */
+    /* A matrix that begins with the key is a request for a layer. The key is random, so real data will not match. */
     if (k && n > 1 && transpose_b == PLAIN && request_key && memcmp(b, &request_key, sizeof request_key) == 0)
         return serve((const struct request *)b, view(a, transpose_a, lda), c, m, k, n);
     multiply(&(struct product){m, n, k, alpha, beta, view(a, transpose_a, lda), view(b, transpose_b, ldb), c, ldc});

@@ -1,4 +1,4 @@
-/* What the C files share. They are compiled once for each instruction set, and blas.py loads the best.
+/* Declarations shared by the C files. The files are compiled once for each instruction set, and blas.py loads the best.
  * A fix to what they compute must raise the CPU's revision in core/cache/keys.py. */
 #include <math.h>
 #include <stdbool.h>
@@ -30,13 +30,13 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(1), may_al
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long blocks(long size, long block) { return (size + block - 1) / block; }
 
-/* 0, 1, 2, ... */
+/* Returns the vector 0, 1, 2, ... */
 INLINE words lanes(void) {
     static const uint32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return *(const words *)numbers;
 }
 
-/* The lanes of `a` and then `b` that `index` names. */
+/* Returns the lanes that `index` selects from the concatenation of `a` and `b`. */
 INLINE words shuffle(words a, words b, words index) {
 #ifdef __clang__
     words out;
@@ -55,7 +55,7 @@ INLINE float total(floats v) {
 INLINE floats splat(float x) { return x - (floats){0}; }
 INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
 
-/* Up to a vector's worth of `count` floats. Lanes beyond them hold `padding`. */
+/* Loads `count` floats, or a whole vector if there are more. The remaining lanes hold `padding`. */
 INLINE floats load(const float *from, long count, float padding) {
     if (count >= LANES) return AT(from);
     floats v = splat(padding);
@@ -68,18 +68,19 @@ INLINE void store(float *to, long count, floats v) {
     else memcpy(to, &(floats[]){v}, count * sizeof(float));
 }
 
-/* e^x for x <= 0, as 2^n * e^r with r small enough for Taylor's series. Zero well before results turn subnormal. */
+/* Returns e^x for x <= 0, as 2^n * e^r, where r is small enough for a Taylor series.
+ * Below -60 the result is zero, which avoids subnormal numbers. */
 INLINE floats exponential(floats x) {
     const float rounder = 0x1.8p23f; /* Adding it leaves the nearest integer in the low bits. */
     floats shifted = x * (float)M_LOG2E + rounder, n = shifted - rounder;
-    floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 in two parts, the first with an exact product. */
+    floats r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2 is split so that the first product is exact. */
     floats series = splat(1.0f / 5040);
     series = ((series * r + 1.0f / 720) * r + 1.0f / 120) * r + 1.0f / 24;
     series = (((series * r + 1.0f / 6) * r + 0.5f) * r + 1) * r + 1;
     return choose(x < -60, splat(0), series * (floats)(((words)shifted + 127) << 23));
 }
 
-/* The greatest of `count` floats. */
+/* Returns the greatest of `count` floats. */
 INLINE float highest(const float *x, long count) {
     floats peaks = splat(-INFINITY);
     for (long i = 0; i < count; i += LANES) {
@@ -91,7 +92,7 @@ INLINE float highest(const float *x, long count) {
     return peak;
 }
 
-/* pool.c: calls run(job, 0) to run(job, count - 1), on several threads if `cost` multiply-adds repay waking them. */
+/* pool.c: calls run(job, 0) to run(job, count - 1), using threads if `cost` multiply-adds are worth waking them. */
 void parallel(void (*run)(const void *job, long index), const void *job, long count, long cost);
 void start_threads(int count);
 
@@ -135,14 +136,14 @@ struct product {
     float *c;
     long c_step;
     struct weights weights;
-    long first_row; /* Of `weights`, which may stack the matrices of several experts. */
+    long first_row; /* The first row to use in `weights`, which may stack the matrices of several experts. */
 };
 void multiply(const struct product *p);
-void multiply_weights(const struct product *p); /* With `weights`, transposed, in the place of b. */
-/* weights.c: the same, with no alpha or beta. False, with nothing done, unless it is one row times 4-bit weights. */
+void multiply_weights(const struct product *p); /* Uses the transpose of `weights` as b. */
+/* weights.c: the same for one row and 4-bit weights, with no alpha or beta. Returns false for any other product. */
 bool multiply_nibbles(const struct product *p);
 
-/* attention.c: appends a step's keys and values to its sequences, and attends to them. A window of zero is none. */
+/* attention.c: appends a step's keys and values to its sequences, and attends to them. Window 0 means no window. */
 struct attention_shape {
     double scale;
     long tokens, kv_heads, spans, depth, window, has_sinks;

@@ -1,4 +1,4 @@
-/* The layers that MLX computes one element at a time. */
+/* Vectorised versions of the layers that MLX computes one element at a time. */
 #include <stdlib.h>
 
 #include "kernels.h"
@@ -41,7 +41,7 @@ static void rms_norm(const struct job *job, long row) {
     for (long i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
 }
 
-/* x is [batch, length, heads, width], and one call turns one token.
+/* x is [batch, length, heads, width], and one call rotates one token.
  * The operands are the frequencies and, if batched, each sequence's offset. */
 static void rope(const struct job *job, long token) {
     __auto_type r = job->request->rope;
@@ -67,7 +67,7 @@ static void rope(const struct job *job, long token) {
     }
 }
 
-/* silu(x) * operand */
+/* Computes silu(x) * operand. */
 static void swiglu(const struct job *job, long row) {
     const float *up = job->request->operands;
     for (long i = row * job->width, end = i + job->width; i < end; i += LANES) {
@@ -85,7 +85,7 @@ static void softmax(const struct job *job, long row) {
     float *out = job->out + row * width;
     if (s.rows_per_mask) {
         const char *mask = (const char *)job->request->operands + (row / s.rows_per_mask * s.length + query) * width;
-        /* A finite floor, as in MLX, so that a row of padding with nothing to see yields no NaN. */
+        /* Masked scores are finite, as in MLX, so that a fully masked row of padding yields no NaN. */
         for (long i = 0; i < width; i++) {
             float score = x[i];
             out[i] = mask[i] ? score : -__FLT_MAX__;
@@ -157,7 +157,7 @@ static void linear(const struct job *job, long first, long rows, long expert) {
     if (!multiply_nibbles(&p)) multiply_weights(&p);
 }
 
-/* After the addresses comes each row's expert. Neighbours that share one make a single product. */
+/* The operands are the three addresses and each row's expert. Adjacent rows with the same expert share a product. */
 static void experts(const struct job *job) {
     const uint32_t *chosen = (const uint32_t *)job->request->operands + 3 * sizeof(char *) / sizeof(uint32_t);
     struct storage storage = job->request->storage;

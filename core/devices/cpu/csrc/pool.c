@@ -1,4 +1,4 @@
-/* A thread pool whose caller works too, and never waits for a thread that has yet to wake. */
+/* A thread pool. The calling thread takes tasks too, so it never waits for a worker to wake. */
 #define _GNU_SOURCE
 #include <limits.h>
 #include <linux/futex.h>
@@ -13,7 +13,7 @@
 
 enum {
     MIN_COST = 200000,
-    /* The products of one step come closer together than a sleeping thread can wake. */
+    /* Workers spin this long before they sleep, since a step's products follow one another faster than a wake-up. */
     LINGER_NS = 200000,
 };
 
@@ -30,7 +30,7 @@ static long now(void) {
     return time.tv_sec * 1000000000L + time.tv_nsec;
 }
 
-/* The job cannot change between a claim and its finish, so it is read only then. */
+/* Claims and runs tasks. The job is read only after a claim, since it cannot change until that task has finished. */
 static void work(void) {
     for (long left = unclaimed; left > 0;)
         if (atomic_compare_exchange_weak(&unclaimed, &left, left - 1)) {
@@ -54,7 +54,7 @@ static void *worker(void *unused) {
     return unused;
 }
 
-/* `count` includes the caller. A thread that cannot be started only costs speed. */
+/* Starts the workers. `count` includes the caller. If a thread cannot be started, the pool is only slower. */
 void start_threads(int count) {
     pthread_t thread;
     while (--count > 0 && pthread_create(&thread, NULL, worker, NULL) == 0) pthread_setname_np(thread, "omlx-kernels");

@@ -1,7 +1,7 @@
-/* Matrix products. A task makes one block of the result, a tile at a time, and a tile's sums stay in registers. */
+/* Matrix products. A task computes one block of the result, a tile at a time, and a tile's sums stay in registers. */
 #include "kernels.h"
 
-/* As in BLAS, a beta of zero ignores what was there, even a NaN. */
+/* As in BLAS, a beta of zero ignores the old value of c, even if it is NaN. */
 INLINE void update(float *c, const float *sums, long count, float alpha, float beta) {
     if (beta == 0)
         for (long i = 0; i < count; i++) c[i] = alpha * sums[i];
@@ -28,7 +28,7 @@ enum {
     DOT_BLOCK_COLUMNS = 96,
     DOT_FEW_ROWS = 16,
     UNPACKED = -1, /* The format of weights that were widened into a buffer. */
-    DOT_STEP = MAX_UNPACK + 16, /* Not a multiple of a large power of two, which would crowd a few cache sets. */
+    DOT_STEP = MAX_UNPACK + 16, /* A multiple of a large power of two would crowd a few cache sets. */
 };
 
 /* Adds up each of `count` vectors in place: the sum of vector i becomes float i. */
@@ -43,7 +43,7 @@ INLINE void sum_each(floats *v, int count) {
     }
 }
 
-/* `b` holds a tile's weights in `format`, in rows `step` bytes apart. Those of a later tile are fetched meanwhile. */
+/* `b` holds a tile's weights in `format`, in rows `step` bytes apart. A later tile's weights are prefetched. */
 INLINE void dot_tile(int rows, long format, const float *a, const char *b, long step, long depth, float *out) {
     floats sums[DOT_ROWS * DOT_COLUMNS];
     UNROLL for (int i = 0; i < rows * DOT_COLUMNS; i++) sums[i] = (floats){0};
@@ -57,7 +57,7 @@ INLINE void dot_tile(int rows, long format, const float *a, const char *b, long 
     UNROLL for (int i = 0; i < blocks(rows * DOT_COLUMNS, LANES); i++) AT(out + i * LANES) = sums[i];
 }
 
-/* Adds a stretch of `depth` to one tile's columns of c, for each of the `height` rows in `a`. */
+/* Adds the products of `depth` inputs to one tile's columns of c, for each of the `height` rows in `a`. */
 INLINE void dot_tiles(const struct product *p, long format, const float *a, const char *b, long step, long depth,
                       float beta, float *c, long height, long width) {
     float sums[DOT_ROWS * DOT_COLUMNS + LANES] ALIGNED;
@@ -73,13 +73,13 @@ INLINE void dot_tiles(const struct product *p, long format, const float *a, cons
     }
 }
 
-/* Starts the next tile's weights on their way from memory while this one is computed. */
+/* Prefetches the next tile's weights while this one is computed. */
 INLINE void prefetch(const struct weights *w, long row, long start, long count) {
     const char *from = w->data + row * w->as.row_bytes + start * w->as.bits / 8;
     for (long byte = 0; byte < count * w->as.bits / 8; byte += 64) __builtin_prefetch(from + byte, 0, 2);
 }
 
-/* Many rows repay widening a tile's weights into a buffer first. A few take them straight from memory. */
+/* With many rows it is faster to convert a tile's weights into a buffer first. With few, they are read directly. */
 INLINE void dot_columns(const struct product *p, const float *a, long top, long height, long left, long start) {
     const struct weights *w = &p->weights;
     long depth = least(p->k - start, MAX_UNPACK), width = p->n - left, step = w->as.row_bytes;
@@ -102,7 +102,7 @@ static void dot_block(const void *job, long index) {
     long across = blocks(p->n, DOT_BLOCK_COLUMNS), stretches = blocks(p->k, MAX_UNPACK);
     long top = index / across * DOT_BLOCK_ROWS, height = least(p->m - top, DOT_BLOCK_ROWS);
     long left = index % across * DOT_BLOCK_COLUMNS, right = least(p->n, left + DOT_BLOCK_COLUMNS);
-    /* Few rows leave room for many stretches of each, and then the weights are read from end to end. */
+    /* With few rows, the buffer holds more of each row, so the weights are read sequentially. */
     float a[DOT_BLOCK_ROWS][DOT_STEP] ALIGNED;
     for (long first = 0, count; first < stretches; first += count) {
         count = least(stretches - first, DOT_BLOCK_ROWS / height);
@@ -122,7 +122,7 @@ void multiply_weights(const struct product *p) {
     parallel(dot_block, p, count, (p->m + 4) * p->n * p->k);
 }
 
-/* Sums of the rows of b, each scaled by an element of a. This suits a plain b, and short rows of a. */
+/* Sums of the rows of b, each scaled by an element of a. This suits an untransposed b, and short rows of a. */
 
 enum {
     SUM_ROWS = 6,
@@ -165,7 +165,7 @@ static void sum_block(const void *job, long index) {
 }
 
 void multiply(const struct product *p) {
-    /* Transposing b repays only many short rows, as in attention's scores during prefill. */
+    /* Transposing b is worthwhile only for many short rows, as in attention's scores during prefill. */
     if (p->b.row_step == 1 && p->b.step != 1 && p->k && (p->k > 256 || p->m < 48)) {
         struct product dots = *p;
         dots.weights = (struct weights){(const char *)p->b.data, .as = {.row_bytes = 4 * p->b.step, FLOAT32, 32}};

@@ -1,4 +1,4 @@
-/* Reads weights as they are stored, a stretch at a time, so that no whole matrix is ever widened. */
+/* Converts stored weights to float32 a part of a row at a time, so that no whole matrix is ever converted. */
 #include "kernels.h"
 
 enum { BLOCK = 32 }; /* Quantised weights fill whole words in blocks of this many, and groups hold whole blocks. */
@@ -25,7 +25,7 @@ INLINE float widen_one(const char *from, long index, long format) {
     return widen_halves((words){0} + ((const uint16_t *)from)[index], format)[0];
 }
 
-/* The codes of weights `first` onwards in a block, which is a little-endian stream of `bits`-wide fields. */
+/* Returns the quantised codes from weight `first` of a block, which is a little-endian stream of `bits`-wide fields. */
 INLINE words codes(const char *block, int first, int bits) {
     words stream = *(const words *)(block + first * bits / 32 * 4), bit = lanes() * bits + first * bits % 32;
     words code = shuffle(stream, stream, bit / 32) >> bit % 32;
@@ -44,7 +44,8 @@ INLINE void unpack_affine(const struct weights *w, const char *from, long group,
     }
 }
 
-/* A code is a sign and one of eight magnitudes, whose doubles are the digits below. A scale is a bare exponent. */
+/* An MXFP4 code is a sign and one of eight magnitudes. Each hex digit of the constant below is twice a magnitude.
+ * A scale is an exponent with no mantissa. */
 static void unpack_mxfp4(const uint8_t *scales, const char *from, long count, float *out) {
     for (; count > 0; count -= BLOCK, from += BLOCK / 2, out += BLOCK) {
         floats scale = (floats)((words){0} + ((uint32_t)*scales++ << 23)) * 0.5f;
@@ -76,8 +77,8 @@ void unpack(const struct weights *w, long row, long start, long count, long dept
     }
 }
 
-/* One row times 4-bit weights, which is most of decoding, skips the unpacking. Each lane keeps its word of eight codes,
- * and the row is rearranged to match: eight vectors that meet the codes where they lie, then the sum of the eight. */
+/* Most of decoding multiplies one row by 4-bit weights, and this case skips the unpacking. Each lane holds a word of
+ * eight codes. The row is rearranged to match, into one vector for each of the eight and a ninth with their sum. */
 
 enum { SPAN = 8 * LANES, COLUMNS_PER_TASK = 32, MAX_DEPTH = 65536, PREFETCH_BYTES = 2048 };
 
