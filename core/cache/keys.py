@@ -1,4 +1,4 @@
-"""Names for token prefixes: a hash chain, rooted in everything else that decides the KV."""
+"""Cache keys for token prefixes: a chain of block hashes, whose root covers everything else that affects the KV."""
 
 from array import array
 from collections.abc import Iterable
@@ -13,14 +13,14 @@ Tokens: TypeAlias = "array[int]"
 
 BLOCK = 256
 TOKEN_BYTES = 4
-# How much of the nearest cached prompt is kept to explain a miss.
+# The number of tokens of the nearest cached prompt that are kept to explain a miss.
 EXCERPT_TOKENS = 96
-# How many files are read at once.
+# The number of cache files that are read at once.
 READ_AHEAD = 8
 # KV is copied in pieces of about this size, so that the old and new buffers never all coexist.
 COPY_BYTES = 32 * 2**20
-# The revision of omlx's own arithmetic on each device. Raise it with a fix to a kernel or to a layer that stands in
-# for mlx-lm's, so that the KV from before the fix is a miss.
+# The revision of omlx's own arithmetic on each device. Raise it with a fix to a kernel or to a layer that replaces
+# one of mlx-lm's, so that KV computed before the fix is a cache miss.
 REVISIONS = {"cpu": 1, "cuda": 1, "metal": 1}
 
 
@@ -29,6 +29,7 @@ def as_tokens(ids: Iterable[int] | bytes = ()) -> Tokens:
 
 
 def common_prefix(a: Tokens, b: Tokens) -> int:
+    """Return the length of the longest common prefix."""
     length = min(len(a), len(b))
     differs = np.frombuffer(a, np.uint32)[:length] != np.frombuffer(b, np.uint32)[:length]
     return int(differs.argmax()) if differs.any() else length
@@ -39,19 +40,22 @@ def block_start(position: int) -> int:
 
 
 def runtime() -> str:
-    """mlx-lm's minor release. A fix to a model there makes older KV wrong."""
+    """Return mlx-lm's minor version. It is part of the key, since a fix to a model there invalidates older KV."""
     return ".".join(version("mlx-lm").split(".")[:2])
 
 
 def revised(numerics: str) -> str:
-    """Adds the revision to a description that starts with the kind of device. The first revision goes unnamed."""
+    """Append the revision to a description of numerics that starts with the kind of device. Revision 1 adds nothing."""
     revision = REVISIONS[numerics.split()[0]]
     return numerics if revision == 1 else f"{numerics} revision {revision}"
 
 
 @dataclass(frozen=True)
 class CacheNamespace:
-    """What computed some KV. `model` and `folder` are for people, so a renamed or moved model keeps its cache."""
+    """The weights and code that computed some KV.
+
+    `model` and `folder` are only for display, so a renamed or moved model keeps its cache.
+    """
 
     model: str
     folder: str
@@ -62,7 +66,7 @@ class CacheNamespace:
 
     @property
     def is_superseded(self) -> bool:
-        """Whether an earlier revision of the arithmetic computed it."""
+        """Whether the KV was computed by an earlier revision of omlx's arithmetic."""
         _, has_revision, revision = self.numerics.rpartition(" revision ")
         return int(revision if has_revision else 1) < REVISIONS.get(self.numerics.split()[0], 1)
 
@@ -72,7 +76,7 @@ class CacheNamespace:
 
 
 class Chain:
-    """Tokens with one anchor per block: the hash of the root and of every earlier block."""
+    """A sequence's tokens and its block hashes. A block's hash, or anchor, covers the root and all earlier blocks."""
 
     def __init__(self, root: str, tokens: Tokens) -> None:
         self.tokens = tokens
@@ -81,7 +85,7 @@ class Chain:
             self.anchors.append(xxh3_128_hexdigest(self.anchors[-1].encode() + tokens[end - BLOCK : end].tobytes()))
 
     def locate(self, end: int) -> tuple[str, bytes]:
-        """The anchor of the block that holds the token before `end`, and that block's tokens up to `end`."""
+        """Return the anchor of the block that holds the token before `end`, and that block's tokens up to `end`."""
         return self.anchors[(end - 1) // BLOCK], self.tokens[block_start(end - 1) : end].tobytes()
 
 

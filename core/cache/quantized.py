@@ -1,4 +1,4 @@
-"""Full-attention KV at 8 or 4 bits."""
+"""Full-attention KV, quantised to 8 or 4 bits."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,17 +9,17 @@ from mlx_lm.models.cache import CacheList, KVCache
 from omlx.core.cache.keys import BLOCK
 from omlx.core.devices.device import limit_run_ahead
 
-# Attention reads packed KV only through unfused products, which lose to unpacking once there are many queries.
+# Attention on packed KV cannot be fused, so with more queries than this it is faster to unpack first.
 _MAX_PACKED_QUERIES = 16
-# How many layers may be unpacked at once.
+# The most layers that are unpacked at the same time.
 NUM_UNPACKED = 2
 
 
 class QuantizedKV(CacheList):  # type: ignore[misc]
-    """A quantised layer, kept as three full-attention layers: the packed values, their scales and their biases.
+    """A quantised layer, stored as three full-attention layers: the packed values, their scales and their biases.
 
-    So the code that batches, cuts, shares, saves and restores full-attention layers does all that for this one too.
-    Unless it `stays_packed`, attention is always given unpacked keys and values.
+    The code that batches, trims, shares, saves and restores full-attention layers therefore handles this one too.
+    Unless `stays_packed` is true, attention is always given unpacked keys and values.
     """
 
     def __init__(self, num_bits: int, stays_packed: bool, parts: Sequence[Any] = ()) -> None:
@@ -30,7 +30,7 @@ class QuantizedKV(CacheList):  # type: ignore[misc]
 
     @property
     def bits(self) -> int:
-        """mlx-lm chooses its attention by whether this exists, right after `update_and_fetch`."""
+        """The number of bits. mlx-lm uses quantised attention if this attribute exists after `update_and_fetch`."""
         if not self._is_packed:
             raise AttributeError("bits")
         return self._num_bits
@@ -51,7 +51,8 @@ class QuantizedKV(CacheList):  # type: ignore[misc]
         if self._is_packed:
             return triples
         if fetched[0][0].shape[2] > BLOCK:
-            # The host would run ahead and unpack every layer. A model that is only being probed must stay lazy.
+            # Without this wait, the host would run ahead and unpack every layer at once.
+            # Short contexts skip it, since a model that is only being probed must stay lazy.
             limit_run_ahead(keys)
         return [
             mx.dequantize(data, scales, biases, self.group_size, self._num_bits) for data, scales, biases in triples

@@ -23,27 +23,27 @@ class Admin:
         return self._engine.stats()
 
     async def abort(self, request_id: str) -> bool:
-        """Cancel a request. Returns False if there is none with this id."""
+        """Cancel a request. Return False if there is none with this id."""
         return await asyncio.wrap_future(self._engine.abort(request_id))
 
     async def pin(self, name: str, allow_path: bool, pinned: bool) -> str:
-        """Keep a loaded model loaded, or stop doing so. Either calls off a pending unload. Returns the model's name."""
+        """Pin or unpin a loaded model, and return its name. Either cancels a pending unload."""
         model = await asyncio.to_thread(self._registry.find_loaded, name, allow_path)
         await asyncio.wrap_future(self._engine.pin(model, pinned))
         return model.info.name
 
     async def unload(self, name: str, allow_path: bool) -> tuple[str, int]:
-        """Unload a model once its requests and jobs have ended. Returns its name, and how many it still has."""
+        """Unload a model once its requests and jobs have ended. Return its name, and how many of those remain."""
         model = await asyncio.to_thread(self._registry.find_loaded, name, allow_path)
         return model.info.name, await asyncio.wrap_future(self._engine.unload(model))
 
     async def clear_cache(self) -> tuple[int, PruneResult]:
-        """Empty both tiers. Returns the bytes freed in RAM, and what was removed from the disk."""
+        """Empty both tiers. Return the bytes freed in RAM, and what was removed from the disk."""
         ram_bytes = await asyncio.to_thread(self._clear_ram, self._follow_up.forget, None)
         return ram_bytes, await self._maintain(maintenance.clear) if self._engine.cache_folder else PruneResult()
 
     async def forget(self, titles: list[str]) -> int:
-        """Drop these conversations from RAM, and every excerpt of a prompt. Returns the bytes freed."""
+        """Evict these conversations from RAM, and erase every excerpt of a prompt. Return the bytes freed."""
         return await asyncio.to_thread(self._clear_ram, self._follow_up.erase_text, titles)
 
     async def prune_cache(self, dry_run: bool) -> PruneResult:
@@ -55,8 +55,8 @@ class Admin:
         return freed
 
     def _clear_ram(self, forget_explanations: Callable[[], None], titles: list[str] | None) -> int:
-        """Drop conversations from RAM. Afterwards none of their KV is still on its way to the disk."""
-        # A client hears of its request's end before the next turn is prefetched, which would fill the cache again.
+        """Drop conversations from RAM, and wait until none of their KV is still queued for the disk."""
+        # A request that has just ended may still prefetch its next turn, which would fill the cache again.
         self._engine.sync()
         forget_explanations()
         num_bytes = self._engine.clear_cache(titles).result()
@@ -67,7 +67,7 @@ class Admin:
         def run() -> PruneResult:
             with maintenance.open_store(self._settings.cache_dir, self._settings.paged_ssd_cache_max_size) as store:
                 freed = change(store)
-            # The status then shows the disk's new size.
+            # This makes the status show the disk's new size.
             self._engine.sync(with_disk=True)
             return freed
 

@@ -13,7 +13,7 @@ from omlx.core.types.conversation import Conversation, Message
 
 # A run of this many tokens does not repeat by chance.
 _PASSAGE_TOKENS = 32
-# The rewriter's markers around a schema, or around the lines that --volatile moves. They are read off a sample note.
+# The rewriter's markers around a schema, or around the lines that --volatile moves. They are taken from a sample note.
 _NOTE_START, _NOTE_END = with_note(Conversation((Message("user", ""),)), ["\0"]).messages[0].content.split("\0")
 
 
@@ -27,12 +27,11 @@ class FinishedRequest:
     ended: float
 
 
-def nearest(request: Request, earlier: Sequence[FinishedRequest]) -> tuple[int, FinishedRequest | None]:
+def longest_match(request: Request, finished: Sequence[FinishedRequest]) -> tuple[int, FinishedRequest | None]:
     """Return the longest prefix length shared with a request that ended before this one arrived, and that request."""
-    candidates = (
-        e for e in reversed(earlier) if e.fingerprint == request.model.fingerprint and e.ended <= request.arrived
-    )
-    scored = ((min(common_prefix(e.tokens, request.tokens), request.num_prompt), e) for e in candidates)
+    same_model = (other for other in reversed(finished) if other.fingerprint == request.model.fingerprint)
+    candidates = (other for other in same_model if other.ended <= request.arrived)
+    scored = ((min(common_prefix(other.tokens, request.tokens), request.num_prompt), other) for other in candidates)
     return max(scored, key=lambda pair: pair[0], default=(0, None))
 
 

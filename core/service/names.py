@@ -46,9 +46,9 @@ class ModelNames:
         """Return the name that refers to this model, and only to this model, for every client."""
         folder = info.path.resolve()
         with self._lock:
-            known = [name for name, path in self._path_aliases.items() if path.resolve() == folder]
+            aliases = [name for name, path in self._path_aliases.items() if path.resolve() == folder]
             listed = [place.name for place in discovery.scan(self._model_dirs) if place.path.resolve() == folder]
-            for name in (*known, *sorted(listed, key=lambda name: name != info.name)):
+            for name in (*aliases, *sorted(listed, key=lambda name: name != info.name)):
                 with contextlib.suppress(OmlxError):
                     if self.find(name, allow_path=False, kind=info.kind).path.resolve() == folder:
                         return name

@@ -1,4 +1,4 @@
-"""From what a client asked to requests that the engine can run. All that can be refused is refused here."""
+"""Validates clients' requests, and turns them into requests that the engine can run."""
 
 import asyncio
 import contextlib
@@ -38,16 +38,16 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_REREAD_SECONDS = 1.0
+_CONFIG_POLL_SECONDS = 1.0
 MAX_MESSAGES = 20_000
-_ENORMOUS = 2**20
+_ESTIMATE_ABOVE_BYTES = 2**20
 _MAX_BYTES_PER_TOKEN = 16
-# Finite, so that an end token is still chosen where a grammar allows nothing else.
-_LAST_RESORT = -1e9
+# The bias is finite, so that an end token can still be chosen where a grammar allows nothing else.
+_IGNORE_EOS_BIAS = -1e9
 
 
 class Service:
-    """Its methods block, so the server calls them from worker threads."""
+    """The interface through which the server uses the engine. Its plain methods block, so call them from a thread."""
 
     def __init__(self, settings: Settings, cluster: "Cluster | None" = None) -> None:
         self.settings = settings
@@ -59,25 +59,25 @@ class Service:
         self.follow_up = FollowUp(self.engine, self.prompt, self._rewriter)
         self.admin = Admin(settings, self.engine, self.registry, self.follow_up)
         self._stopped = threading.Event()
-        threading.Thread(target=self._follow_config, name="omlx-config", daemon=True).start()
+        threading.Thread(target=self._watch_config, name="omlx-config", daemon=True).start()
 
     @property
     def problem(self) -> str | None:
-        """Why the engine is not serving, if it is not."""
+        """The reason that the engine is not serving, or None if it is."""
         return self.engine.problem
 
     @property
     def capacity(self) -> int:
-        """The bytes that the engine may ever use."""
+        """The most bytes that the engine may ever use."""
         return self.engine.limits.capacity
 
     def has_failed(self) -> bool:
-        """Whether the engine has stopped for good, so that the server should exit. This does not block."""
+        """Return whether the engine has stopped permanently, so that the server should exit. This does not block."""
         cluster = self._cluster
         return bool(self.engine.failure or (cluster and (cluster.loss or self.problem)))
 
     def stop(self) -> str | None:
-        """Fail what still runs, and save the cache. Returns the engine's failure, if it had one."""
+        """Fail the running requests and save the cache. Return the engine's failure, if it had one."""
         if (cluster := self._cluster) and not self._stopped.is_set() and self.has_failed():
             # The other ranks would wait for a dead or stuck engine for ever.
             cluster.lose(cluster.loss or self.problem or "")
@@ -87,12 +87,12 @@ class Service:
         return self.engine.failure
 
     def serve(self, info: ModelInfo, typed: str) -> None:
-        """Load the default model."""
+        """Make this model the default, and load it. `typed` is its name as the user gave it."""
         self.registry.serve(info, typed)
         self.load(self.registry.open(typed, allow_path=False, kind=info.kind))
 
     def load_pinned(self) -> None:
-        """One that cannot be loaded is reported, and the others are served."""
+        """Load the models that config.toml pins. A model that cannot be loaded is logged and skipped."""
         for name in self.registry.tables().by_name:
             try:
                 info = self.registry.find_configured(name)
@@ -102,17 +102,18 @@ class Service:
                 log.warning("%s in config.toml is not applied: %s", heading(name), error)
 
     def load(self, handle: ModelHandle) -> bool:
-        """Have the model and its tokenizer in memory. True if they already were."""
+        """Load a model and its tokenizer. Return True if the model was already loaded."""
         if handle.model in self.engine.loaded_models():
             return True
         loading = self.engine.load(handle.model)
         if handle.info.kind == "chat":
-            handle.chat  # noqa: B018 (made here while the engine reads the weights)
+            handle.chat  # noqa: B018 (loads the tokenizer while the weights are read)
         loading.result()
         return False
 
     def prompt(self, handle: ModelHandle, source: Conversation | str | list[int]) -> Prompt:
-        check = functools.partial(_refuse_enormous, handle)
+        """Return the prompt for a conversation, raw text or token ids."""
+        check = functools.partial(_check_estimated_length, handle)
         if isinstance(source, Conversation):
             if (num_parts := sum(1 + len(message.tool_calls) for message in source.messages)) > MAX_MESSAGES:
                 problem = f"There are {num_parts:,} messages and calls, and the limit is {MAX_MESSAGES:,}."
@@ -124,61 +125,66 @@ class Service:
         _check_tokens(source, handle, "prompt")
         return Prompt(source)
 
-    def prepare(self, query: GenerateRequest, caller: Caller) -> tuple[ModelHandle, list[Request]]:
-        """One request for each choice, not yet submitted."""
-        handle = self.registry.open(query.model, allow_path=caller.is_owner)
-        prompt = self.prompt(handle, query.source)
+    def prepare(self, params: GenerateRequest, caller: Caller) -> tuple[ModelHandle, list[Request]]:
+        """Validate a request, and return its model and an engine request for each choice. Nothing is submitted."""
+        handle = self.registry.open(params.model, allow_path=caller.is_owner)
+        prompt = self.prompt(handle, params.source)
         self._check_length(handle, len(prompt.tokens))
-        given = {name: value for name, value in query.sampling.items() if value is not None}
-        min_tokens = given.pop("min_tokens", 0)
-        if given.pop("ignore_eos", False):
-            given["logit_bias"] = given.get("logit_bias", {}) | dict.fromkeys(handle.chat.end_tokens, _LAST_RESORT)
+        overrides = {name: value for name, value in params.sampling.items() if value is not None}
+        min_tokens = overrides.pop("min_tokens", 0)
+        if overrides.pop("ignore_eos", False):
+            end_bias = dict.fromkeys(handle.chat.end_tokens, _IGNORE_EOS_BIAS)
+            overrides["logit_bias"] = overrides.get("logit_bias", {}) | end_bias
         sampling = SamplingParams(
-            **{**handle.info.generation_defaults, **handle.settings.sampling, **given}, is_seeded="seed" in given
+            **{**handle.info.generation_defaults, **handle.settings.sampling, **overrides},
+            is_seeded="seed" in overrides,
         )
         _check_tokens(list(sampling.logit_bias), handle, "logit_bias")
         room = handle.model.max_context - len(prompt.tokens)
-        conversation = _with_options(query.source, handle) if isinstance(query.source, Conversation) else None
+        conversation = _with_options(params.source, handle) if isinstance(params.source, Conversation) else None
         label = _label(conversation and self._rewriter.without_volatile(conversation)[0], prompt)
         return handle, [
             Request(
                 handle.model,
                 prompt,
-                handle.chat.output_parser(conversation, prompt, query.stop, min_tokens),
+                handle.chat.output_parser(conversation, prompt, params.stop, min_tokens),
                 dataclasses.replace(sampling, seed=sampling.seed + (choice << 64)),
-                room if query.max_tokens is None else min(query.max_tokens, room),
-                label=PRIVATE if query.no_store else label,
-                on_finished=functools.partial(self.follow_up.follow, handle, conversation) if choice == 0 else None,
+                room if params.max_tokens is None else min(params.max_tokens, room),
+                label=PRIVATE if params.no_store else label,
+                on_finished=functools.partial(self.follow_up.on_finished, handle, conversation)
+                if choice == 0
+                else None,
                 client=caller.client,
                 arrived=caller.arrived,
             )
-            for choice in range(query.num_choices)
+            for choice in range(params.num_choices)
         ]
 
-    def generate(self, queries: Sequence[GenerateRequest], caller: Caller) -> Generation:
-        """Prepare the queries, whose choices are numbered in one row. Whatever can be refused is refused here."""
-        prepared = [self.prepare(query, caller) for query in queries]
+    def generate(self, requests: Sequence[GenerateRequest], caller: Caller) -> Generation:
+        """Validate the requests, and return one generation in which their choices are numbered consecutively."""
+        prepared = [self.prepare(params, caller) for params in requests]
         return Generation(self.engine, prepared[0][0], [request for _, choices in prepared for request in choices])
 
     def embed(self, handle: ModelHandle, inputs: Sequence[EncoderInput], field: str) -> EmbeddingRun:
-        """Prepare the inputs of an embedding or reranking model. One that can never fit is refused."""
+        """Prepare the inputs of an embedding or reranking model. An input that can never fit in memory is rejected."""
         return EmbeddingRun(self.engine, handle.model, inputs, field)
 
-    async def warm(self, query: GenerateRequest, caller: Caller) -> dict[str, Any]:
+    async def warm(self, params: GenerateRequest, caller: Caller) -> dict[str, Any]:
         """Compute and save the KV of a conversation's tools and system text."""
-        handle, request = await asyncio.to_thread(self._prepare_warming, query, caller)
-        # A request must run a token, so a model that resumes only at checkpoints could not use the one at its end.
-        if not (is_held := await asyncio.wrap_future(self.engine.is_cached(handle.model, request.tokens))):
+        handle, request = await asyncio.to_thread(self._prepare_warm_up, params, caller)
+        # A request always runs at least one token, so a hybrid model could not resume at the prompt's last checkpoint.
+        # Checking first avoids recomputing a prompt that is already cached.
+        if not (is_cached := await asyncio.wrap_future(self.engine.is_cached(handle.model, request.tokens))):
             async with contextlib.aclosing(Generation(self.engine, handle, [request]).events()) as events:
                 async for _ in events:
                     pass
         await asyncio.to_thread(self.engine.sync, with_disk=True)
-        cached = request.num_prompt if is_held else request.restored.num_tokens
+        cached = request.num_prompt if is_cached else request.restored.num_tokens
         return {"model": handle.info.name, "tokens": request.num_prompt, "cached_tokens": cached}
 
-    def _prepare_warming(self, query: GenerateRequest, caller: Caller) -> tuple[ModelHandle, Request]:
-        """A request that computes the conversation's tools and system text, and samples nothing."""
-        handle, (request,) = self.prepare(query, caller)
+    def _prepare_warm_up(self, params: GenerateRequest, caller: Caller) -> tuple[ModelHandle, Request]:
+        """Return a request that prefills the conversation's tools and system text, and samples nothing."""
+        handle, (request,) = self.prepare(params, caller)
         if not (end := request.prompt.system_end):
             raise InvalidRequest("This model's template puts nothing before the question, so nothing can be warmed.")
         label = ConversationLabel(request.label.id, "(warmed)")
@@ -190,9 +196,9 @@ class Service:
             on_finished=None,
         )
 
-    def _follow_config(self) -> None:
-        """Requests reread it too, but a pin or a timeout matters most when there are none."""
-        while not self._stopped.wait(_REREAD_SECONDS):
+    def _watch_config(self) -> None:
+        """Poll config.toml, so that a changed pin or idle timeout applies even when no request arrives."""
+        while not self._stopped.wait(_CONFIG_POLL_SECONDS):
             # A shortage of file descriptors must not end this thread.
             with contextlib.suppress(OSError):
                 self.registry.tables()
@@ -203,7 +209,7 @@ class Service:
         if (need := sum(model.memory.weights for model in pinned)) > limits.capacity:
             handle.model.pinned = False
             raise OmlxError(
-                f"With it the pinned models take {format_size(need)}, and the memory ceiling is "
+                f"With this model, the pinned models take {format_size(need)}, and the memory ceiling is "
                 f"{format_size(limits.capacity)}. Pin fewer, or {limits.how_to_raise()}."
             )
         self.load(handle)
@@ -227,20 +233,23 @@ class Service:
         )
 
 
-def _refuse_enormous(handle: ModelHandle, text: str) -> None:
-    """Tokenising takes hundreds of bytes a token, so text that may be far over the window is judged by a sample."""
-    if (num_bytes := len(text.encode(errors="replace"))) <= _ENORMOUS:
+def _check_estimated_length(handle: ModelHandle, text: str) -> None:
+    """Reject a huge text whose estimated length is far over the context window.
+
+    The estimate comes from a sample, since tokenising takes hundreds of bytes of memory for each token.
+    """
+    if (num_bytes := len(text.encode(errors="replace"))) <= _ESTIMATE_ABOVE_BYTES:
         return
     sample = "".join(text[start : start + 1000] for start in range(0, len(text), len(text) // 100))
     estimate = len(handle.chat.encode(sample)) * len(text) // len(sample)
-    # A sample can mislead, and a run of blanks makes few tokens, so the size has a bound of its own.
+    # A sample can mislead, and a run of spaces makes few tokens, so the size in bytes is limited too.
     estimate = max(estimate, 2 * num_bytes // _MAX_BYTES_PER_TOKEN)
     if estimate > 2 * handle.info.context_length:
         raise ContextOverflow(estimate, handle.model.max_context, "That count is an estimate. Shorten it.")
 
 
 def _with_options(conversation: Conversation, handle: ModelHandle) -> Conversation:
-    """The model's template options, under the request's own and under what the request asks of reasoning."""
+    """Add the model's template options. The request's own options and reasoning settings take precedence."""
     options, thinking = dict(handle.settings.template_options or {}), conversation.thinking
     enabled = options.pop("enable_thinking", None)
     if wants_thinking(thinking) is None:
@@ -259,7 +268,7 @@ def _check_tokens(tokens: list[int], handle: ModelHandle, name: str) -> None:
 
 
 def _label(conversation: Conversation | None, prompt: Prompt) -> ConversationLabel:
-    """A conversation is known by all that comes before its first reply, and titled by its first question."""
+    """Return a conversation's label: a hash of all that precedes its first reply, and its first question as a title."""
     opening = [prompt.text[:TITLE_LENGTH] or str(prompt.tokens[:16])]
     if conversation:
         messages = list(itertools.takewhile(lambda message: message.role != "assistant", conversation.messages))

@@ -1,4 +1,4 @@
-"""A conversation in no protocol's form, and the prompt that it becomes."""
+"""A conversation, independent of any protocol, and the prompt that it is rendered to."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""What the engine tells of a request: any number of `Token`s, and then exactly one `Finished` or `Failed`.
+"""The events of a request: any number of `Token`s, and then exactly one `Finished` or `Failed`.
 
 A token carries deltas, which are the pieces of a streamed reply. No delta is ever retracted.
 """
@@ -38,7 +38,7 @@ FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 @dataclass(frozen=True)
 class Logprob:
-    """Under the model's own distribution, before penalties, temperature and filters."""
+    """A token's log-probability, and the likeliest alternatives, before penalties, temperature and filters."""
 
     token: int
     value: float
@@ -53,7 +53,7 @@ class Token:
 
 @dataclass(frozen=True)
 class Usage:
-    """Times are in seconds. The first token's runs from the request's arrival."""
+    """A request's token counts and speeds. `time_to_first_token` is in seconds from the request's arrival."""
 
     prompt_tokens: int
     cached_tokens: int
@@ -67,7 +67,7 @@ class Usage:
 
     @property
     def acceptance_rate(self) -> float | None:
-        """The share of speculation's guesses that held."""
+        """The share of draft tokens that were accepted."""
         return self.accepted_tokens / self.drafted_tokens if self.drafted_tokens else None
 
 

@@ -1,4 +1,4 @@
-"""What a client asks of the service, in a form that is the same for every protocol."""
+"""A client's request to the service, in the same form for every protocol."""
 
 import time
 from collections.abc import Mapping
@@ -12,8 +12,8 @@ from omlx.core.types.conversation import Conversation
 class GenerateRequest:
     """A request for text. `source` is a conversation, raw text or token ids.
 
-    `sampling` holds fields of SamplingParams, `ignore_eos` and `min_tokens`. One that is absent or None takes its
-    default. With `no_store`, nothing of the request is written to disk.
+    `sampling` holds fields of SamplingParams, `ignore_eos` and `min_tokens`. A field that is absent or None takes
+    its default. With `no_store`, nothing of the request is written to disk.
     """
 
     model: str
