@@ -29,8 +29,8 @@ def download(hub_id: str, settings: Settings) -> ModelInfo:
         info = describe(job.run(progress))
     if info.is_incomplete:
         # Every file was just checked against the hub's, so pulling again would not help.
-        problem = str(info.problem).partition(". Run")[0]
-        raise ModelUnusable(f"{hub_id} cannot be used. {problem}, on the hub too. Choose another build of the model.")
+        problem = f"Incomplete: {info.why_incomplete}, on the hub too."
+        raise ModelUnusable(f"{hub_id} cannot be used. {problem} Choose another build of the model.")
     if info.problem:
         raise BrokenModel(info)
     return info

@@ -25,7 +25,7 @@ from omlx.core.text import last_line
 from omlx.core.units import GB, format_size
 from omlx.server.client import address
 from omlx.server.client.http import Client
-from omlx.server.port import listen_on
+from omlx.server.port import CannotListen, listen_on
 
 _TIMEOUT_SECONDS = 5
 _MLX_TIMEOUT_SECONDS = 120
@@ -199,8 +199,8 @@ def port_problem(settings: Settings) -> str | None:
     """Return the reason that the configured port cannot be bound, if there is one."""
     try:
         listen_on(settings.host, settings.port)[0].close()
-    except OmlxError as error:
-        return str(error).partition(". ")[0] + "."
+    except CannotListen as error:
+        return error.cause
     return None
 
 

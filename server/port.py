@@ -11,6 +11,14 @@ _LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 _PROBE_SECONDS = 0.5
 
 
+class CannotListen(OmlxError):
+    """The port cannot be opened. `cause` is the message without its fix, for callers that have their own advice."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(f"{cause} {fix}")
+        self.cause = cause
+
+
 def listen_on(host: str, port: int) -> tuple[socket.socket, str]:
     """Return a listening socket and its URL. Port 0 picks a free port."""
     try:
@@ -20,7 +28,9 @@ def listen_on(host: str, port: int) -> tuple[socket.socket, str]:
         listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         fix = "Stop what is using it, or pass another --port." if error.errno == errno.EADDRINUSE else "Check --host."
-        raise OmlxError(f"Cannot listen on {host}:{port}: {str(error.strerror).partition(' (')[0]}. {fix}") from None
+        # create_server appends the address to the system's message, in brackets.
+        reason = str(error.strerror).partition(" (")[0]
+        raise CannotListen(f"Cannot listen on {host}:{port}: {reason}.", fix) from None
     # Accepted sockets inherit this option. Without it, Nagle's algorithm can delay a token by 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"

@@ -36,7 +36,7 @@ class ModelInfo:
     """The facts about a model on disk.
 
     `problem` says why the model cannot be used, and how to fix that. It contains no path, so any client may see it.
-    `is_incomplete` is true if downloading the model again would fix the problem.
+    If downloading the model again would fix it, `why_incomplete` is the cause alone, without that advice.
     """
 
     name: str
@@ -49,7 +49,11 @@ class ModelInfo:
     context_length: int
     generation_defaults: Mapping[str, float | int] = field(hash=False)
     problem: str | None
-    is_incomplete: bool
+    why_incomplete: str | None
+
+    @property
+    def is_incomplete(self) -> bool:
+        return self.why_incomplete is not None
 
     @property
     def text_config(self) -> Mapping[str, Any]:
@@ -86,7 +90,7 @@ def describe(path: Path, name: str | None = None) -> ModelInfo:
         context_length=_context_length(path, config) if kind == "chat" else _input_length(path, config),
         generation_defaults=sampling or catalogue.recommended_sampling(own_name),
         problem=problem,
-        is_incomplete=incomplete is not None,
+        why_incomplete=incomplete,
     )
 
 

@@ -172,6 +172,13 @@ def test_an_unusable_model_is_not_fetched(hub, files, reason):
     assert not discovery.hub_cache().exists()
 
 
+def test_a_model_that_is_incomplete_on_the_hub_is_not_to_be_pulled_again(hub):
+    hub.repos["acme/tiny"]["model.safetensors"] = hub.repos["acme/tiny"]["model.safetensors"][:-100]
+    with pytest.raises(ModelUnusable, match=r"Incomplete: model\.safetensors is .*, on the hub too\. Choose") as raised:
+        pull()
+    assert "omlx pull" not in str(raised.value)
+
+
 def test_an_unknown_repository(hub):
     with pytest.raises(ModelNotFound, match="has no model acme/absent"):
         get("acme/absent")
