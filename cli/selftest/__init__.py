@@ -1,1 +1,1 @@
-"""`omlx doctor --self-test`: runs tiny models on the real device, and compares the results."""
+"""`omlx doctor --self-test`: runs tiny models on the real device, and checks that equivalent runs agree."""

@@ -1,4 +1,4 @@
-"""The self-test's checks. Each of `CHECKS` is run on every model, and gives one result or more."""
+"""The self-test's checks. Each function in `CHECKS` runs on every model, and yields one or more results."""
 
 import gc
 import random
@@ -19,16 +19,16 @@ from omlx.core.units import MB, format_size
 
 # The most by which a log-probability may differ. A GPU may multiply float32 at a lower precision.
 _TOLERANCE, _BFLOAT16_TOLERANCE = 0.05, 0.6
-_SLOW = 0.9
-# Metal rounds each buffer up to a page of 16 KB, which shows in a model this small.
-_ROUNDING = 2 * MB
-_PUBLISHED = {"quantization": FOUR_BITS, "hidden_size": 128, "intermediate_size": 256}
+_MIN_SPEED_RATIO = 0.9
+# Metal rounds each buffer up to a page of 16 KB, which is noticeable in a model this small.
+_PEAK_TOLERANCE = 2 * MB
+_QUANTIZED = {"quantization": FOUR_BITS, "hidden_size": 128, "intermediate_size": 256}
 MODELS: dict[str, dict[str, Any]] = {
     **{family: {"family": family} for family in FAMILIES},
-    "dense-4bit": {"family": "dense", **_PUBLISHED, "head_dim": 64},
-    "hybrid-4bit": {"family": "hybrid", **_PUBLISHED, "head_dim": 256, "num_attention_heads": 2},
+    "dense-4bit": {"family": "dense", **_QUANTIZED, "head_dim": 64},
+    "hybrid-4bit": {"family": "hybrid", **_QUANTIZED, "head_dim": 256, "num_attention_heads": 2},
 }
-# With only these to choose from, a reply repeats itself, so that there is something to guess.
+# A reply that is biased towards two tokens repeats itself, so the n-gram proposer has something to draft.
 _FEW_TOKENS = {len(SPECIAL) + ord(letter): 50.0 for letter in "ab"}
 
 
@@ -36,14 +36,14 @@ def _text(length: int) -> str:
     return "".join(random.Random(length).choices("abcdefghij     ", k=length))
 
 
-# Each is prefilled in one chunk, so that none ends before the others have joined it.
+# Each prompt fits in one chunk of prefill, so that no reply ends before the others have joined its batch.
 _QUESTIONS = [(_text(length),) for length in (12, 2, 7)]
 _NEXT_TURN = (_text(600), _text(20), _text(40))
 
 
 @dataclass(frozen=True)
 class CheckResult:
-    """Only a `mismatch` fails the self-test. Speed varies too much to."""
+    """The result of one check. Only a `mismatch` fails the self-test, since speed varies too much between runs."""
 
     model: str
     check: str
@@ -52,8 +52,8 @@ class CheckResult:
 
 
 @dataclass(frozen=True)
-class Plain:
-    """The replies of an engine with no cache and no speculation, and the memory that it took."""
+class Baseline:
+    """The replies and the peak memory of an engine with no cache and no speculation."""
 
     alone: list[RecordedReply]
     together: list[RecordedReply]
@@ -64,99 +64,109 @@ class Plain:
 
 
 @dataclass
-class Subject:
+class ModelUnderTest:
     name: str
     folder: Path
 
     @cached_property
-    def plain(self) -> Plain:
+    def baseline(self) -> Baseline:
         gc.collect()
         before = mx.get_active_memory()
-        with engine(self.folder, no_cache=True, no_speculation=True) as asker:
-            next_turn, repetitive = asker.ask(*_NEXT_TURN), asker.ask("Hi", max_tokens=60, logit_bias=_FEW_TOKENS)
-            alone = [asker.ask(*question, max_tokens=40) for question in _QUESTIONS]
-            together = asker.ask_together(_QUESTIONS, max_tokens=40)
-            peaks = asker.status()["memory"]
-        return Plain(alone, together, next_turn, repetitive, peaks["predicted_peak"], peaks["measured_peak"] - before)
+        with engine(self.folder, no_cache=True, no_speculation=True) as client:
+            next_turn, repetitive = client.ask(*_NEXT_TURN), client.ask("Hi", max_tokens=60, logit_bias=_FEW_TOKENS)
+            alone = [client.ask(*question, max_tokens=40) for question in _QUESTIONS]
+            together = client.ask_together(_QUESTIONS, max_tokens=40)
+            peaks = client.status()["memory"]
+        measured_peak = peaks["measured_peak"] - before
+        return Baseline(alone, together, next_turn, repetitive, peaks["predicted_peak"], measured_peak)
 
-    def compare(self, check: str, gap: float, lack: str | None = None) -> CheckResult:
-        """`lack` says that what was to be checked did not take place."""
+    def compare(self, check: str, gap: float, not_exercised: str | None = None) -> CheckResult:
+        """Judge a gap between two replies. `not_exercised` fails the check, and says why its feature never ran."""
         tolerance = _BFLOAT16_TOLERANCE if "quantization" in MODELS[self.name] else _TOLERANCE
-        detail = lack or f"differs by {gap:.2g}, of {tolerance} allowed"
-        return CheckResult(self.name, check, "ok" if gap <= tolerance and not lack else "mismatch", detail)
+        detail = not_exercised or f"differs by {gap:.2g}, of {tolerance} allowed"
+        return CheckResult(self.name, check, "ok" if gap <= tolerance and not not_exercised else "mismatch", detail)
 
 
-def stock(subject: Subject) -> Iterator[CheckResult]:
-    ours, model = subject.plain.next_turn, load_model(subject.folder)[0]
+def stock(tested: ModelUnderTest) -> Iterator[CheckResult]:
+    """Compare omlx's reply with mlx-lm's, and Metal's fused attention with its unfused attention."""
+    ours, model = tested.baseline.next_turn, load_model(tested.folder)[0]
     theirs = stock_reply(model, ours)
-    yield subject.compare("equals stock mlx-lm", difference(ours.logprobs, theirs))
+    yield tested.compare("equals stock mlx-lm", difference(ours.logprobs, theirs))
     if ours.request.model.memory.can_force_fusion:
         queries, keys, values = (mx.random.normal((1, 2, n, 256)).astype(mx.bfloat16) for n in (100, 700, 700))
         usual = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=1 / 16, mask="causal")
         gap = mx.abs(metal.fused_attention(queries, keys, values, 1 / 16, "causal") - usual).max() / mx.abs(usual).max()
-        yield subject.compare("fused equals unfused", 10 * float(gap))
+        yield tested.compare("fused equals unfused", 10 * float(gap))
 
 
-def batching(subject: Subject) -> Iterator[CheckResult]:
-    alone, together = subject.plain.alone, subject.plain.together
+def batching(tested: ModelUnderTest) -> Iterator[CheckResult]:
+    """Compare replies that were decoded in one batch with the same replies decoded alone."""
+    alone, together = tested.baseline.alone, tested.baseline.together
     gap = max(difference(one.logprobs, other.logprobs) for one, other in zip(alone, together, strict=True))
-    has_shared = max(each.request.max_batch_size for each in together) > 1 or not alone[0].request.model.memory.batching
-    yield subject.compare("batched equals alone", gap, None if has_shared else "no batch was formed")
+    was_batched = max(each.request.max_batch_size for each in together) > 1
+    can_batch = alone[0].request.model.memory.batching
+    yield tested.compare("batched equals alone", gap, "no batch was formed" if can_batch and not was_batched else None)
 
 
-def caching(subject: Subject) -> Iterator[CheckResult]:
-    with engine(subject.folder, no_speculation=True) as asker:
-        asker.ask(_NEXT_TURN[0], max_tokens=2)
-        live = asker.ask(*_NEXT_TURN)
-    lack = None if live.request.restored.num_from_ram else "nothing came from RAM"
-    yield subject.compare("cached equals cold", difference(live.logprobs, subject.plain.next_turn.logprobs), lack)
-    with engine(subject.folder, no_speculation=True) as asker:
-        restored = asker.ask(*_NEXT_TURN)
-    lack = None if restored.request.restored.num_from_ssd else "nothing came from the disk"
-    yield subject.compare("restored equals live", difference(restored.logprobs, live.logprobs), lack)
+def caching(tested: ModelUnderTest) -> Iterator[CheckResult]:
+    """Compare a reply that resumes from RAM with a cold one, and with one that resumes from the disk."""
+    with engine(tested.folder, no_speculation=True) as client:
+        client.ask(_NEXT_TURN[0], max_tokens=2)
+        live = client.ask(*_NEXT_TURN)
+    not_exercised = None if live.request.restored.num_from_ram else "nothing came from RAM"
+    gap = difference(live.logprobs, tested.baseline.next_turn.logprobs)
+    yield tested.compare("cached equals cold", gap, not_exercised)
+    with engine(tested.folder, no_speculation=True) as client:
+        restored = client.ask(*_NEXT_TURN)
+    not_exercised = None if restored.request.restored.num_from_ssd else "nothing came from the disk"
+    yield tested.compare("restored equals live", difference(restored.logprobs, live.logprobs), not_exercised)
 
 
-def speculation(subject: Subject) -> Iterator[CheckResult]:
-    with engine(subject.folder, no_cache=True) as asker:
-        guessed = asker.ask("Hi", max_tokens=60, logit_bias=_FEW_TOKENS)
-    lack = None if guessed.request.num_drafted else "no token was drafted"
-    yield subject.compare(
-        "speculation changes nothing", difference(guessed.logprobs, subject.plain.repetitive.logprobs), lack
-    )
+def speculation(tested: ModelUnderTest) -> Iterator[CheckResult]:
+    """Compare a reply with speculation and the same reply without it."""
+    with engine(tested.folder, no_cache=True) as client:
+        speculated = client.ask("Hi", max_tokens=60, logit_bias=_FEW_TOKENS)
+    not_exercised = None if speculated.request.num_drafted else "no token was drafted"
+    gap = difference(speculated.logprobs, tested.baseline.repetitive.logprobs)
+    yield tested.compare("speculation changes nothing", gap, not_exercised)
 
 
-def memory(subject: Subject) -> Iterator[CheckResult]:
-    predicted, measured = subject.plain.predicted_peak, subject.plain.measured_peak
+def memory(tested: ModelUnderTest) -> Iterator[CheckResult]:
+    """Check that the predicted peak memory is no lower than the measured one."""
+    predicted, measured = tested.baseline.predicted_peak, tested.baseline.measured_peak
     detail = f"{format_size(predicted)} predicted, {format_size(measured)} measured"
     yield CheckResult(
-        subject.name, "estimate covers the peak", "ok" if predicted + _ROUNDING >= measured else "mismatch", detail
+        tested.name, "estimate covers the peak", "ok" if predicted + _PEAK_TOLERANCE >= measured else "mismatch", detail
     )
 
 
-CHECKS: tuple[Callable[[Subject], Iterator[CheckResult]], ...] = (stock, batching, caching, speculation, memory)
+CHECKS: tuple[Callable[[ModelUnderTest], Iterator[CheckResult]], ...] = (stock, batching, caching, speculation, memory)
 
 
 def run(parent: Path, names: Sequence[str] = tuple(MODELS)) -> Iterator[CheckResult]:
-    """The models are built in `parent`."""
+    """Build each model in the folder `parent`, and yield the results of its checks. The speed check comes last."""
     for name in names:
-        subject = Subject(name, random_model(parent / name, **MODELS[name]))
+        tested = ModelUnderTest(name, random_model(parent / name, **MODELS[name]))
         for check in CHECKS:
-            yield from _guarded(name, check.__name__, check(subject))
-    yield from _guarded("deep-4bit", "speed", _speed(parent))
+            yield from _catch_errors(name, check.__name__, check(tested))
+    yield from _catch_errors("deep-4bit", "speed", _speed(parent))
 
 
 def _speed(parent: Path) -> Iterator[CheckResult]:
-    """The model has as many layers as a real one, since the host's time for a step goes with those."""
+    """Compare decoding speed with mlx-lm's. The model is as deep as a real one, since host time grows with depth."""
     folder = random_model(parent / "deep-4bit", **MODELS["dense-4bit"], num_hidden_layers=28)
-    with engine(folder, no_speculation=True) as asker:
-        answers = [asker.ask(_text(10 + number), max_tokens=48, logprobs=None, ignore_eos=False) for number in range(2)]
+    with engine(folder, no_speculation=True) as client:
+        answers = [
+            client.ask(_text(10 + number), max_tokens=48, logprobs=None, ignore_eos=False) for number in range(2)
+        ]
     ours = max(answer.request.usage().decode_tokens_per_second for answer in answers)
-    theirs = max(stock_speed(folder, answer) for answer in answers)
+    stock_model = load_model(folder)[0]
+    theirs = max(stock_speed(stock_model, answer) for answer in answers)
     detail = f"{ours:.0f} tokens/s, and mlx-lm's loop {theirs:.0f}"
-    yield CheckResult(folder.name, "decoding speed", "ok" if ours >= _SLOW * theirs else "slow", detail)
+    yield CheckResult(folder.name, "decoding speed", "ok" if ours >= _MIN_SPEED_RATIO * theirs else "slow", detail)
 
 
-def _guarded(model: str, check: str, results: Iterator[CheckResult]) -> Iterator[CheckResult]:
+def _catch_errors(model: str, check: str, results: Iterator[CheckResult]) -> Iterator[CheckResult]:
     try:
         yield from results
     except Exception as error:  # noqa: BLE001 (one failure must not hide the other results)

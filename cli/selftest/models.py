@@ -1,4 +1,4 @@
-"""Real MLX models of each cache family, with random weights, that are built in a moment."""
+"""Builds tiny MLX models with random weights, one for each kind of KV cache."""
 
 import importlib
 import json
@@ -43,7 +43,7 @@ FAMILIES: dict[str, Config] = {
     "dense": {"model_type": "llama"},
     "window": {"model_type": "llama", "sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"]},
     "hybrid": {"model_type": "qwen3_5", **RECURRENT},
-    # Each layer has a CacheList of recurrent state and plain KV.
+    # Each layer has a CacheList of recurrent state and full-attention KV.
     "listed": {
         "model_type": "falcon_h1",
         **dict.fromkeys(("key_multiplier", "lm_head_multiplier", "embedding_multiplier"), 1.0),
@@ -89,7 +89,7 @@ FAMILIES: dict[str, Config] = {
         "index_topk": 1024,
         "candidate_source_layer_id": 2,
     },
-    # Its attention reads the keys by itself, so its batches are padded.
+    # This model's attention reads the cached keys directly, so its batches are padded.
     "latent": {
         "model_type": "deepseek_v3",
         **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 32),
@@ -106,17 +106,17 @@ FAMILIES: dict[str, Config] = {
 
 
 def byte_glyphs() -> list[str]:
-    """The character that stands for each byte in a byte-level vocabulary."""
+    """Return the character that represents each byte in a byte-level vocabulary."""
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    stand_ins = iter(sorted(glyph for glyph in alphabet if ord(glyph) > 255))
-    return [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+    substitutes = iter(sorted(glyph for glyph in alphabet if ord(glyph) > 255))
+    return [chr(byte) if chr(byte) in alphabet else next(substitutes) for byte in range(256)]
 
 
 GLYPHS = byte_glyphs()
 
 
 def byte_tokenizer(pieces: Iterable[bytes] = (), markers: Iterable[str] = ()) -> Tokenizer:
-    """Encodes one token per byte or marker. Each of `pieces` gets an id too, which only a model can choose."""
+    """Return a tokenizer with one token for each byte and marker. `pieces` get ids that are decoded, never encoded."""
     words = [*SPECIAL, *GLYPHS, *("".join(GLYPHS[byte] for byte in piece) for piece in pieces)]
     tokenizer = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -135,15 +135,19 @@ def initial_weights(config: Config) -> dict[str, mx.array]:
 def save(folder: Path, config: Config, weights: dict[str, mx.array], tokenizer: Tokenizer, template: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
-    about = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": SPECIAL[END], "chat_template": template}
-    (folder / "tokenizer_config.json").write_text(json.dumps(about))
+    tokenizer_config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": SPECIAL[END],
+        "chat_template": template,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
     (folder / "config.json").write_text(json.dumps({**config, "eos_token_id": END}))
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
     return folder
 
 
 def random_model(folder: Path, family: str = "dense", seed: int = 0, template: str = CHATML, **overrides: Any) -> Path:
-    """Babbles printable ASCII without end, so its replies encode to the tokens that it chose."""
+    """Save a random model in `folder`. It generates endless printable ASCII, so its replies re-encode exactly."""
     tokenizer = byte_tokenizer()
     config = {**BASE, "vocab_size": tokenizer.get_vocab_size(), **FAMILIES[family], **overrides}
     mx.random.seed(seed)
@@ -159,7 +163,7 @@ def random_model(folder: Path, family: str = "dense", seed: int = 0, template: s
 
 
 def _quantised(weights: Mapping[str, mx.array]) -> dict[str, mx.array]:
-    """Four bits for each matrix and bfloat16 for the rest, as in most published builds."""
+    """Convert each matrix to 4 bits and the other weights to bfloat16, as most published builds do."""
     result = {name: weight.astype(mx.bfloat16) for name, weight in weights.items()}
     for name, weight in weights.items():
         if name.endswith(".weight") and weight.ndim == 2:

@@ -1,4 +1,4 @@
-"""Replies from omlx's engine and from stock mlx-lm, and how far two of them differ."""
+"""Gets replies from omlx's engine and from stock mlx-lm, and measures how much two replies differ."""
 
 import asyncio
 import math
@@ -12,7 +12,6 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 from mlx_lm.generate import generate_step
-from mlx_lm.utils import load_model
 
 from omlx.core.config.settings import Settings
 from omlx.core.engine.request import Request
@@ -22,7 +21,7 @@ from omlx.core.types.events import Logprob, Token
 from omlx.core.types.requests import Caller, GenerateRequest
 
 _NUM_TOP = 5
-_PATIENCE_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 
 
 @dataclass
@@ -31,8 +30,8 @@ class RecordedReply:
     logprobs: list[Logprob]
 
 
-class Asker:
-    """Puts greedy questions to one model, through the same service as the server does."""
+class Client:
+    """Sends greedy requests to one model, through the same service that the server uses."""
 
     def __init__(self, service: Service, folder: Path) -> None:
         self._service = service
@@ -42,25 +41,26 @@ class Asker:
         return self._service.admin.status()
 
     def ask(self, *texts: str, max_tokens: int = 12, **sampling: Any) -> RecordedReply:
-        """The user and the assistant take turns in `texts`."""
+        """Return the reply to a conversation in which `texts` alternate between the user and the assistant."""
         return self.ask_together([texts], max_tokens, **sampling)[0]
 
     def ask_together(
         self, conversations: Sequence[Sequence[str]], max_tokens: int, **sampling: Any
     ) -> list[RecordedReply]:
         sampling = {"temperature": 0, "logprobs": _NUM_TOP, "ignore_eos": True, **sampling}
-        queries = [
+        requests = [
             GenerateRequest(str(self._folder), _conversation(texts), max_tokens, sampling) for texts in conversations
         ]
-        generation = self._service.generate(queries, Caller("self-test", is_owner=True))
+        generation = self._service.generate(requests, Caller("self-test", is_owner=True))
         replies = [RecordedReply(request, []) for request in generation.requests]
 
         async def record() -> None:
-            async for news in generation.events():
-                if news and isinstance(news[1], Token) and news[1].logprob:
-                    replies[news[0]].logprobs.append(news[1].logprob)
+            async for item in generation.events():
+                match item:
+                    case (choice, Token(logprob=Logprob() as logprob)):
+                        replies[choice].logprobs.append(logprob)
 
-        asyncio.run(asyncio.wait_for(record(), _PATIENCE_SECONDS))
+        asyncio.run(asyncio.wait_for(record(), _TIMEOUT_SECONDS))
         return replies
 
 
@@ -71,44 +71,42 @@ def _conversation(texts: Sequence[str]) -> Conversation:
 
 
 @contextmanager
-def engine(folder: Path, **settings: Any) -> Iterator[Asker]:
+def engine(folder: Path, **settings: Any) -> Iterator[Client]:
     service = Service(Settings(**settings))
     try:
-        yield Asker(service, folder)
+        yield Client(service, folder)
     finally:
         service.stop()
 
 
-def stock_reply(model: nn.Module, like: RecordedReply) -> list[Logprob]:
-    """What mlx-lm's own modules and loop answer to the same prompt."""
-    prompt, found = mx.array(like.request.prompt.tokens), []
-    for token, row in generate_step(prompt, model, max_tokens=len(like.logprobs)):
+def stock_reply(model: nn.Module, reference: RecordedReply) -> list[Logprob]:
+    """Return the log-probabilities of mlx-lm's own reply to the reference's prompt."""
+    prompt, logprobs = mx.array(reference.request.prompt.tokens), []
+    for token, row in generate_step(prompt, model, max_tokens=len(reference.logprobs)):
         values: list[float] = row.tolist()
         top = sorted(enumerate(values), key=lambda pair: -pair[1])[:_NUM_TOP]
-        found.append(Logprob(token, values[token], tuple(top)))
-    return found
+        logprobs.append(Logprob(token, values[token], tuple(top)))
+    return logprobs
 
 
-def stock_speed(folder: Path, like: RecordedReply) -> float:
-    """The tokens per second at which mlx-lm's own loop decodes as long a reply."""
-    steps = generate_step(
-        mx.array(like.request.prompt.tokens), load_model(folder)[0], max_tokens=like.request.num_output
-    )
+def stock_speed(model: nn.Module, reference: RecordedReply) -> float:
+    """Return the tokens per second at which mlx-lm's own loop decodes a reply as long as the reference."""
+    steps = generate_step(mx.array(reference.request.prompt.tokens), model, max_tokens=reference.request.num_output)
     first, *later = (time.perf_counter() for _ in steps)
     return len(later) / (later[-1] - first)
 
 
 def difference(ours: Sequence[Logprob], theirs: Sequence[Logprob]) -> float:
-    """The largest gap between the log-probabilities of two replies.
+    """Return the largest gap between the log-probabilities of two replies.
 
-    Rounding may turn a near tie the other way. The contexts differ after that, so the comparison ends there.
+    Rounding may break a near tie differently. The contexts differ after that, so the comparison ends there.
     """
     if len(ours) != len(theirs):
         return math.inf
     gaps = []
     for one, other in zip(ours, theirs, strict=True):
-        known = dict(other.top)
-        gaps += [abs(value - known[token]) for token, value in one.top if token in known] or [math.inf]
+        other_top = dict(other.top)
+        gaps += [abs(value - other_top[token]) for token, value in one.top if token in other_top] or [math.inf]
         gaps.append(abs(one.value - other.value))
         if one.token != other.token:
             break

@@ -1,4 +1,4 @@
-"""Runs the self-test in a home of its own, and prints a report that holds no name or path of the user's."""
+"""Runs the self-test in a temporary OMLX_HOME, and prints a report that contains none of the user's names or paths."""
 
 import dataclasses
 import os
@@ -20,7 +20,7 @@ _COLOURS = {"ok": "green", "slow": "yellow", "mismatch": "red"}
 
 
 def self_test(as_json: bool) -> bool:
-    """Whether there was no mismatch."""
+    """Run the checks and print the report. Return whether all of them passed."""
     started = time.monotonic()
     devices.prepare()
     from omlx.cli.selftest import checks
