@@ -23,9 +23,9 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 OMLX = str(Path(sys.executable).with_name("omlx"))
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND, RESULT, ENDING = "expr 1234 + 4321 | tee sum", "5555", "All finished."
-LEAST_REUSE = 0.95
+MIN_REUSE = 0.95
 
-# The shell tool and its parameter, the arguments of a session, and what makes it go on from the last one.
+# For each agent: its shell tool and that tool's parameter, its arguments, and the flag that resumes a session.
 AIDER = "--yes-always --no-analytics --no-check-update --no-show-release-notes --no-gitignore --no-pretty"
 AGENTS = {
     "claude": ("Bash command", "--allowedTools=Bash {resume} -p", "--continue"),
@@ -39,7 +39,7 @@ RUNS = [("task", "a", "Run the sum."), ("follow-up", "a", "Is that all?"), ("new
 
 
 def build_model(folder, tool, options):
-    """Each reply is one token. An attention head finds a tool result anywhere in the prompt, and picks between them."""
+    """Build a model with two one-token replies. An attention head selects the second once it finds a tool result."""
     from omlx.core import devices
 
     devices.prepare()
@@ -69,7 +69,7 @@ def build_model(folder, tool, options):
     weight("embed_tokens")[tokenizer.token_to_id("<tool_response>"), is_result] = 1
     for token in (first, second):
         weight("embed_tokens")[token, is_prompt], weight("embed_tokens")[token, is_reply] = 0, 1e9
-    # With no queries the head averages over the prompt. What it finds outweighs any token but a reply.
+    # With zero queries, the head averages over the prompt. Its output outweighs any token except a reply.
     weight("v_proj")[0, is_result], weight("o_proj")[saw_result, 0] = 1, 1e6
     for token, axis in ((first, is_prompt), (second, saw_result), (models.END, is_reply)):
         weight("lm_head")[token, axis] = 8
@@ -87,7 +87,7 @@ def make_project(folder, env):
 
 
 def measure(agent, scratch, options):
-    """Prints a row for each request, and returns whether all went well."""
+    """Run an agent's three sessions and print a row for each request. Return whether all of them passed."""
     tool, arguments, resume = AGENTS[agent]
     model, home = build_model(scratch / "scripted", tool, options), scratch / "home"
     home.mkdir()
@@ -116,7 +116,7 @@ def measure(agent, scratch, options):
             print(f"{agent:9} {'title' if is_title else name:12} {total:7} {cached:7} {total - cached:9} {reuse:>11}")
             if not is_title:
                 # Aider rewrites the end of each prompt.
-                passed &= cached >= LEAST_REUSE * previous or agent == "aider"
+                passed &= cached >= MIN_REUSE * previous or agent == "aider"
                 previous = total
     return passed
 
@@ -125,7 +125,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("agents", nargs="*", metavar="AGENT", default=list(AGENTS), help=", ".join(AGENTS))
     parser.add_argument("--template", type=Path, help="a chat template with Qwen3.5's tool calls; default: the tests'")
-    parser.add_argument("--dense", action="store_true", help="a model with plain attention, in place of the hybrid")
+    parser.add_argument("--dense", action="store_true", help="use a full-attention model instead of the hybrid")
     options = parser.parse_args()
     if unknown := set(options.agents) - set(AGENTS):
         parser.error(f"no such agent: {', '.join(unknown)}")

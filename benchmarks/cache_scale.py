@@ -1,4 +1,4 @@
-"""Start-up, look-up and a write with eviction, on caches of 5,000 and of 50,000 files.
+"""Time start-up, a prefix match and a write with eviction, on caches of 5,000 and of 50,000 files.
 
     python benchmarks/cache_scale.py
 
@@ -21,7 +21,7 @@ from omlx.core.cache.labels import ConversationLabel
 from omlx.core.cache.store import Store
 from omlx.core.units import Size
 
-ORIGIN = CacheNamespace("model", "/model", "weights", "0.32", "none", stateful=False)
+NAMESPACE = CacheNamespace("model", "/model", "weights", "0.32", "none", stateful=False)
 SYSTEM = list(range(300))
 NUM_BLOCKS = 10
 ROWS = Tensor("U8", (BLOCK, 1), np.zeros(BLOCK, np.uint8))
@@ -35,7 +35,7 @@ def new_conversation() -> Tokens:
 
 def write(disk: DiskTier, tokens: Tokens) -> None:
     for end in range(BLOCK, len(tokens) + 1, BLOCK):
-        assert disk.write_segment(ORIGIN, ConversationLabel(), tokens[:end], ROWS).result()
+        assert disk.write_segment(NAMESPACE, ConversationLabel(), tokens[:end], ROWS).result()
 
 
 class Cache:
@@ -50,11 +50,11 @@ class Cache:
 
     def start(self) -> None:
         disk = DiskTier(Store(self.folder), lambda: None)
-        assert disk.match(ORIGIN, self.stored[-1]).length == NUM_BLOCKS * BLOCK
+        assert disk.match(NAMESPACE, self.stored[-1]).length == NUM_BLOCKS * BLOCK
         disk.close()
 
     def look_up(self) -> None:
-        assert self.full.match(ORIGIN, random.choice(self.stored)).length == NUM_BLOCKS * BLOCK
+        assert self.full.match(NAMESPACE, random.choice(self.stored)).length == NUM_BLOCKS * BLOCK
 
     def evict_and_write(self) -> None:
         write(self.full, new_conversation())

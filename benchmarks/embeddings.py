@@ -21,7 +21,7 @@ SAVED_DIMENSIONS = 8
 
 
 def reference(job):
-    """Runs in the other environment, which has PyTorch and no omlx."""
+    """Return the reference's results. This runs in the other environment, which has PyTorch and no omlx."""
     import torch
     from sentence_transformers import CrossEncoder, SentenceTransformer
 
@@ -35,7 +35,7 @@ def reference(job):
 
 
 def qwen3_reference(job, document):
-    """By the recipe on the model's card, through the whole language-model head."""
+    """Score a document as the model card describes, using the whole language-model head."""
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["path"])
@@ -97,9 +97,9 @@ def main(scratch):
 
     tiny = [] if options.models else [str(build(scratch / name)) for name, build in VARIANTS.items()]
     infos = [ensure_model(name, Settings()) for name in (options.models or REAL) + tiny]
-    # For the real models, also texts that are cut, or empty, or that hold the tokenizer's own markers.
-    odd = ["The sky at noon, and at dusk. " * 200, "", "  padded\n", "title [SEP] abstract </s> <pad> end"]
-    texts = [TEXTS if str(info.path) in tiny else TEXTS + odd for info in infos]
+    # The real models also get texts that are too long, are empty, or contain special tokens.
+    edge_cases = ["The sky at noon, and at dusk. " * 200, "", "  padded\n", "title [SEP] abstract </s> <pad> end"]
+    texts = [TEXTS if str(info.path) in tiny else TEXTS + edge_cases for info in infos]
     jobs = [
         {"path": str(info.path), "kind": info.kind, "architecture": info.architecture, "query": QUERY, "texts": own}
         for info, own in zip(infos, texts, strict=True)
@@ -117,7 +117,7 @@ def main(scratch):
 
 
 def save(file, source, results):
-    """Of each vector, a few evenly spaced components."""
+    """Write the reference's results for the tests, keeping a few evenly spaced components of each vector."""
     table = {"source": f"{source}, by benchmarks/embeddings.py"}
     for name, result in results.items():
         kept = result if result.ndim == 1 else result[:, :: result.shape[1] // SAVED_DIMENSIONS]
@@ -125,7 +125,7 @@ def save(file, source, results):
     file.write_text("{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in table.items()) + "\n}\n")
 
 
-def answer(exchange):
+def run_reference(exchange):
     from importlib.metadata import version
 
     source = ", ".join(f"{name} {version(name)}" for name in ("sentence-transformers", "transformers", "torch"))
@@ -134,7 +134,7 @@ def answer(exchange):
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--reference"]:
-        answer(Path(sys.argv[2]))
+        run_reference(Path(sys.argv[2]))
     else:
         with tempfile.TemporaryDirectory() as folder:
             sys.exit(main(Path(folder)))

@@ -1,4 +1,4 @@
-"""What the benchmarks share: servers as real processes on loopback, and a timed, streamed request."""
+"""Shared code for the benchmarks: servers as real processes on loopback, and timed streaming requests."""
 
 import contextlib
 import itertools
@@ -33,7 +33,7 @@ def free_port() -> int:
 
 @dataclass
 class Server:
-    """`command` is given `--port`. `extra` goes into every request."""
+    """A server process. `--port` is appended to `command`, and `extra` is added to every request's body."""
 
     name: str
     command: list[str]
@@ -79,7 +79,7 @@ class Server:
 
 @contextlib.contextmanager
 def omlx_server(model: str, *flags: str, name: str = "omlx") -> Iterator[Server]:
-    """With a cache of its own, so the user's is left alone."""
+    """Run `omlx serve` with a temporary OMLX_HOME, so that the user's cache is not touched."""
     with tempfile.TemporaryDirectory() as home:
         command = [sys.executable, "-m", "omlx.cli", "serve", folder_of(model), *flags]
         with Server(name, command, "default", {"OMLX_HOME": home}) as server:
@@ -88,7 +88,7 @@ def omlx_server(model: str, *flags: str, name: str = "omlx") -> Iterator[Server]
 
 @dataclass
 class Timed:
-    """`times` are those of the pieces of the answer, in seconds after the request was sent."""
+    """A timed reply. `times` holds the arrival of each piece of text, in seconds after the request was sent."""
 
     text: str
     times: list[float]
@@ -116,9 +116,9 @@ class Timed:
 
 
 def ask(
-    server: Server, texts: Sequence[str], max_tokens: int, is_enough: Callable[[], bool] = bool, **fields: Any
+    server: Server, texts: Sequence[str], max_tokens: int, should_stop: Callable[[], bool] = bool, **fields: Any
 ) -> Timed:
-    """A greedy, streamed chat in which the user and the assistant take turns. It hangs up once `is_enough`."""
+    """Stream a greedy reply to `texts`, which alternate between user and assistant. Disconnect once `should_stop()`."""
     messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     body = {"model": server.model, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
     body |= {"stream_options": {"include_usage": True}, **server.extra, **fields}
@@ -129,18 +129,18 @@ def ask(
             if (text := choice["delta"].get("content") or "") or (choice.get("finish_reason") and not timed.times):
                 timed.text += text
                 timed.times.append(time.perf_counter() - started)
-        if is_enough():
+        if should_stop():
             break
     return timed
 
 
 def prose(num_words: int) -> str:
-    """Each word is one token for common tokenizers. The number first keeps any cache from knowing it."""
+    """Return random words of one token each. A random number comes first, so that no cache has the text."""
     return f"{random.randrange(10**9)} " + " ".join(random.choices(WORDS, k=max(1, num_words - 10)))
 
 
 def text_of(server: Server, num_tokens: int) -> str:
-    """A new prompt of about that many tokens, template included, by an omlx server's own count."""
+    """Return a new prompt of about `num_tokens` tokens, template included, as an omlx server counts them."""
 
     def count(text: str) -> int:
         body = {"model": server.model, "messages": [{"role": "user", "content": text}]}

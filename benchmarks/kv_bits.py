@@ -1,8 +1,8 @@
-"""What --kv-bits saves in peak memory, and what it changes in the logits.
+"""Measure how much peak memory --kv-bits saves, and how much it changes the logits.
 
 python benchmarks/kv_bits.py smollm --tokens 4000
 
-The logits are those of the same real text, this project's licence, under each kind of KV.
+The logits are compared on real text, which is this project's licence.
 """
 
 import argparse
@@ -23,11 +23,12 @@ def compare_peaks(model: str, num_tokens: int) -> None:
         with omlx_server(model, *flags) as server:
             prompt = prompt or text_of(server, num_tokens)
             timed = ask(server, [prompt], 64, ignore_eos=True)
-            # The answer ends a moment before its KV has passed to the cache.
+            # The reply ends shortly before its KV is moved to the cache.
             while (memory := server.status()["memory"])["live_kv"]:
                 time.sleep(0.05)
             peak, kv = memory["measured_peak"] / 2**20, memory["ram_cache"] / 2**20
-            print(f"{' '.join(flags) or 'plain'}: peak {peak:.0f} MB, KV {kv:.0f} MB, {timed.decode_rate:.1f} tokens/s")
+            name = " ".join(flags) or "unquantised"
+            print(f"{name}: peak {peak:.0f} MB, KV {kv:.0f} MB, {timed.decode_rate:.1f} tokens/s")
 
 
 def compare_logits(folder: Path) -> None:
@@ -61,7 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=4000)
-    parser.add_argument("--peaks-only", action="store_true", help="for random weights, whose logits say nothing")
+    parser.add_argument("--peaks-only", action="store_true", help="skip the logits, as for random weights")
     args = parser.parse_args()
     compare_peaks(args.model, args.tokens)
     if not args.peaks_only:

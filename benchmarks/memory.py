@@ -1,10 +1,10 @@
-"""The ledger's predicted peak against the peak that MLX measures.
+"""Compare the memory manager's predicted peak with the peak that MLX measures.
 
     python benchmarks/memory.py [MODEL ...] [--tokens 4000]
 
 Each model gets a fresh server. It is sent one cold prompt, that prompt's next turn, and four at once. A MODEL may be
-a cache family, which stands for a small random model; the default is every family. It passes if no prediction is under
-the measured peak, or more than 25% over it.
+a cache family, which selects a small random model. The default is six families. The run passes if no prediction is
+under the measured peak, or more than 25% over it.
 """
 
 import argparse

@@ -1,9 +1,9 @@
-"""omlx's own cost for each request and each token, at 10,000 and at 100,000 tokens.
+"""Measure omlx's own cost for each request and each token, at 10,000 and at 100,000 tokens.
 
 python benchmarks/overhead.py
 
-The model has one narrow recurrent layer, so its own work does not grow with the context. What does is omlx's:
-HTTP, the template, the tokenizer, the cache's look-up and writing, and speculation's search.
+The model has one narrow recurrent layer, so its own work does not grow with the context. Any growth comes from omlx:
+HTTP, the chat template, the tokenizer, prefix matching, cache writes and the n-gram search.
 """
 
 import json
@@ -19,7 +19,7 @@ from mlx_lm.models import mamba
 
 SHAPE = {"model_type": "mamba", "vocab_size": 49152, "hidden_size": 16, "intermediate_size": 16, "state_size": 2}
 SHAPE |= {"num_hidden_layers": 1, "conv_kernel": 2, "time_step_rank": 1, "use_bias": False, "use_conv_bias": False}
-TOKENS_A_MESSAGE = 500
+TOKENS_PER_MESSAGE = 500
 
 
 def write_model(folder: Path) -> None:
@@ -31,15 +31,15 @@ def write_model(folder: Path) -> None:
 
 
 def measure(server: Server, num_tokens: int) -> tuple[float, float]:
-    """Milliseconds to a next turn's first token, and for each later token."""
-    texts, turns = [prose(TOKENS_A_MESSAGE) for _ in range(num_tokens // TOKENS_A_MESSAGE + 1)], []
+    """Return the median milliseconds to the first token of a later turn, and for each token after it."""
+    texts, turns = [prose(TOKENS_PER_MESSAGE) for _ in range(num_tokens // TOKENS_PER_MESSAGE + 1)], []
     for number in range(10):
         turns.append(ask(server, texts, 64, ignore_eos=True, temperature=1))
         texts += ["Done.", f"Step {number}?"]
     del turns[0]
-    return statistics.median(1000 * t.first_token for t in turns), statistics.median(
-        1000 / t.decode_rate for t in turns
-    )
+    first_token = statistics.median(turn.first_token for turn in turns)
+    per_token = statistics.median(1 / turn.decode_rate for turn in turns)
+    return 1000 * first_token, 1000 * per_token
 
 
 def main() -> None:

@@ -1,11 +1,11 @@
-"""omlx against other servers on an agent's workload, in alternating rounds of one run.
+"""Compare omlx with other servers on an agent's workload, in alternating rounds of one run.
 
     python benchmarks/peers.py MODEL --tokens 30000
     python benchmarks/peers.py smollm --tokens 1419 --peer 'NAME=COMMAND with {model}'
 
-Speculation is off, since random weights repeat themselves and would flatter it. `mlx_lm.server` is always a peer.
-Each peer's command is given `--port` and a scratch HOME. `--lend-blas` gives peers on the CPU our BLAS, and the float32
-weights that it needs.
+Speculation is off, since random weights repeat themselves and would inflate its gain. `mlx_lm.server` is always a peer.
+Each peer's command is given `--port` and a scratch HOME. `--lend-blas` gives peers on the CPU omlx's BLAS, and the
+float32 weights that it needs.
 """
 
 import argparse
@@ -72,7 +72,7 @@ def pausing(server: Server, prompt: str, args: argparse.Namespace) -> Results:
 
 def restarting(server: Server, prompt: str, args: argparse.Namespace) -> Results:
     ask(server, [prompt], 4)
-    time.sleep(args.sync)
+    time.sleep(args.settle)
     server.stop(kill=True)
     server.start()
     ask(server, [prose(100)], 4)
@@ -80,7 +80,7 @@ def restarting(server: Server, prompt: str, args: argparse.Namespace) -> Results
 
 
 def compare_with_reading(server: Server, prompt: str) -> None:
-    """Restoring, checksums included, against one thread's plain read of the same files."""
+    """Compare the time of a restore, checksums included, with that of one thread reading the same files."""
     cache = Path(server.env["OMLX_HOME"], "cache")
     server.client.post("/v1/cache/clear")
     ask(server, [prompt], 1)
@@ -110,7 +110,7 @@ def evict(paths: list[Path]) -> None:
 
 
 def lend_blas(model: Path, scratch: Path) -> str:
-    """Gives a float32 copy of the model. Any Python with `scratch` on its path loads our BLAS at its start."""
+    """Return the path of a float32 copy of the model. A Python with `scratch` on its path will load omlx's BLAS."""
     library = f"ctypes.CDLL({str(blas.libraries()[-1])!r}, os.RTLD_GLOBAL)"
     (scratch / "sitecustomize.py").write_text(
         f"import ctypes, os\n{library}.omlx_start({blas.num_threads()}, ctypes.c_uint64({blas.KEY}))\n"
@@ -136,9 +136,9 @@ def main() -> None:
     parser.add_argument("--settle", type=float, default=2, help="seconds between an answer and the kill")
     parser.add_argument("--peer", action="append", default=[])
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--verbose", action="store_true", help="show where omlx's waits went")
-    parser.add_argument("--no-warm-up", action="store_true", help="for the CPU, which compiles no kernels")
-    parser.add_argument("--lend-blas", action="store_true")
+    parser.add_argument("--verbose", action="store_true", help="print the timings of omlx's requests")
+    parser.add_argument("--no-warm-up", action="store_true", help="skip the warm-up round, as a CPU can")
+    parser.add_argument("--lend-blas", action="store_true", help="give the peers omlx's BLAS")
     args = parser.parse_args()
     folder = folder_of(args.model)
     args.no_end = dict.fromkeys(map(str, load_chat(Path(folder)).end_tokens), -100)

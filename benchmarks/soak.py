@@ -34,9 +34,9 @@ MIX = {"chat": 25, "stream": 25, "cancel_stream": 10, "cancel_plain": 5, "embed"
 MIX |= {"cancel_embed": 4, "unload": 3, "overflow": 2, "long_chat": 2}
 WORDS = ("sky", "blue", "light", "air", "cache", "token", "why", "bread", "long", "wave", "model", "the")
 NUM_ROUNDS = 4
-# What may be gained from the end of the first round, which warms every path, to the end of the last.
+# The growth in memory that is allowed from the end of the first round, a warm-up, to the end of the last.
 MLX_SLACK, RSS_SLACK = 64 * 1024, 0.10
-# The `omlx` command, which also tells MLX's active memory when it is signalled.
+# The `omlx` command, changed to print MLX's active memory on SIGUSR1.
 OMLX = """
 import signal, sys
 from omlx.cli.main import main
@@ -65,11 +65,11 @@ class Server:
         with self.send(route, body) as connection:
             return json.load(checked(connection.getresponse(), expected))
 
-    def at_rest(self) -> dict[str, int]:
-        """Memory once all is unloaded and written."""
+    def idle_memory(self) -> dict[str, int]:
+        """Unload every model, wait for the cache's writes to finish, and return the memory figures."""
         while (status := self.ask("/omlx/status"))["models"] or status["requests"] or status["memory"]["write_queue"]:
             if time.monotonic() > self.deadline + 10:
-                raise Failure(f"The server never came to rest: {status['models']} {status['requests']}")
+                raise Failure(f"The server never became idle: {status['models']} {status['requests']}")
             for model in status["models"]:
                 self.ask("/omlx/unload", {"model": model["name"]}, (200, 404))
             time.sleep(0.2)
@@ -86,7 +86,7 @@ def checked(response: http.client.HTTPResponse, expected: tuple[int, ...] = (200
 
 
 class User:
-    """One client, with a conversation that it carries on and now and then starts afresh with another model."""
+    """A client that continues one conversation, and sometimes starts a new one with another model."""
 
     def __init__(self, server: Server, seed: int) -> None:
         self.server, self.random = server, random.Random(seed)
@@ -97,7 +97,7 @@ class User:
         self.messages.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
 
     def long_chat(self) -> None:
-        """Takes most of the window, and so most of the memory."""
+        """Send a prompt that fills most of the context window, and so most of the memory."""
         model = self.random.choice(FAMILIES)
         window = min(2000, self.server.ask(f"/v1/models/{model}")["context_length"])
         self.server.ask("/v1/completions", {"model": model, "prompt": self._text(window)[: window - 20]})
@@ -160,7 +160,7 @@ class User:
 
 
 def build_models(folder: Path) -> None:
-    """Their weights together nearly fill the default ceiling."""
+    """Build five tiny models, whose weights together nearly fill the default ceiling."""
     from support import encoders, models
 
     for family in FAMILIES:
@@ -181,11 +181,11 @@ def serving(home: Path, ceiling_mb: float, seconds: float) -> Iterator[Server]:
     output = home / "stderr"
     with output.open("wb") as file, subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=file) as process:
         try:
-            while "Serving at" not in (said := output.read_text()):
+            while "Serving at" not in (stderr := output.read_text()):
                 if process.poll() is not None:
-                    raise SystemExit(f"The server did not start: {said}")
+                    raise SystemExit(f"The server did not start: {stderr}")
                 time.sleep(0.1)
-            port = int(said.partition("Serving at")[2].split()[0].rpartition(":")[2])
+            port = int(stderr.partition("Serving at")[2].split()[0].rpartition(":")[2])
             yield Server(port, process, time.monotonic() + seconds)
         finally:
             process.terminate()
@@ -195,7 +195,7 @@ def serving(home: Path, ceiling_mb: float, seconds: float) -> Iterator[Server]:
 
 
 def run_round(users: list[User], kinds: list[str]) -> list[tuple[str, str | None]]:
-    """Each request's kind, and its failure if it had one."""
+    """Send one request of each listed kind, and return each one's kind with its failure or None."""
     queue = iter(kinds)
 
     def attempt(user: User, kind: str) -> str | None:
@@ -213,19 +213,19 @@ def run_round(users: list[User], kinds: list[str]) -> list[tuple[str, str | None
         return [outcome for own in outcomes for outcome in own]
 
 
-def verdicts(outcomes: list[tuple[str, str | None]], rests: list[dict[str, int]], log: str) -> dict[str, bool]:
-    first, last, num_failed = rests[0], rests[-1], sum(bool(problem) for _, problem in outcomes)
+def verdicts(outcomes: list[tuple[str, str | None]], idle_readings: list[dict[str, int]], log: str) -> dict[str, bool]:
+    first, last, num_failed = idle_readings[0], idle_readings[-1], sum(bool(problem) for _, problem in outcomes)
 
-    def rise(name: str) -> str:
-        return ", ".join(format_size(rest[name]) for rest in rests)
+    def by_round(name: str) -> str:
+        return ", ".join(format_size(reading[name]) for reading in idle_readings)
 
     peaks = f"{format_size(last['measured_peak'])} (predicted {format_size(last['predicted_peak'])})"
     return {
         f"{len(outcomes) - num_failed} of {len(outcomes)} requests ended as they should": not num_failed,
         f"{log.count('Traceback')} tracebacks in the log": "Traceback" not in log,
         f"Peak {peaks}, ceiling {format_size(last['capacity'])}": last["measured_peak"] <= last["capacity"],
-        f"MLX at rest after each round: {rise('measured')}": last["measured"] <= first["measured"] + MLX_SLACK,
-        f"RSS at rest after each round: {rise('rss')}": last["rss"] <= first["rss"] * (1 + RSS_SLACK),
+        f"MLX when idle after each round: {by_round('measured')}": last["measured"] <= first["measured"] + MLX_SLACK,
+        f"RSS when idle after each round: {by_round('rss')}": last["rss"] <= first["rss"] * (1 + RSS_SLACK),
     }
 
 
@@ -245,18 +245,18 @@ def main() -> int:
         build_models(Path(folder, "models"))
         with serving(Path(folder), args.ceiling_mb, args.seconds) as server:
             users = [User(server, args.seed * args.clients + index) for index in range(args.clients)]
-            outcomes, rests, started = [], [], time.monotonic()
+            outcomes, idle_readings, started = [], [], time.monotonic()
             for number in range(NUM_ROUNDS):
                 outcomes += run_round(users, kinds[number::NUM_ROUNDS])
-                rests.append(server.at_rest())
+                idle_readings.append(server.idle_memory())
                 print(f"{len(outcomes)} requests in {time.monotonic() - started:.0f} s", flush=True)
         log = Path(folder, "stderr").read_text()
     if args.log:
         args.log.write_text(log)
-    print(f"{log.count('Loaded ')} loads of a model, {log.count('Pausing ')} requests paused")
+    print(f"{log.count('Loaded ')} loads of a model, {log.count('Preempting ')} requests preempted")
     for (kind, problem), count in Counter(each for each in outcomes if each[1]).most_common(20):
         print(f"{count} x {kind}: {problem}")
-    results = verdicts(outcomes, rests, log)
+    results = verdicts(outcomes, idle_readings, log)
     for text, passed in results.items():
         print("pass" if passed else "FAIL", text)
     return not all(results.values())

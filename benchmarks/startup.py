@@ -1,4 +1,4 @@
-"""Whole processes: a warm one-token `omlx run` against `mlx_lm.generate`, and a long prompt before and after a stop.
+"""Time whole processes: one token from `omlx run` and from `mlx_lm.generate`, and a long prompt across a restart.
 
 python benchmarks/startup.py smollm --tokens 7000
 """

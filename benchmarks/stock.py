@@ -1,4 +1,4 @@
-"""omlx through HTTP against mlx-lm's bare `generate_step`, on stock MLX, in alternating rounds.
+"""Compare omlx, through HTTP, with mlx-lm's bare `generate_step`, on stock MLX, in alternating rounds.
 
 python benchmarks/stock.py smollm --tokens 1419 --output 32 --rounds 1
 """
@@ -15,7 +15,7 @@ from mlx_lm.utils import load_model
 
 
 def time_generate_step(model: object, num_prompt: int, num_output: int) -> tuple[float, float]:
-    """Seconds to the first token, and tokens a second after it."""
+    """Return the seconds to the first token, and the tokens per second after it."""
     prompt, started = mx.random.randint(100, 200, (num_prompt,)), time.perf_counter()
     times = [time.perf_counter() - started for _ in generate_step(prompt, model, max_tokens=num_output)]
     return times[0], (len(times) - 1) / (times[-1] - times[0])

@@ -56,7 +56,7 @@ def engine(model):
 
 @contextlib.contextmanager
 def dashboard(columns, rows):
-    """The process, once it has drawn the engine's figures."""
+    """Run `omlx top` on a pseudo-terminal, and yield its process once it has drawn the engine's figures."""
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (rows, columns))
     drawn = threading.Event()
@@ -76,7 +76,7 @@ def dashboard(columns, rows):
 
 
 def decode(client, num_tokens):
-    """Tokens a second over at least `num_tokens`, as a streaming client sees them arrive."""
+    """Return the tokens per second that a streaming client sees, over at least `num_tokens` tokens."""
     messages = [{"role": "user", "content": "Write a very long story about a lighthouse."}]
     count, seconds = 0, 0.0
     while count < num_tokens:
@@ -90,12 +90,12 @@ def decode(client, num_tokens):
 
 
 def compare(client, top, num_rounds, num_tokens):
-    """Speeds with and without the dashboard, and its share of a core while it runs."""
+    """Return the speeds with and without the dashboard, and its share of a core while it runs."""
     speeds, shares = {True: [], False: []}, []
     for number in range(num_rounds):
         for attached in (True, False) if number % 2 else (False, True):
             top.resume() if attached else top.suspend()
-            # Waking makes it repaint the whole screen, which is no part of watching.
+            # Resuming makes the dashboard repaint the whole screen, which should not be measured.
             time.sleep(1)
             started, cpu_before = time.perf_counter(), sum(top.cpu_times()[:2])
             speeds[attached].append(decode(client, num_tokens))
