@@ -1,8 +1,8 @@
 /* Attention for a batch whose sequences keep their KV in buffers of their own, and may share a prefix.
  *
- * A span is one pair of buffers, [kv heads, capacity, dims], and the range of the step's tokens that attend to it. Adjacent
- * sequences thus read a shared prefix once. A task handles one KV head over one slice of a span, and records each
- * query's highest score, its total weight and its weighted values. A last pass merges those partial results.
+ * A span is one pair of buffers, [kv heads, capacity, dims], and the range of the step's tokens that attend to it.
+ * Adjacent sequences thus read a shared prefix once. A task handles one KV head over one slice of a span, and records
+ * each query's highest score, its total weight and its weighted values. A last pass merges those partial results.
  */
 #include <stdlib.h>
 
