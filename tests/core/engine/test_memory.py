@@ -221,7 +221,7 @@ def test_running_requests_shed_their_older_checkpoints_and_still_answer(tiny, ri
 def test_a_checkpoint_that_is_due_to_the_disk_is_not_shed(tiny, rigs, monkeypatch):
     rig, system = rigs(tiny("hybrid")), words(600)
     with monkeypatch.context() as patch:
-        patch.setattr(rig.worker.disk, "takes", lambda *_: False)
+        patch.setattr(rig.worker.disk, "has_room", lambda *_: False)
         run = rig.submit(conversation("One", "Two", "Three", system=system))
         rig.step_until(lambda: run.tokens)
         rig.worker.ram.drop_checkpoints(GB, 1)
