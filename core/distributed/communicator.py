@@ -1,4 +1,4 @@
-"""Small messages between the ranks, carried by MLX's own collective."""
+"""Exchanges small JSON messages between the ranks, over MLX's collectives."""
 
 import signal
 from typing import Any
@@ -10,16 +10,19 @@ import orjson
 from omlx.core.errors import Fatal, OmlxError, short_message
 
 JOIN_SECONDS = 60
-# A step's order fits in a frame, so that it costs one round.
-_FRAME = 1024
-_HEADER = 4
+# Most steps fit in one frame, so a broadcast usually takes one collective.
+_FRAME_BYTES = 1024
+_HEADER_BYTES = 4
 
 
 class Communicator:
-    """Make it on the main thread, at about the same time on every rank. Then use it from any one thread."""
+    """This rank's connection to the group.
+
+    Every rank must create it at about the same time, on the main thread. After that, any one thread may use it.
+    """
 
     def __init__(self, backend: str) -> None:
-        # MLX waits for the others without end, holding the GIL. Only a signal gets it out.
+        # MLX waits for the other ranks for ever while it holds the GIL, so only a signal can interrupt it.
         previous = {number: signal.signal(number, lambda *_: None) for number in (signal.SIGALRM, signal.SIGCHLD)}
         signal.alarm(JOIN_SECONDS)
         try:
@@ -36,23 +39,24 @@ class Communicator:
         self.rank, self.size = self.group.rank(), self.group.size()
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, as JSON gives it back. All ranks must call this together. Raises Fatal."""
+        """Return every rank's value, decoded from JSON. All ranks must call this together. Raises Fatal."""
         data = orjson.dumps(value)
-        data = len(data).to_bytes(_HEADER, "little") + data
-        parts = self._share(data[:_FRAME].ljust(_FRAME), [_FRAME] * self.size)
-        sizes = [_HEADER + int.from_bytes(part[:_HEADER], "little") for part in parts]
-        if max(sizes) > _FRAME:
-            rests = self._share(data[_FRAME:], [max(0, size - _FRAME) for size in sizes])
-            parts = [part + rest for part, rest in zip(parts, rests, strict=True)]
-        return [orjson.loads(part[_HEADER:size]) for part, size in zip(parts, sizes, strict=True)]
+        data = len(data).to_bytes(_HEADER_BYTES, "little") + data
+        parts = self._all_gather(data[:_FRAME_BYTES].ljust(_FRAME_BYTES), [_FRAME_BYTES] * self.size)
+        sizes = [_HEADER_BYTES + int.from_bytes(part[:_HEADER_BYTES], "little") for part in parts]
+        if max(sizes) > _FRAME_BYTES:
+            tails = self._all_gather(data[_FRAME_BYTES:], [max(0, size - _FRAME_BYTES) for size in sizes])
+            parts = [part + tail for part, tail in zip(parts, tails, strict=True)]
+        return [orjson.loads(part[_HEADER_BYTES:size]) for part, size in zip(parts, sizes, strict=True)]
 
-    def _share(self, data: bytes, sizes: list[int]) -> list[bytes]:
-        """A sum in which each rank fills its own stretch, since every back end has that collective."""
+    def _all_gather(self, data: bytes, sizes: list[int]) -> list[bytes]:
+        """Return every rank's bytes, given their sizes."""
+        # Every back end has all_sum, so each rank fills its own slice of a zeroed buffer.
         starts = np.cumsum([0, *sizes])
-        ours = np.zeros(starts[-1], np.uint8)
-        ours[starts[self.rank] : starts[self.rank + 1]] = np.frombuffer(data, np.uint8)
+        buffer = np.zeros(starts[-1], np.uint8)
+        buffer[starts[self.rank] : starts[self.rank + 1]] = np.frombuffer(data, np.uint8)
         try:
-            total = mx.distributed.all_sum(mx.array(ours), group=self.group)
+            total = mx.distributed.all_sum(mx.array(buffer), group=self.group)
             mx.eval(total)
         except RuntimeError as error:
             raise Fatal(f"The link to another rank broke ({error}).") from error

@@ -1,4 +1,4 @@
-"""The machines of a cluster, and the variables by which MLX's runtime finds them. No MLX."""
+"""Reads the hosts of a cluster, and builds the environment in which each rank's MLX finds the others."""
 
 import contextlib
 import ipaddress
@@ -19,10 +19,12 @@ from omlx.core.config.settings import Settings
 from omlx.core.errors import OmlxError
 from omlx.core.text import read as read_text
 
-_FORM = 'An entry looks like {"ssh": "studio.local", "ips": ["10.0.0.2"]}.'
+_EXAMPLE = 'An entry looks like {"ssh": "studio.local", "ips": ["10.0.0.2"]}.'
 
 
 class Host(BaseModel):
+    """One rank's machine: its name for ssh, its IP addresses, and its RDMA device for each other rank."""
+
     ssh: str
     ips: list[str] = Field(default_factory=list)
     rdma: list[str | list[str] | None] = Field(default_factory=list)
@@ -33,7 +35,7 @@ class Host(BaseModel):
 
 
 class Hostfile(BaseModel):
-    """As `mlx.distributed_config` writes it. The first host is this machine."""
+    """A hostfile in the format that `mlx.distributed_config` writes. The first host is this machine."""
 
     hosts: list[Host]
     backend: Literal["", "ring", "jaccl", "jaccl-ring", "nccl"] = ""
@@ -42,7 +44,7 @@ class Hostfile(BaseModel):
 
 @dataclass(frozen=True)
 class RankConfig:
-    """One rank's place. Each of `files` is a variable that must name a file with that text."""
+    """One rank's back end and environment. `files` maps a variable to the contents of the file that it must name."""
 
     backend: str = "any"
     variables: dict[str, str] = field(default_factory=dict)
@@ -50,8 +52,8 @@ class RankConfig:
     gpu: int | None = None
 
     @contextlib.contextmanager
-    def taken(self) -> Iterator[None]:
-        """Enter before MLX is imported. The files last until the exit."""
+    def applied(self) -> Iterator[None]:
+        """Set the environment, which must happen before MLX is imported. The files are deleted after the block."""
         os.environ.update(self.variables)
         if self.gpu is not None:
             visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
@@ -64,12 +66,13 @@ class RankConfig:
 
 
 def launched_rank() -> int | None:
-    """The rank that `mlx.launch` gave this process."""
+    """Return the rank that `mlx.launch` gave this process, if it started the process."""
     rank = os.environ.get("MLX_RANK", "")
     return int(rank) if rank.isdecimal() else None
 
 
 def read(settings: Settings) -> Hostfile:
+    """Return the validated hosts from --hostfile or --hosts."""
     if settings.hostfile and settings.hosts:
         raise OmlxError("Both --hostfile and --hosts are set. Keep one of them.")
     if settings.hostfile:
@@ -88,6 +91,7 @@ def read(settings: Settings) -> Hostfile:
 
 
 def rank_configs(hostfile: Hostfile, default_backend: str, port: int) -> list[RankConfig]:
+    """Return a configuration for each host. The ring back end takes one port for each address, from `port` up."""
     hosts, backend = hostfile.hosts, hostfile.backend or default_backend
     variables = dict(text.split("=", 1) for text in hostfile.envs)
     files = {}
@@ -125,13 +129,14 @@ def _parse(file: Path) -> Hostfile:
         raise OmlxError(f"Cannot read the hostfile {file}: {error.strerror}. Check its path.") from None
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(map(str, first["loc"])) or "its top"
-        raise OmlxError(f"The hostfile {file} is wrong at {place}: {first['msg']}. {_FORM}") from None
+        place = ".".join(map(str, first["loc"])) or "the top level"
+        raise OmlxError(f"The hostfile {file} is wrong at {place}: {first['msg']}. {_EXAMPLE}") from None
     except ValueError as error:
-        raise OmlxError(f"The hostfile {file} is not JSON: {error}. {_FORM}") from None
+        raise OmlxError(f"The hostfile {file} is not JSON: {error}. {_EXAMPLE}") from None
 
 
 def _coordinator(hosts: list[Host]) -> str:
+    """Return the address of rank 0, where the ranks of NCCL and JACCL meet."""
     first = _addresses(hosts[0])[0]
     if not all(host.is_local for host in hosts):
         _check_reachable([first])
@@ -139,6 +144,7 @@ def _coordinator(hosts: list[Host]) -> str:
 
 
 def _check_reachable(ips: list[str]) -> None:
+    """Refuse a loopback address, unless there are several addresses and all are loopback."""
     loopbacks = [ip for ip in ips if ipaddress.ip_address(ip).is_loopback]
     if loopbacks and len(loopbacks) < max(len(ips), 2):
         raise OmlxError(f"Other machines cannot reach {loopbacks[0]}. List this one by its address on their network.")
@@ -149,4 +155,6 @@ def _addresses(host: Host) -> list[str]:
         given = [str(ipaddress.ip_address(ip)) for ip in host.ips]
         return given or [socket.gethostbyname(host.ssh.rpartition("@")[2])]
     except (OSError, ValueError) as error:
-        raise OmlxError(f"Host {host.ssh!r} has no usable address ({error}). Give it in a hostfile. {_FORM}") from None
+        raise OmlxError(
+            f"Host {host.ssh!r} has no usable address ({error}). Give it in a hostfile. {_EXAMPLE}"
+        ) from None

@@ -51,7 +51,11 @@ _CODECS: dict[str, TypeAdapter[Any]] = {kind.__name__: TypeAdapter(kind) for kin
 
 
 class RankWorker(Worker):
-    """Rank 0's engine uses this like any worker. The other ranks have no scheduler, and call `follow`."""
+    """Rank 0's engine uses this like any worker. The other ranks have no scheduler, and call `follow`.
+
+    `waiting_since` is set while rank 0 waits in a broadcast that the other ranks should answer at once, because they
+    were idle. After a step they may have a good reason to be late.
+    """
 
     # Only rank 0's samples count, so each step must carry its tokens.
     overlaps_steps = False
@@ -67,6 +71,8 @@ class RankWorker(Worker):
         self._comm, self._settings = comm, settings
         self._free_bytes = 0
         self._nap = self._awake_at = 0.0
+        self.waiting_since: float | None = None
+        self._others_are_idle = False
         self._report: dict[str, Any] = {}
         self._reported_at = -_READING_SECONDS
 
@@ -120,18 +126,24 @@ class RankWorker(Worker):
         super().close(self._feed_writer)
 
     def _broadcast(self, message: object) -> None:
-        """Send a message with the memory that is left for the RAM cache. The ranks answer with their reports."""
+        """Send a message and the RAM cache's budget. Each rank answers with its status and its cache's size."""
         kind, cache_bytes = type(message).__name__, self.ram.nbytes if self.ram else 0
         sent = [kind, _CODECS[kind].dump_json(message).decode(), cache_bytes, self._free_bytes]
         self._nap = self._awake_at = 0.0
-        self.ranks = [report for report, _ in self._comm.gather([self._status(), sent])]
+        self.waiting_since = time.monotonic() if self._others_are_idle else None
+        answers = self._comm.gather([self._status(), sent])
+        self.waiting_since = None
+        # A rank whose RAM cache is over the budget waits for its disk before it listens again.
+        is_saving = any(nbytes > cache_bytes + self._free_bytes for _, nbytes in answers[1:])
+        self._others_are_idle = isinstance(message, Sleep) and not is_saving
+        self.ranks = [report for report, _ in answers]
         self.device.others_ceiling = min(report["ceiling"] for report in self.ranks[1:])
 
     def _receive(self) -> Any:
-        report = self._status()
-        kind, data, cache_bytes, self._free_bytes = self._comm.gather([report, None])[0][1]
+        report, own_bytes = self._status(), self.ram.nbytes if self.ram else 0
+        kind, data, cache_bytes, self._free_bytes = self._comm.gather([report, own_bytes])[0][1]
         # Rank 0's memory manager plans for all ranks.
-        if self.ram and (excess := self.ram.nbytes - cache_bytes - self._free_bytes) > 0:
+        if self.ram and (excess := own_bytes - cache_bytes - self._free_bytes) > 0:
             self.ram.evict(excess)
             if self.ram.is_evicting:
                 self.flush(self._feed_writer)

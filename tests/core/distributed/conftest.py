@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 
 import mlx.core as mx
 import openai
@@ -68,6 +69,20 @@ def clusters(tmp_path):
     yield start
     for cluster in made:
         cluster.kill()
+
+
+@pytest.fixture
+def patched(tmp_path):
+    """Makes a launcher that runs some Python in the process of `omlx serve`, before the command itself."""
+
+    def make(code):
+        script = tmp_path / "patched.py"
+        script.write_text(
+            f"import runpy, sys\n{code}\ndel sys.argv[0]\nrunpy.run_path(sys.argv[0], None, '__main__')\n"
+        )
+        return sys.executable, script
+
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,7 @@ def test_each_back_end_gets_its_variables(tmp_path):
     ]
 
     nccl = rank_configs(tmp_path, [A, A, B], default="nccl")
-    assert [seat.gpu for seat in nccl] == [0, 1, 0]
+    assert [config.gpu for config in nccl] == [0, 1, 0]
     assert nccl[2].variables == {
         "NCCL_HOST_IP": "10.0.0.1",
         "NCCL_PORT": "5000",
@@ -42,7 +42,7 @@ def test_each_back_end_gets_its_variables(tmp_path):
     ("content", "message"),
     [
         ("a,b", "is not JSON"),
-        ("3", "wrong at its top"),
+        ("3", "wrong at the top level"),
         ([A], "two hosts or more"),
         ([A, {"ips": []}], "wrong at hosts.1.ssh"),
         ([A, {"ssh": "-oProxyCommand=x"}], "is not a host"),

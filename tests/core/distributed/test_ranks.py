@@ -1,3 +1,5 @@
+import os
+import re
 import shutil
 import signal
 import sys
@@ -5,22 +7,33 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
+import psutil
 import pytest
 
 from omlx.core.cache import files
+from omlx.core.cache.prefix_cache import MIN_SHARED_TOKENS
 from omlx.core.cache.store import Store
 from omlx.server.client import daemon
 from support.engine import words
-from support.models import random_model
+from support.models import FEW_TOKENS, random_model
 from support.server import eventually, free_ports, has_ended, omlx, serving
 
-SYSTEM = {"role": "system", "content": words(300)}
+# The controller goes by the clock, and these tests must not.
+ALWAYS_SPECULATE = "from omlx.core.engine import speculation\nspeculation.SpeculationController.allows = True"
+NO_NGRAMS = "speculation.ngram_draft = lambda *_: []"
+# The timeout is shortened only on a signal, so that a busy machine cannot cause it early.
+SHORT_TIMEOUT = """
+import signal
+from omlx.core.distributed import heartbeat
+signal.signal(signal.SIGUSR1, lambda *_: setattr(heartbeat, "TIMEOUT_SECONDS", 1))
+"""
 
 
-def ask(server, *texts, **options):
+def ask(server, *texts, system_length=300, **options):
     turns = [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
+    messages = [{"role": "system", "content": words(system_length)}, *turns]
     options = {"temperature": 0, "max_tokens": 8, **options}
-    return server.openai.chat.completions.create(model="default", messages=[SYSTEM, *turns], **options)
+    return server.openai.chat.completions.create(model="default", messages=messages, **options)
 
 
 def text(reply):
@@ -31,34 +44,55 @@ def missed(reply):
     return reply.usage.prompt_tokens - reply.usage.prompt_tokens_details.cached_tokens
 
 
-def endless(server):
-    stream = ask(server, "Go on.", stream=True, max_tokens=30_000, extra_body={"ignore_eos": True})
+def num_accepted(replies):
+    return sum(reply.usage.completion_tokens_details.accepted_prediction_tokens for reply in replies)
+
+
+def endless(server, **options):
+    stream = ask(server, "Go on.", stream=True, max_tokens=30_000, extra_body={"ignore_eos": True}, **options)
     next(chunk for chunk in stream if chunk.choices and chunk.choices[0].delta.content)
     return stream
 
 
 @pytest.mark.parametrize(("family", "flags"), [("dense", ()), ("hybrid", ()), ("hybrid", ("--pipeline",))])
-def test_two_ranks_do_what_one_process_does(clusters, divisible, family, flags):
+def test_two_ranks_do_what_one_process_does(clusters, divisible, patched, tmp_path, family, flags):
     folder = divisible(family)
+    long = {"system_length": MIN_SHARED_TOKENS + 20}
+    repetitive = {"logit_bias": FEW_TOKENS, "temperature": 2, "max_tokens": 30}
     questions = [
-        {"question": words(20 + 9 * n, n), "max_tokens": 5 + 3 * n, "temperature": n % 2, "seed": n} for n in range(4)
+        {"max_tokens": 20, "presence_penalty": 0.5},
+        {"max_tokens": 20},
+        repetitive | {"seed": 1, "presence_penalty": 0.5},
+        repetitive | {"seed": 2},
     ]
 
-    def answer(server, question, **options):
-        return text(ask(server, question, presence_penalty=0.5, **options))
+    def answer_all(server, apply=map):
+        return list(apply(lambda n: ask(server, words(20 + 9 * n, n), **long, **questions[n]), range(len(questions))))
 
-    with serving(folder, no_cache=True) as alone:
-        expected = [answer(alone, **each) for each in questions]
+    def check_answers(cluster):
+        """Ask all the questions beside a request with the same system prompt, and then cancel that request."""
+        with endless(cluster, **long), ThreadPoolExecutor() as pool:
+            replies = answer_all(cluster, pool.map)
+            shared_bytes = cluster.client.get("/omlx/status")["memory"]["shared_kv"]
+        eventually(lambda: cluster.client.get("/omlx/status")["totals"]["outcomes"].get("cancelled"))
+        assert list(map(text, replies)) == expected
+        assert max(map(missed, replies)) < 100
+        if "--pipeline" in flags:
+            # A pipeline pads its batches, so it shares no KV and speculates only for a lone request.
+            replies = answer_all(cluster)
+            assert list(map(text, replies)) == expected
+        else:
+            assert shared_bytes > 0
+        assert num_accepted(replies) > 0
+
+    with serving(folder, no_cache=True, no_speculation=True) as alone:
+        expected = list(map(text, answer_all(alone)))
         first = text(ask(alone, "One?"))
         second = text(ask(alone, "One?", first, "Two?"))
         whole = alone.status()["models"][0]["weight_bytes"]
 
-    cluster = clusters(folder, *flags)
-    stream = endless(cluster)
-    with ThreadPoolExecutor() as pool:
-        assert list(pool.map(lambda each: answer(cluster, **each), questions)) == expected
-    stream.close()
-    eventually(lambda: cluster.client.get("/omlx/status")["totals"]["outcomes"].get("cancelled"))
+    cluster = clusters(folder, *flags, launcher=patched(ALWAYS_SPECULATE))
+    check_answers(cluster)
     assert text(ask(cluster, "One?")) == first
     ranks = cluster.client.get("/omlx/status")["ranks"]
     # Every rank holds the embeddings whole.
@@ -66,9 +100,16 @@ def test_two_ranks_do_what_one_process_does(clusters, divisible, family, flags):
     assert cluster.stop() == 0, cluster.output
     assert all(map(has_ended, cluster.others))
 
-    reply = ask(clusters(folder, *flags), "One?", first, "Two?")
+    draft = shutil.copytree(folder, tmp_path / "draft")
+    cluster = clusters(folder, *flags, "--draft-model", draft, launcher=patched(f"{ALWAYS_SPECULATE}\n{NO_NGRAMS}"))
+    reply = ask(cluster, "One?", first, "Two?")
     assert text(reply) == second
     assert missed(reply) < 45
+    check_answers(cluster)
+
+    assert cluster.others
+    cluster.process.kill()
+    eventually(lambda: all(map(has_ended, cluster.others)))
 
 
 def test_a_prefix_counts_only_when_every_rank_has_it(clusters, divisible, ssh, tmp_path):
@@ -117,20 +158,38 @@ def test_a_lost_rank_fails_the_requests_and_ends_the_server(clusters, divisible,
     assert cluster.output.splitlines()[-1].startswith("Error: Rank 1 on")
 
 
-def test_no_rank_outlives_the_server(clusters, divisible):
-    cluster = clusters(divisible("dense"))
-    assert cluster.others
-    cluster.process.send_signal(signal.SIGKILL)
-    eventually(lambda: all(map(has_ended, cluster.others)))
+def test_a_frozen_rank_is_reported_and_killed(clusters, divisible, patched, ssh, tmp_path):
+    script, stdout = tmp_path / "bin/ssh", tmp_path / "stdout"
+    script.write_text(f"{script.read_text().rstrip()} | tee -a {stdout}\n")
+    cluster = clusters(divisible("dense"), launcher=patched(SHORT_TIMEOUT), **ssh)
+    stream = endless(cluster)
+    after_two_heartbeats = eventually(lambda: re.search(r"ready (\d+)\n\n\n", stdout.read_text()))
+    rank = psutil.Process(int(after_two_heartbeats[1]))
+    rank.suspend()
+    cluster.process.send_signal(signal.SIGUSR1)
+    with pytest.raises(openai.APIError, match="Rank 1 on far has not answered for 1 s"):
+        list(stream)
+    assert cluster.process.wait(60) == 1
+    eventually(lambda: has_ended(rank))
 
 
-def test_it_runs_under_mlx_launch(clusters, divisible):
-    launch = Path(sys.executable).with_name("mlx.launch")
-    launcher = (launch, "--backend", "ring", "-n", 2, "--starting-port", free_ports(), "--")
+def test_it_runs_under_mlx_launch_and_notices_a_rank_that_freezes_while_idle(clusters, divisible, patched, tmp_path):
+    launch, trigger = Path(sys.executable).with_name("mlx.launch"), tmp_path / "freeze"
+    freeze_in_a_nap = f"""
+import os, time
+if os.environ["MLX_RANK"] == "1":
+    sleep = time.sleep
+    time.sleep = lambda seconds: signal.raise_signal(signal.SIGSTOP) if os.path.exists("{trigger}") else sleep(seconds)
+"""
+    rank = patched(SHORT_TIMEOUT + freeze_in_a_nap)
+    launcher = (launch, "--backend", "ring", "-n", 2, "--starting-port", free_ports(), "--", *rank)
     cluster = clusters(divisible("dense"), hosts=(), launcher=launcher, stdin=-1)
     with serving(divisible("dense")) as alone:
         assert text(ask(cluster, "One?")) == text(ask(alone, "One?"))
     assert len(cluster.client.get("/omlx/status")["ranks"]) == 2
+    os.kill(daemon.running()[1]["pid"], signal.SIGUSR1)
+    trigger.touch()
+    eventually(lambda: "A rank has not answered" in cluster.output)
 
 
 def test_a_background_engine_outlives_a_refusal_and_gives_way_to_a_sound_cluster(clusters, divisible, tmp_path):
@@ -140,7 +199,10 @@ def test_a_background_engine_outlives_a_refusal_and_gives_way_to_a_sound_cluster
         pid = daemon.running()[1]["pid"]
         for hosts, reason in [
             (("--hostfile", tmp_path / "absent.json"), "Cannot read the hostfile"),
-            (("--hosts", "127.0.0.1,127.0.0.1"), "No tensor parallel, since its 3 heads do not divide by 2"),
+            (
+                ("--hosts", "127.0.0.1,127.0.0.1"),
+                "tensor parallel split is not possible, since its 3 heads do not divide by 2",
+            ),
         ]:
             refused = clusters(odd, hosts=hosts)
             assert refused.process.wait(60) == 1
