@@ -99,8 +99,12 @@ def _check_builds() -> Iterator[Finding]:
     if cuda and "mlx-cpu" in versions:
         fix = f"Run `{remove} && {pip} install --force-reinstall --no-deps {cuda}=={version}`."
         yield Finding("fault", f"mlx-cpu and {cuda} are both installed, and one has overwritten the other.", fix)
+    elif cuda == "mlx-cuda-13" and "nvidia-cuda-runtime" in versions and "nvidia-cuda-crt" not in versions:
+        fix = f"Run `{pip} install 'nvidia-cuda-crt=={versions['nvidia-cuda-runtime'].rpartition('.')[0]}.*'`."
+        yield Finding("fault", "MLX lacks the headers with which it compiles its kernels for quantised models.", fix)
     elif not cuda and output_of("nvidia-smi", "-L").startswith("GPU"):
-        fix = f"Run `{remove} && {pip} install 'mlx[cuda13]=={version}'`, or cuda12 for a driver older than 580."
+        install = f"{pip} install 'mlx[cuda13]=={version}' 'nvidia-cuda-crt==13.*'"
+        fix = f"Run `{remove} && {install}`. For a driver older than 580, install only mlx[cuda12]."
         yield Finding("warning", "There is an NVIDIA GPU, but MLX's build for the CPU is installed.", fix)
 
 

@@ -15,7 +15,7 @@ from omlx.cli.selftest.models import FAMILIES, FOUR_BITS, SPECIAL, random_model
 from omlx.cli.selftest.replies import RecordedReply, difference, engine, stock_reply, stock_speed
 from omlx.core.devices import metal
 from omlx.core.errors import short_message
-from omlx.core.units import MB, format_size
+from omlx.core.units import MB, Size, format_size
 
 # The most by which a log-probability may differ. A GPU may multiply float32 at a lower precision.
 _TOLERANCE, _BFLOAT16_TOLERANCE = 0.05, 0.6
@@ -39,6 +39,7 @@ def _text(length: int) -> str:
 # Each prompt fits in one chunk of prefill, so that no reply ends before the others have joined its batch.
 _QUESTIONS = [(_text(length),) for length in (12, 2, 7)]
 _NEXT_TURN = (_text(600), _text(20), _text(40))
+_BRANCHES = [(_text(1050), _text(5), _text(length)) for length in (3, 9)]
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Baseline:
     together: list[RecordedReply]
     next_turn: RecordedReply
     repetitive: RecordedReply
+    branches: list[RecordedReply]
     predicted_peak: int
     measured_peak: int
 
@@ -76,9 +78,10 @@ class ModelUnderTest:
             next_turn, repetitive = client.ask(*_NEXT_TURN), client.ask("Hi", max_tokens=60, logit_bias=_FEW_TOKENS)
             alone = [client.ask(*question, max_tokens=40) for question in _QUESTIONS]
             together = client.ask_together(_QUESTIONS, max_tokens=40)
+            branches = [client.ask(*texts) for texts in _BRANCHES]
             peaks = client.status()["memory"]
         measured_peak = peaks["measured_peak"] - before
-        return Baseline(alone, together, next_turn, repetitive, peaks["predicted_peak"], measured_peak)
+        return Baseline(alone, together, next_turn, repetitive, branches, peaks["predicted_peak"], measured_peak)
 
     def compare(self, check: str, gap: float, not_exercised: str | None = None) -> CheckResult:
         """Judge a gap between two replies. `not_exercised` fails the check, and says why its feature never ran."""
@@ -122,6 +125,17 @@ def caching(tested: ModelUnderTest) -> Iterator[CheckResult]:
     yield tested.compare("restored equals live", difference(restored.logprobs, live.logprobs), not_exercised)
 
 
+def sharing(tested: ModelUnderTest) -> Iterator[CheckResult]:
+    """Compare two replies that hold their common prefix once with the same replies from an engine with no cache."""
+    with engine(tested.folder, no_speculation=True, paged_ssd_cache_max_size=Size(0)) as client:
+        shared = client.ask_together(_BRANCHES, max_tokens=12)
+    gap = max(
+        difference(one.logprobs, other.logprobs) for one, other in zip(shared, tested.baseline.branches, strict=True)
+    )
+    not_exercised = None if any(each.request.restored.num_from_ram for each in shared) else "no prefix was reused"
+    yield tested.compare("shared equals alone", gap, not_exercised)
+
+
 def speculation(tested: ModelUnderTest) -> Iterator[CheckResult]:
     """Compare a reply with speculation and the same reply without it."""
     with engine(tested.folder, no_cache=True) as client:
@@ -140,7 +154,14 @@ def memory(tested: ModelUnderTest) -> Iterator[CheckResult]:
     )
 
 
-CHECKS: tuple[Callable[[ModelUnderTest], Iterator[CheckResult]], ...] = (stock, batching, caching, speculation, memory)
+CHECKS: tuple[Callable[[ModelUnderTest], Iterator[CheckResult]], ...] = (
+    stock,
+    batching,
+    caching,
+    sharing,
+    speculation,
+    memory,
+)
 
 
 def run(parent: Path, names: Sequence[str] = tuple(MODELS)) -> Iterator[CheckResult]:

@@ -66,6 +66,7 @@ def test_a_check_that_fails_hides_no_other(cli, monkeypatch):
         ("Darwin", ("sysctl", "echo 1"), [], "fault", "arm64"),
         ("Linux", ("nvidia-smi", "echo GPU 0: H100"), ["mlx_cpu"], "warning", "mlx[cuda13]==1.2"),
         ("Linux", ("nvidia-smi", "echo GPU 0: H100"), ["mlx_cpu", "mlx_cuda_12"], "fault", "mlx-cuda-12==1.2"),
+        ("Linux", ("nvidia-smi", "true"), ["mlx_cuda_13", "nvidia_cuda_runtime"], "fault", "nvidia-cuda-crt==1.*"),
     ],
 )
 def test_the_wrong_build(stand_in, tmp_path, monkeypatch, system, program, packages, level, fix):

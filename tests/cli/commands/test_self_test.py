@@ -51,23 +51,32 @@ def a_wrong_prefill(monkeypatch):
     monkeypatch.setattr(kv.KV, "compact", compact)
 
 
+def a_wrong_prefix(monkeypatch):
+    usual = kv.KV.prefix_parts
+    monkeypatch.setattr(
+        kv.KV, "prefix_parts", lambda *args: [part._replace(values=-part.values) for part in usual(*args)]
+    )
+
+
 def a_low_estimate(monkeypatch):
     for name in ("scratch", "decode_bytes", "copy_bytes"):
         monkeypatch.setattr(MemoryModel, name, lambda *args, **kwargs: 1)
 
 
 @pytest.mark.parametrize(
-    ("fault", "check"),
+    ("fault", "function", "check"),
     [
-        (a_wrong_prefill, "equals stock mlx-lm"),
-        (a_wrong_batch, "batched equals alone"),
-        (a_wrong_restore, "restored equals live"),
-        (a_wrong_rewind, "speculation changes nothing"),
-        (a_low_estimate, "estimate covers the peak"),
+        (a_wrong_prefill, checks.stock, "equals stock mlx-lm"),
+        (a_wrong_batch, checks.batching, "batched equals alone"),
+        (a_wrong_restore, checks.caching, "restored equals live"),
+        (a_wrong_prefix, checks.sharing, "shared equals alone"),
+        (a_wrong_rewind, checks.speculation, "speculation changes nothing"),
+        (a_low_estimate, checks.memory, "estimate covers the peak"),
     ],
 )
-def test_it_finds_a_fault(monkeypatch, fault, check):
+def test_it_finds_a_fault(monkeypatch, fault, function, check):
     monkeypatch.setattr(checks, "_speed", lambda parent: iter(()))
+    monkeypatch.setattr(checks, "CHECKS", [function])
     fault(monkeypatch)
     done = self_test(monkeypatch, "dense", flags=())
     (line,) = (line for line in done.stdout.splitlines() if check in line)

@@ -118,15 +118,15 @@ def test_a_request_with_no_limit_does_not_reserve_the_window(tiny, rigs):
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
 def test_a_request_is_preempted_into_the_cache_when_memory_runs_out(tiny, rigs, family, monkeypatch):
     rig, sampling = rigs(tiny(family)), {"temperature": 1.0, "seed": 5, "frequency_penalty": 0.5}
-    expected = [rigs(tiny(family), no_cache=True).ask(words(496, salt), 40, **sampling).tokens for salt in (0, 1)]
-    runs = [rig.submit(words(496, salt), 40, **sampling) for salt in (0, 1)]
+    expected = [rigs(tiny(family), no_cache=True).ask(words(496, salt), 40, **sampling).tokens for salt in range(3)]
+    runs = [rig.submit(words(496, salt), 40, **sampling) for salt in range(3)]
     rig.step_until(lambda: all(run.tokens for run in runs))
     memory = rig.model().memory
     squeeze(rig, monkeypatch, memory.weights + memory.min_request_bytes(556))
-    rig.step_until(lambda: runs[1].request.phase == "queue")
+    rig.step_until(lambda: runs[2].request.phase == "queue")
     rig.finish()
     assert [run.tokens for run in runs] == expected
-    assert runs[1].computed <= 496 + 2
+    assert runs[2].computed <= 496 + 2
 
 
 def squeeze(rig, monkeypatch, limit):
