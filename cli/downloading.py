@@ -10,7 +10,8 @@ import rich.progress
 from omlx.cli.output import note
 from omlx.core.config.settings import Settings
 from omlx.core.devices import host
-from omlx.core.errors import ModelUnusable
+from omlx.core.errors import ModelUnusable, OmlxError
+from omlx.core.models import catalogue
 from omlx.core.models.download import Download, Progress, plan
 from omlx.core.models.find import BrokenModel
 from omlx.core.models.hub import Hub
@@ -21,6 +22,17 @@ LARGE_BYTES = GB
 
 
 def download(hub_id: str, settings: Settings) -> ModelInfo:
+    """Download a model, and then the catalogue's prediction head for it, which the model can do without."""
+    info = _download(hub_id, settings)
+    if head := catalogue.head_for(info.name):
+        try:
+            _download(head, settings)
+        except OmlxError as error:
+            note(f"{info.name} also runs without its prediction head, which was not downloaded. {error}")
+    return info
+
+
+def _download(hub_id: str, settings: Settings) -> ModelInfo:
     job = plan(Hub(hub_id, settings.hf_endpoint))
     job.check_space()
     for line in _start_messages(job):

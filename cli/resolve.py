@@ -7,7 +7,7 @@ from omlx.core.config.settings import Settings
 from omlx.core.errors import ModelNotFound, WrongKind
 from omlx.core.models import catalogue, discovery
 from omlx.core.models.architectures import Kind
-from omlx.core.models.find import BrokenModel, discover, find, looks_like_path
+from omlx.core.models.find import BrokenModel, discover, find, looks_like_path, refuse_head
 from omlx.core.models.info import ModelInfo
 
 
@@ -16,11 +16,11 @@ def find_model(name: str, settings: Settings, kind: Kind = "chat") -> ModelInfo:
     return find(resolve_alias(name), settings.model_dir, allow_path=True, kind=kind, memory=_total_memory)
 
 
-def ensure_model(name: str, settings: Settings, kind: Kind = "chat") -> ModelInfo:
+def ensure_model(name: str, settings: Settings, kind: Kind = "chat", allow_head: bool = False) -> ModelInfo:
     """Return the model as `find_model` does, but download a hub or catalogue model that is missing or incomplete."""
     name = resolve_alias(name)
     try:
-        return find(name, settings.model_dir, allow_path=True, kind=kind, memory=_total_memory)
+        return find(name, settings.model_dir, allow_path=True, kind=kind, memory=_total_memory, allow_head=allow_head)
     except BrokenModel as error:
         if not (error.info.is_incomplete and discovery.hub_repo(error.info.path)) or looks_like_path(name):
             raise
@@ -33,7 +33,8 @@ def ensure_model(name: str, settings: Settings, kind: Kind = "chat") -> ModelInf
     # Imported late, so that finding a model on disk takes only milliseconds.
     from omlx.cli.downloading import download
 
-    return download(hub_id, settings)
+    info = download(hub_id, settings)
+    return info if allow_head else refuse_head(info)
 
 
 def ensure_chat_model(name: str, settings: Settings, may_download: bool = True) -> ModelInfo:
@@ -51,7 +52,7 @@ def chat_models(settings: Settings) -> list[ModelInfo]:
 
 def ensure_draft(settings: Settings) -> None:
     if settings.draft_model:
-        ensure_model(str(settings.draft_model), settings)
+        ensure_model(str(settings.draft_model), settings, allow_head=True)
 
 
 def hub_id_for(name: str) -> str | None:

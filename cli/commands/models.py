@@ -97,7 +97,16 @@ def _table_row(info: ModelInfo) -> list[object]:
 
 @click.command(short_help="Describe a model, and the longest context that fits.")
 @click.argument("model")
-@with_settings("model_dir", "memory_guard", "memory_guard_gb", "kv_bits", "trust_remote_code", "tool_parser")
+@with_settings(
+    "model_dir",
+    "memory_guard",
+    "memory_guard_gb",
+    "kv_bits",
+    "trust_remote_code",
+    "tool_parser",
+    "draft_model",
+    "no_speculation",
+)
 @json_option
 def show(model: str, settings: Settings, as_json: bool) -> None:
     """\b
@@ -121,6 +130,7 @@ def model_details(info: ModelInfo, settings: Settings) -> dict[str, Any]:
     try:
         handle = service.registry.describe(info)
         memory, capacity, is_chat = handle.model.memory, service.capacity, info.kind == "chat"
+        head = handle.model.head
         return _summary(info) | {
             "context_length": handle.info.context_length,
             "num_parameters": info.num_parameters,
@@ -128,6 +138,8 @@ def model_details(info: ModelInfo, settings: Settings) -> dict[str, Any]:
             "tool_format": handle.chat.tool_format if is_chat else None,
             "kv_bytes_per_token": memory.token_bytes if is_chat else None,
             "state_bytes": memory.state_bytes(info.context_length) if is_chat else None,
+            "prediction_head": head.name if head else None,
+            "why_no_head": handle.model.why_no_head if is_chat and not head else None,
             "memory_ceiling": capacity,
             "context_window": handle.model.max_context,
             "settings": handle.settings.given,
@@ -149,6 +161,7 @@ def _format_details(facts: dict[str, Any]) -> dict[str, str]:
         "Weights": f"{format_size(facts['weight_bytes'])} on disk, {format_size(facts['loaded_bytes'])} in memory",
         "Tool format": (facts["tool_format"] or "none") if is_chat else "",
         "KV": f"{kv}, and up to {format_size(state)} of window or recurrent state" if state else kv,
+        "Prediction head": (facts["prediction_head"] or f"none. {facts['why_no_head']}") if is_chat else "",
         "Trained context": f"{facts['context_length']:,} tokens",
         "Longest context": _format_window(facts),
         "Settings": ", ".join(f"{name} = {_format_setting(value)}" for name, value in facts["settings"].items()),
@@ -179,10 +192,12 @@ def rm(names: tuple[str, ...], yes: bool, settings: Settings, as_json: bool) -> 
     omlx rm HuggingFaceTB/SmolLM2-135M-Instruct
 
     Delete models by their exact names, as `omlx ls` shows them. Other files in a model's folder stay.
+    A catalogue model's prediction head is deleted with it.
     Models in the folders of LM Studio and the oMLX app are never deleted.
     """
-    from omlx.core.models.remove import plan_removal
+    from omlx.core.models.remove import heads_to_remove, plan_removal
 
+    names += tuple(head for name in names for head in heads_to_remove(name, settings.model_dir))
     removals = {name: plan_removal(name, settings.model_dir) for name in names}
     sizes = {name: each.num_bytes for name, each in removals.items()}
     if not yes:

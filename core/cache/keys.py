@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import TypeAlias
 
@@ -69,6 +69,15 @@ class CacheNamespace:
         """Whether the KV was computed by an earlier revision of omlx's arithmetic."""
         _, has_revision, revision = self.numerics.rpartition(" revision ")
         return int(revision if has_revision else 1) < REVISIONS.get(self.numerics.split()[0], 1)
+
+    @property
+    def is_head(self) -> bool:
+        return self.numerics.split()[1:2] == ["head"]
+
+    def for_head(self, head: str) -> "CacheNamespace":
+        """Return the namespace of this model's prediction head. It is stale whenever the model's is."""
+        device, _, rest = self.numerics.partition(" ")
+        return replace(self, numerics=f"{device} head {head} {rest}", stateful=True)
 
     @property
     def root(self) -> str:

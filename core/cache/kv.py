@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import mlx.core as mx
 
@@ -13,6 +13,7 @@ from omlx.core.cache import layers
 from omlx.core.cache.files import Tensor
 from omlx.core.cache.keys import BLOCK
 from omlx.core.cache.layers import DTYPES, KVLayout
+from omlx.core.cache.quantized import unpack
 from omlx.core.devices.attention import Part
 from omlx.core.models.batching import Batching
 
@@ -80,6 +81,19 @@ class KV:
 
     def prefix_parts(self, layer: int) -> list[Part]:
         return [block.parts[layer]._replace(length=end - block.start) for block, end in self.shared]
+
+    def last_full_layer(self) -> list[Part]:
+        """Return the last full-attention layer's KV in its parts, unpacked if it is quantised."""
+        bits = self.layout.bits
+        found = [[*self.prefix_parts(number), Part(*tail.state)] for number, tail in enumerate(self.tails())]
+        parts = [unpack(packed, bits) for packed in zip(*found[-3:], strict=True)] if bits else found[-1]
+        return [part for part in parts if part.length]
+
+    def last_window(self) -> Part:
+        """Return the KV in the last stateful layer, which must be a sliding window."""
+        leaf = list(layers.leaves(self.layers))[self.layout.stateful[-1]]
+        keys, values = cast(list[mx.array], layers.get_state(leaf))
+        return Part(keys, values, keys.shape[2])
 
     def reserve(self, num_tokens: int, at_once: bool = False) -> None:
         """Make room for more tokens, a few layers at a time. mlx-lm would grow all layers again for each chunk.

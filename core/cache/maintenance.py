@@ -74,9 +74,14 @@ def stats(store: Store) -> dict[str, Any]:
 
 
 def conversations(store: Store) -> list[dict[str, Any]]:
-    """List the conversations by model, most recent first. A shared prefix counts for the one that first wrote it."""
+    """List the conversations by model, most recent first. A shared prefix counts for the one that first wrote it.
+
+    The KV of a model's prediction head counts towards the bytes of its conversation.
+    """
     records, namespaces = store.index.records(), store.index.namespaces()
-    parents = _segment_parents(records)
+    parents, head_bytes = _segment_parents(records), Counter[tuple[str, str]]()
+    for record in (each for each in records if namespaces[each.root].is_head):
+        head_bytes[namespaces[record.root].weights, record.conversation] += record.size
     rows: list[dict[str, Any]] = [
         {
             "model": namespaces[root].model,
@@ -84,10 +89,11 @@ def conversations(store: Store) -> list[dict[str, Any]]:
             "title": group[-1].title,
             "tokens": max(record.end for record in group),
             "checkpoints": sum(record.kind != "kv" for record in group),
-            "bytes": sum(record.size for record in group),
+            "bytes": sum(record.size for record in group) + head_bytes.pop((namespaces[root].weights, conversation), 0),
             "last_used": _last_used(store, group, parents),
         }
         for (root, conversation), group in _by_conversation(records).items()
+        if not namespaces[root].is_head
     ]
     return sorted(rows, key=lambda row: (row["model"], -row["last_used"]))
 

@@ -7,6 +7,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import CacheList, KVCache
 
 from omlx.core.cache.keys import BLOCK
+from omlx.core.devices.attention import Part
 from omlx.core.devices.device import limit_run_ahead
 
 # Attention on packed KV cannot be fused, so with more queries than this it is faster to unpack first.
@@ -66,6 +67,15 @@ class QuantizedKV(CacheList):  # type: ignore[misc]
 
     def extract(self, row: int) -> "QuantizedKV":
         return self.with_parts(super().extract(row).caches)
+
+
+def unpack(parts: Sequence[Part], num_bits: int) -> Part:
+    """Return the plain KV of a stretch of a quantised layer, given its packed values, its scales and its biases."""
+    keys, values = (
+        mx.dequantize(d, s, b, 32 * d.shape[3] // (num_bits * s.shape[3]), num_bits)
+        for d, s, b in zip(*(part.used() for part in parts), strict=True)
+    )
+    return Part(keys, values, parts[0].length)
 
 
 def quantize(layers: Sequence[Any], num_bits: int, stays_packed: bool) -> list[Any]:

@@ -65,7 +65,9 @@ class RamTier:
                 sequence.checkpoints = other.checkpoints | sequence.checkpoints
                 self.sequences.remove(other)
         self.recount()
-        for oldest in self._idle()[:-MAX_IDLE]:
+        # A prediction head's sequences are counted apart, so that they push out no conversation.
+        alike = [each for each in self._idle() if each.namespace.is_head == sequence.namespace.is_head]
+        for oldest in alike[:-MAX_IDLE]:
             oldest.evicting = True
         self.evict(self.nbytes - self.cap)
 
@@ -88,7 +90,8 @@ class RamTier:
 
     def drop_checkpoints(self, num_bytes: int, num_kept: int) -> None:
         """Free about that much of running sequences' checkpoints, but keep the latest and those due to the disk."""
-        for sequence in (sequence for sequence in self.sequences if not sequence.idle):
+        # A prediction head's checkpoints would free next to nothing.
+        for sequence in (each for each in self.sequences if not (each.idle or each.namespace.is_head)):
             due = [] if self.is_saved(sequence) else sequence.unsaved_checkpoints()
             for position in sorted(sequence.checkpoints)[:-num_kept]:
                 if num_bytes > 0 and position not in due:

@@ -85,7 +85,7 @@ class Settings:
     idle_timeout: float = setting(math.inf, timeout, "TIME", "Unload a model that has had no request for this long.")
     kv_bits: str | None = setting(None, OneOf("8", "4"), "BITS", "Quantise the full-attention KV cache to 8 or 4 bits.")
     draft_model: Path | str | None = setting(
-        None, model_name, "MODEL", "A small model with the same tokenizer, for speculative decoding."
+        None, model_name, "MODEL", "A small model with the same tokenizer, or a prediction head, to draft tokens."
     )
     no_speculation: bool = setting(False, switch, "", "Turn speculative decoding off.")
     no_cache: bool = setting(False, switch, "", "Compute every prompt from scratch, and store nothing.")

@@ -165,12 +165,12 @@ class RaggedCache:
     ) -> mx.array:
         """Attention for one sequence, with the arguments of mlx-lm's `scaled_dot_product_attention`."""
         if isinstance(row, PrefixedCache) and queries.shape[2] <= _MAX_SPLIT_QUERIES:
-            return _attend_in_parts(queries, parts_of(row), scale, mask, sinks)
+            return attend_in_parts(queries, parts_of(row), scale, mask, sinks)
         output: mx.array = base.scaled_dot_product_attention(queries, keys, values, row, scale, mask, sinks)
         return output
 
 
-def _attend_in_parts(queries: mx.array, parts: list[Part], scale: float, mask: Any, sinks: mx.array | None) -> mx.array:
+def attend_in_parts(queries: mx.array, parts: list[Part], scale: float, mask: Any, sinks: mx.array | None) -> mx.array:
     """Attend to KV that lies in several buffers. MLX's fused kernel takes only one, so these are plain products."""
     (_, num_heads, length, dims), num_kv_heads = queries.shape, parts[0].keys.shape[1]
     keys, values = zip(*(part.used() for part in parts), strict=True)

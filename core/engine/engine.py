@@ -19,6 +19,7 @@ from omlx.core.engine.memory_model import MemoryModel
 from omlx.core.engine.output import Emit
 from omlx.core.engine.request import Job, Model, Request
 from omlx.core.errors import Fatal, Unavailable, is_shortage
+from omlx.core.models.heads import HeadInfo
 from omlx.core.models.info import ModelInfo
 from omlx.core.types.events import Failed
 
@@ -115,6 +116,10 @@ class Engine:
     def measure(self, info: ModelInfo) -> MemoryModel:
         """Return a model's sizes, without reading its weights."""
         return self._measurer.submit(self._core.worker.loader.measure, info).result()
+
+    def measure_head(self, head: HeadInfo, info: ModelInfo) -> MemoryModel:
+        """Return what a prediction head adds to a model's sizes."""
+        return self._measurer.submit(self._core.worker.loader.measure_head, head, info).result()
 
     def is_split(self, info: ModelInfo) -> bool:
         """Whether the model is spread over a cluster."""

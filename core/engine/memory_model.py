@@ -181,6 +181,14 @@ class MemoryModel:
             recurrent_bytes=self.recurrent_bytes + draft.state_bytes(draft.window),
         )
 
+    def with_head(self, head: "MemoryModel") -> "MemoryModel":
+        """Return the sizes of this model together with its prediction head.
+
+        A head drafts between two steps and attends with one query for each request, so a step's scratch covers that.
+        """
+        added = ("weights", "token_bytes", "recurrent_bytes", "token_scratch", "num_layers")
+        return dataclasses.replace(self, **{name: getattr(self, name) + getattr(head, name) for name in added})
+
     def _held(self, lengths: Sequence[int]) -> Sequence[int]:
         return [max(lengths, default=0)] * len(lengths) if self.batching == Batching.PADDED else lengths
 

@@ -1,6 +1,7 @@
 """Builds a model for the device: to measure it, which reads no weight, or to run it."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from omlx.core.config.settings import Settings
 from omlx.core.devices.attention import RaggedCache
 from omlx.core.devices.device import Device
 from omlx.core.embeddings.encoder import Encoder, load_encoder
+from omlx.core.engine.head_loader import LazyHead
 from omlx.core.engine.measure import measure, weight_bytes
 from omlx.core.engine.memory_model import DRAFT_CHUNK, MemoryModel
 from omlx.core.engine.model_runner import ModelRunner
@@ -27,6 +29,7 @@ from omlx.core.errors import ModelUnusable
 from omlx.core.models.adapter import ModelAdapter, adapt
 from omlx.core.models.batching import is_known_to_batch
 from omlx.core.models.fingerprint import while_unchanged
+from omlx.core.models.heads import HeadInfo
 from omlx.core.models.info import ModelInfo
 from omlx.core.models.loader import load_lazily, wrap_load_errors
 
@@ -50,6 +53,12 @@ class ModelLoader:
         self._device.tune(module)
         return self._measure(module, info)
 
+    def measure_head(self, head: HeadInfo, info: ModelInfo) -> MemoryModel:
+        """Return what a prediction head adds to a model's sizes. Raises ModelUnusable if it does not load."""
+        module = load_lazily(info, self._settings.trust_remote_code)
+        self._device.tune(module)
+        return LazyHead(head, info, adapt(module), self._device, self._layout).measure()
+
     def load(self, model: Model) -> ModelRunner | Encoder:
         """Read a model's weights. Every array in the result is evaluated, so another thread may use it."""
         if model.info.kind != "chat":
@@ -66,7 +75,12 @@ class ModelLoader:
             proposers.append(
                 DraftModelProposer(*self._read(draft), min(ours.vocab_size, theirs.vocab_size), cost, chunk)
             )
-        return ModelRunner(model, *self._read(model), proposers)
+        adapter, cache = self._read(model)
+        if model.head:
+            head = LazyHead(model.head, model.info, adapter, self._device, self._layout)
+            _evaluate(head.module)
+            proposers.append(head.proposer(cache, functools.partial(PrefixCache, ram=self._ram, disk=self._disk)))
+        return ModelRunner(model, adapter, cache, proposers)
 
     def _measure(self, module: nn.Module, info: ModelInfo) -> MemoryModel:
         with wrap_load_errors(info):

@@ -85,7 +85,8 @@ class ModelPool:
     def unload(self, model: Model) -> None:
         runner = self.loaded.pop(model).runner
         if self._ram and isinstance(runner, ModelRunner):
-            self._ram.evict_model(runner.cache.namespace)
+            for namespace in runner.namespaces:
+                self._ram.evict_model(namespace)
         del runner
         model.on_unload()
         self._device.give_back()

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from omlx.core.cache import batch, checkpoints
 from omlx.core.cache.counts import Restored
-from omlx.core.cache.keys import BLOCK, as_tokens
+from omlx.core.cache.keys import BLOCK, CacheNamespace, as_tokens
 from omlx.core.cache.kv import KV
 from omlx.core.cache.prefix_cache import PrefixCache
 from omlx.core.cache.sequence import Sequence as CachedSequence
@@ -43,9 +43,14 @@ class ModelRunner:
         self._in_flight: SamplerOutput | None = None
         self._num_steps = 0
 
+    @property
+    def namespaces(self) -> list[CacheNamespace]:
+        """The namespaces of the model's KV, and of its draft model's or its prediction head's."""
+        return [cache.namespace for cache in (self.cache, *(each.cache for each in self.proposers)) if cache]
+
     def restore(self, step: Restore) -> RestoreOutput | None:
         if step.new:
-            self._running[step.request_id] = self._begin(step.new)
+            self._running[step.request_id] = self._begin(step.request_id, step.new)
         running = self._running[step.request_id]
         try:
             assert running.restoring
@@ -53,8 +58,6 @@ class ModelRunner:
             return None
         except StopIteration as done:
             running.restoring, restored = None, done.value
-        for proposer in self.proposers:
-            proposer.begin(step.request_id, running.request, running.sequence)
         plans = checkpoints.plan(running.request.prompt, restored.num_tokens, restored.num_matched, self.cache.stride)
         return RestoreOutput(restored, plans if self.cache.has_checkpoints else {}, self.cache.namespace.root)
 
@@ -109,14 +112,24 @@ class ModelRunner:
         del self._running[step.request_id]
         self._in_flight = self._in_flight if self._running else None
 
-    def _begin(self, request: NewRequest) -> _Running:
+    def _begin(self, request_id: str, request: NewRequest) -> _Running:
         prompt = as_tokens(request.prompt.tokens)
         tokens = prompt + as_tokens(request.output)
         sequence = self.cache.begin(
             tokens, len(prompt), request.prompt.history_end, request.label, not request.background
         )
-        restoring = self.cache.restore(sequence, self.cache.match_prefix(tokens, request.allow_truncate))
+        restoring = self._restore(request_id, request, sequence)
         return _Running(request, sequence, Sampler(request.sampling, prompt, self.cache.layout.vocab_size), restoring)
+
+    def _restore(
+        self, request_id: str, request: NewRequest, sequence: CachedSequence
+    ) -> Generator[None, None, Restored]:
+        cache = self.cache
+        restored = yield from cache.restore(sequence, cache.match_prefix(sequence.tokens, request.allow_truncate))
+        for proposer in self.proposers:
+            proposer.begin(request_id, request, sequence)
+            yield from proposer.restore(request_id)
+        return restored
 
     def _sample(self, step: Forward, hidden: mx.array, packing: Packing, in_flight: mx.array | None) -> SamplerOutput:
         if not step.samples:
@@ -147,6 +160,8 @@ class ModelRunner:
         sequence.kv.evaluate()
         if row.checkpoint:
             self.cache.checkpoint(sequence, row.checkpoint)
+        for proposer in self.proposers:
+            proposer.end_chunk(row)
 
     def _tidy(self, kvs: list[KV]) -> None:
         self._num_steps += 1

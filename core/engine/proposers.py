@@ -1,6 +1,7 @@
 """Proposers of draft tokens: the interface, n-gram lookup and a draft model."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -14,20 +15,33 @@ from omlx.core.cache.sequence import Sequence as CachedSequence
 from omlx.core.devices.attention import Packing
 from omlx.core.devices.device import limit_run_ahead
 from omlx.core.engine.speculation import ngram_draft
-from omlx.core.engine.step import Draft, DraftRequest, Forward, NewRequest
+from omlx.core.engine.step import Draft, DraftRequest, Forward, NewRequest, Row
 from omlx.core.models.adapter import ModelAdapter
 from omlx.core.models.batching import Batching
+
+# One step of a prediction head: from a token and a hidden state for each request, to the next of both.
+Guess = Callable[[mx.array, mx.array], tuple[mx.array, mx.array]]
 
 
 class Proposer:
     """A source of draft tokens. The runner asks its proposers in order, and takes the first draft for each request."""
 
+    # Where the proposer keeps KV of its own, if it has any.
+    cache: PrefixCache | None = None
+
     def begin(self, request_id: str, request: NewRequest, target: CachedSequence) -> None:
         """Start following a request whose prefix has been restored. `target` is its sequence in the main model."""
+
+    def restore(self, request_id: str) -> Iterator[None]:
+        """Restore whatever the proposer needs before the request's prefill, yielding between pieces."""
+        return iter(())
 
     def observe(self, step: Forward, tokens: mx.array, hidden: mx.array) -> set[str]:
         """See a step's tokens and hidden states, and return the requests for which a draft is sure to be ready."""
         return set()
+
+    def end_chunk(self, row: Row) -> None:
+        """Do the work for a chunk of prefill that was observed. The main model's KV has been evaluated by now."""
 
     def propose(self, requests: Sequence[DraftRequest]) -> dict[str, Draft]:
         """Return a draft for any of the requests."""
@@ -35,6 +49,27 @@ class Proposer:
 
     def release(self, request_id: str, keep: bool) -> None:
         """Stop following a request. Any KV goes to the cache if it is to be kept."""
+
+
+def split_by_row(step: Forward, hidden: mx.array) -> Iterator[tuple[Row, mx.array]]:
+    """Pair each row of a step with its hidden states. Nothing is evaluated."""
+    ends = itertools.accumulate(row.num_positions for row in step.rows)
+    return ((row, hidden[end - row.num_positions : end]) for row, end in zip(step.rows, ends, strict=True))
+
+
+def draft_in_turn(
+    requests: Sequence[DraftRequest], guess: Guess, states: list[mx.array], token_cost: float
+) -> dict[str, Draft]:
+    """Draft with a prediction head, from each request's newest token and the hidden state before it."""
+    tokens, hidden = mx.array([each.tokens[-1] for each in requests], mx.uint32), mx.concatenate(states)
+    guesses = []
+    for _ in range(max(each.limit for each in requests)):
+        previous, (tokens, hidden) = tokens, guess(tokens, hidden)
+        guesses.append(tokens)
+        mx.async_eval(tokens)
+        limit_run_ahead(previous)
+    rows = cast(list[list[int]], mx.stack(guesses, axis=1).tolist())
+    return {each.request_id: Draft(row[: each.limit], token_cost) for each, row in zip(requests, rows, strict=True)}
 
 
 class NgramProposer(Proposer):
@@ -65,6 +100,8 @@ class DraftModelProposer(Proposer):
     It reads a long prompt `chunk` tokens at a time, between the main model's decoding steps. Both models have
     embeddings for `vocab_size` tokens, however each is padded.
     """
+
+    cache: PrefixCache
 
     def __init__(self, model: ModelAdapter, cache: PrefixCache, vocab_size: int, token_cost: float, chunk: int) -> None:
         self.cache = cache

@@ -13,6 +13,7 @@ from omlx.core.cache.keys import as_tokens
 from omlx.core.cache.labels import ConversationLabel
 from omlx.core.engine.memory_model import MemoryModel
 from omlx.core.engine.step import Draft
+from omlx.core.models.heads import HeadInfo
 from omlx.core.models.info import ModelInfo
 from omlx.core.parsing.constraint import Mask
 from omlx.core.parsing.output_parser import OutputParser
@@ -32,7 +33,8 @@ def _new_id() -> str:
 class Model:
     """A model that can be loaded. `max_context` is the longest context that it can be given.
 
-    `memory` includes the draft model's.
+    `memory` includes that of its draft model or its prediction head. `uses_given_draft` says whether --draft-model
+    named either of them.
     """
 
     info: ModelInfo
@@ -40,6 +42,9 @@ class Model:
     memory: MemoryModel
     max_context: int
     draft: "Model | None" = None
+    head: HeadInfo | None = None
+    why_no_head: str = "Speculation is off."
+    uses_given_draft: bool = False
     pinned: bool = False
     idle_timeout: float = float("inf")
     on_unload: Callable[[], None] = lambda: None

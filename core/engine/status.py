@@ -57,7 +57,7 @@ def snapshot(core: "EngineCore", settings: Settings) -> dict[str, Any]:
 
 
 def _decoding(core: "EngineCore", settings: Settings) -> dict[str, Any]:
-    drafts = [model.draft for model in list(core.worker.pool.loaded) if model.info.kind == "chat"]
+    drafts = [model.uses_given_draft for model in list(core.worker.pool.loaded) if model.info.kind == "chat"]
     is_drafting = not settings.no_speculation and (any(drafts) or not drafts)
     return {
         "speculation": not settings.no_speculation,

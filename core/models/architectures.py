@@ -8,20 +8,29 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
-Kind = Literal["chat", "embedding", "reranker"]
+Kind = Literal["chat", "embedding", "reranker", "head"]
+Family = Literal["qwen", "gemma"]
 
 BERT_TYPES = ("bert", "xlm-roberta", "roberta")
+# The model types of prediction heads that stand alone.
+HEAD_FAMILIES: dict[str, Family] = {
+    "qwen3_5_mtp": "qwen",
+    "gemma4_assistant": "gemma",
+    "gemma4_unified_assistant": "gemma",
+}
 
 
 def kind_of(
     config: Mapping[str, Any], name: str, has_modules: bool, adds_tokens: Callable[[], bool] = lambda: False
 ) -> Kind:
-    """Return whether a model is for chat, embedding or reranking.
+    """Return whether a model is for chat, embedding or reranking, or is another model's prediction head.
 
     `has_modules` is true if the folder has the modules.json of sentence-transformers. `adds_tokens` returns whether the
     tokenizer adds a special token to every text, as a Qwen3 embedder's does.
     """
     model_type = config.get("model_type")
+    if isinstance(model_type, str) and model_type in HEAD_FAMILIES:
+        return "head"
     # Qwen3's embedders and rerankers have the same config as its chat models, so the name serves as a hint.
     hint = name.rpartition("/")[2].lower() if model_type == "qwen3" else ""
     if "rerank" in hint or is_classifier(config):
@@ -44,6 +53,8 @@ def why_unsupported(config: Mapping[str, Any], kind: Kind) -> str | None:
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         return "Unsupported architecture: config.json names no model_type. Choose another model."
+    if kind == "head":
+        return None
     if kind == "chat":
         if "model_file" in config or _mlx_lm_supports(model_type, _class_names(config)):
             return None

@@ -27,7 +27,7 @@ _PROGRESS_SECONDS = 0.2
 _SPARE_BYTES = 200 * MB
 _NEEDED_FILE = re.compile(
     r"\w[\w.-]*\.(json|jinja|txt|model|tiktoken|py)"
-    r"|model[\w.-]*\.safetensors"
+    r"|(model[\w.-]*|mtp)\.safetensors"
     r"|\d+_\w+/(config\.json|model\.safetensors)"  # The modules of sentence-transformers.
     r"|additional_chat_templates/\w[\w.-]*\.jinja"
 )

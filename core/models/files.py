@@ -14,6 +14,8 @@ from omlx.core.errors import ModelUnusable, is_shortage, short_message
 from omlx.core.units import format_size
 
 INDEX = "model.safetensors.index.json"
+# A prediction head that is kept beside the shards.
+HEAD_FILE = "mtp.safetensors"
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _NUMBERED = re.compile(r"(.*-)(\d{1,5})(-of-(\d{1,5})\.safetensors)")
@@ -92,13 +94,13 @@ def check_shard(shard: Path) -> None:
 
 def count_parameters(folder: Path, quantization: dict[str, Any]) -> int:
     """Return the number of parameters, counting packed quantised weights as they were before quantisation."""
-    tensors = {name: spec for shard in shards(folder) for name, spec in _tensor_specs(shard).items()}
+    specs = {name: spec for shard in shards(folder) for name, spec in tensor_specs(shard).items()}
     total = 0
-    for name, (dtype, shape) in tensors.items():
+    for name, (dtype, shape) in specs.items():
         if name.endswith((".scales", ".biases", "_scales")):
             continue
         module, count = name.rpartition(".")[0], math.prod(shape)
-        if dtype == "U32" and f"{module}.scales" in tensors:
+        if dtype == "U32" and f"{module}.scales" in specs:
             own = quantization.get(module)
             count = count * 32 // (own if isinstance(own, dict) else quantization).get("bits", 4)
         elif dtype == "U8" and name.endswith("_blocks"):  # gpt-oss packs two MXFP4 values into each byte.
@@ -107,7 +109,7 @@ def count_parameters(folder: Path, quantization: dict[str, Any]) -> int:
     return total
 
 
-def _tensor_specs(shard: Path) -> dict[str, tuple[str, list[int]]]:
+def tensor_specs(shard: Path) -> dict[str, tuple[str, list[int]]]:
     """Return the dtype and shape of each tensor in a shard, without reading the weights."""
     try:
         with safe_open(shard, "numpy") as file:

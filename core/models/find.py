@@ -31,19 +31,35 @@ def discover(model_dirs: Sequence[Path]) -> list[ModelInfo]:
 
 
 def find(
-    name: str, model_dirs: Sequence[Path], *, allow_path: bool, kind: Kind = "chat", memory: MemoryQuery | None = None
+    name: str,
+    model_dirs: Sequence[Path],
+    *,
+    allow_path: bool,
+    kind: Kind = "chat",
+    memory: MemoryQuery | None = None,
+    allow_head: bool = False,
 ) -> ModelInfo:
     """Return the usable model that a path, a full name or a short name refers to.
 
     Without `allow_path`, the name is only compared with the names of the models in the model folders. `kind` is only a
     preference among the matches of a short name, so the caller must still check the result's kind. `memory` returns the
     machine's memory, and is called only if several sizes of a catalogue model are on disk. Without `memory`, the
-    largest size wins.
+    largest size wins. A prediction head is refused unless `allow_head` is set.
     """
     info = _find_by_path(name) if allow_path else None
     info = info or _find_by_name(name, discovery.scan(model_dirs), kind, memory)
     if info.problem:
         raise BrokenModel(info)
+    return info if allow_head else refuse_head(info)
+
+
+def refuse_head(info: ModelInfo) -> ModelInfo:
+    """Return a model that can run by itself. Raises ModelUnusable for a prediction head."""
+    if info.kind == "head":
+        raise ModelUnusable(
+            f"{info.name!r} is a prediction head, which only drafts tokens for the model that it was made for. "
+            "Name that model, and pass the head with --draft-model."
+        )
     return info
 
 

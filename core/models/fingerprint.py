@@ -4,14 +4,16 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
 from omlx.core import fs, paths
 from omlx.core.errors import ModelUnusable, Unavailable
 from omlx.core.models import files
+from omlx.core.models.heads import HeadInfo
 from omlx.core.models.info import ModelInfo
 from omlx.core.units import MB
 
@@ -21,12 +23,20 @@ _SETTLED_NS = 2 * 10**9
 
 def fingerprint(info: ModelInfo) -> str:
     """Return the model's digest. Each file is read in full the first time, and again only when its stat changes."""
-    digest = xxhash.xxh3_128(json.dumps(info.config, sort_keys=True).encode())
-    for file in _hashed_files(info):
+    return _digest(info.name, info.config, _hashed_files(info))
+
+
+def head_fingerprint(head: HeadInfo) -> str:
+    return _digest(head.name, head.config, head.files)
+
+
+def _digest(name: str, config: Mapping[str, Any], hashed: Iterable[Path]) -> str:
+    digest = xxhash.xxh3_128(json.dumps(config, sort_keys=True).encode())
+    for file in hashed:
         try:
             digest.update(_file_digest(file).encode())
         except OSError as error:
-            raise ModelUnusable(f"Cannot read {file.name} of model {info.name!r}: {error.strerror}.") from None
+            raise ModelUnusable(f"Cannot read {file.name} of model {name!r}: {error.strerror}.") from None
     return digest.hexdigest()
 
 

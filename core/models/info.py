@@ -75,7 +75,7 @@ def describe(path: Path, name: str | None = None) -> ModelInfo:
     kind = kind_of(config, own_name, "modules.json" in listing, lambda: _adds_tokens(path))
     problem = why_wrong_format(listing or [path.name]) or (why_unsupported(config, kind) if config else None)
     sampling = _generation_defaults(files.read_object(path / "generation_config.json"))
-    incomplete = None if problem else _why_incomplete(path, listing, config)
+    incomplete = None if problem else _why_incomplete(path, listing, config, kind)
     if incomplete:
         problem = f"Incomplete: {incomplete}. {_repair_advice(path)}"
     weights = files.shards(path) or [path / file for file in listing if file.endswith(".gguf")]
@@ -87,7 +87,7 @@ def describe(path: Path, name: str | None = None) -> ModelInfo:
         architecture=str(config.get("model_type", "unknown")),
         quantization=_quantization_label(config),
         weight_bytes=files.total_size(weights),
-        context_length=_context_length(path, config) if kind == "chat" else _input_length(path, config),
+        context_length=_context_length(path, config) if kind in ("chat", "head") else _input_length(path, config),
         generation_defaults=sampling or catalogue.recommended_sampling(own_name),
         problem=problem,
         why_incomplete=incomplete,
@@ -146,7 +146,7 @@ def why_wrong_format(names: list[str]) -> str | None:
     return None
 
 
-def _why_incomplete(path: Path, listing: list[str], config: Mapping[str, Any]) -> str | None:
+def _why_incomplete(path: Path, listing: list[str], config: Mapping[str, Any], kind: Kind) -> str | None:
     if not config:
         return f"config.json is {'damaged or unreadable' if 'config.json' in listing else 'missing'}"
     if missing := files.missing_shards(path):
@@ -158,7 +158,7 @@ def _why_incomplete(path: Path, listing: list[str], config: Mapping[str, Any]) -
             files.check_shard(shard)
     except ModelUnusable as error:
         return str(error)
-    return None if any(map(_TOKENIZER_FILE.fullmatch, listing)) else "the tokenizer is missing"
+    return None if kind == "head" or any(map(_TOKENIZER_FILE.fullmatch, listing)) else "the tokenizer is missing"
 
 
 def _quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:

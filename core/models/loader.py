@@ -2,12 +2,14 @@
 
 import glob
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, cast
 
+import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.utils import load_model
+from mlx_lm.utils import infer_quant_config, load_model
 
 from omlx.core.errors import ModelUnusable, OmlxError, is_shortage, short_message
 from omlx.core.models.info import ModelInfo, advice
@@ -22,6 +24,22 @@ def load_lazily(info: ModelInfo, trust_remote_code: bool) -> nn.Module:
     with wrap_load_errors(info), globbable(info.path) as folder:
         model: nn.Module = load_model(folder, lazy=True, trust_remote_code=trust_remote_code)[0]
     return model
+
+
+def read_tensors(files: Iterable[Path]) -> dict[str, mx.array]:
+    """Return the tensors of safetensors files, each of which is read when it is evaluated."""
+    return {name: array for file in files for name, array in cast(dict[str, mx.array], mx.load(str(file))).items()}
+
+
+def fill(module: nn.Module, weights: Mapping[str, mx.array]) -> None:
+    """Give a module exactly these weights. The shapes of a matrix and of its scales show how it is quantised."""
+
+    def quantization(path: str, layer: nn.Module) -> Any:
+        return f"{path}.scales" in weights and infer_quant_config(path, layer, weights)
+
+    nn.quantize(module, class_predicate=quantization)
+    module.eval()
+    module.load_weights(list(weights.items()))
 
 
 @contextmanager

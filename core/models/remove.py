@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from omlx.core.errors import ModelNotFound, OmlxError
-from omlx.core.models import discovery, files
+from omlx.core.models import discovery, files, heads
 from omlx.core.models.discovery import ModelLocation
 
 _SHARD = r"-\d{5}-of-\d{5}"
@@ -86,13 +86,20 @@ def plan_removal(name: str, model_dirs: Sequence[Path]) -> Removal:
     return Removal(folder, sorted(own), [path.name for path in others])
 
 
+def heads_to_remove(name: str, model_dirs: Sequence[Path]) -> list[str]:
+    """Return the name of the catalogue's prediction head for a model, if no other copy of the model would use it."""
+    found = heads.catalogue_heads(name.rpartition("/")[2], model_dirs)
+    copies = [each for each in discovery.scan(model_dirs) if each.name.rpartition("/")[2] == name.rpartition("/")[2]]
+    return [each.name for each in found if len(copies) == 1 and not _why_protected(each, model_dirs)][:1]
+
+
 def _own_files(folder: Path) -> Iterator[Path]:
     config = files.read_object(folder / "config.json")
     modules = re.findall(r"(\w+)\.\w+", str([config.get("auto_map"), config.get("model_file")]))
-    code = {f"{module}.py" for module in modules}
+    named = {files.HEAD_FILE, *(f"{module}.py" for module in modules)}
     yield from _weight_files(_files_in(folder))
     if "model_type" in config:
-        yield from (path for path in _files_in(folder) if path.name in code or _CONFIG_FILES.fullmatch(path.name))
+        yield from (path for path in _files_in(folder) if path.name in named or _CONFIG_FILES.fullmatch(path.name))
     # A sentence-transformers model has a folder for each module, and `hf download --local-dir` leaves metadata.
     for module in folder.glob("[0-9]_*") if (folder / "modules.json").exists() else ():
         if "model_type" not in files.read_object(module / "config.json"):

@@ -79,9 +79,15 @@ class ModelNames:
         """Find a model on disk, ignoring all aliases."""
         return find(name, self._model_dirs, allow_path=allow_path, kind=kind, memory=host.total_memory)
 
+    def find_draft(self, name: str) -> ModelInfo:
+        """Return the model or the prediction head that --draft-model names."""
+        name = self._tables().target(name) or name
+        return find(name, self._model_dirs, allow_path=True, memory=host.total_memory, allow_head=True)
+
     def usable(self) -> list[ModelInfo]:
         """Return the models that a request can name, without duplicates."""
-        found = {info.path.resolve(): info for info in discover(self._model_dirs) if not info.problem}
+        on_disk = discover(self._model_dirs)
+        found = {info.path.resolve(): info for info in on_disk if not info.problem and info.kind != "head"}
         for path in list(self._path_aliases.values()):
             with contextlib.suppress(OmlxError):
                 found.setdefault(path.resolve(), self.at(path))

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 import threading
 from pathlib import Path
 
@@ -15,13 +14,12 @@ from omlx.core.engine.request import Model
 from omlx.core.errors import ModelNotFound, ModelTooLarge, OmlxError, WrongKind
 from omlx.core.models.architectures import Kind
 from omlx.core.models.fingerprint import fingerprint
-from omlx.core.models.info import ModelInfo, share_vocabulary
+from omlx.core.models.info import ModelInfo
+from omlx.core.service.drafting import DraftChooser
 from omlx.core.service.embedding import longest_input
 from omlx.core.service.handle import ModelHandle
 from omlx.core.service.names import ModelNames
 from omlx.core.units import format_size
-
-log = logging.getLogger(__name__)
 
 
 class ModelRegistry:
@@ -113,6 +111,8 @@ class ModelRegistry:
             handle = ModelHandle(self._measure(info), stamps, self._settings)
             if draft := handle.model.draft:
                 stamps[draft.info.path] = _stamp(draft.info.path)
+            if head := handle.model.head:
+                stamps.setdefault(head.folder, _stamp(head.folder))
             with self._configuring:
                 self._configure([handle])
                 self._handles[info.path, info.kind] = handle
@@ -131,21 +131,14 @@ class ModelRegistry:
         capacity = self._engine.limits.capacity
         if info.kind != "chat":
             return Model(info, "", memory, longest_input(info, capacity - memory.weights))
-        draft = self._draft_for(info) if memory.max_positions > 1 else None
-        memory = memory.with_draft(draft.memory) if draft else memory
-        return Model(info, "", memory, memory.longest_context(capacity, info.context_length), draft)
-
-    def _draft_for(self, target: ModelInfo) -> Model | None:
-        if not (name := self._settings.draft_model):
-            return None
-        info = self._names.find_on_disk(self.tables().target(str(name)) or str(name), True)
-        if info.path.resolve() == target.path:
-            return None
-        memory = self._engine.measure(info)
-        if memory.max_positions == 1 or not share_vocabulary(info, target):
-            log.warning("%s cannot draft for %s: it needs the same tokenizer and known layers.", info.name, target.name)
-            return None
-        return Model(info, fingerprint(info), memory, info.context_length)
+        model = Model(info, "", memory, 0)
+        if memory.max_positions > 1:
+            given = self._names.find_draft(str(name)) if (name := self._settings.draft_model) else None
+            # A head fits one model, so a server's other models go without it.
+            must_fit = not self.default or self.default.path.resolve() == info.path
+            DraftChooser(self._engine, self._settings.model_dir, capacity).choose(model, given, must_fit)
+        model.max_context = model.memory.longest_context(capacity, info.context_length)
+        return model
 
     def _configure(self, models: list[ModelHandle]) -> None:
         tables, folders = self._config.tables, {}

@@ -1,7 +1,7 @@
 """The health check, and the routes that the terminal commands use to manage the server, its models and its cache."""
 
 import time
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
@@ -10,7 +10,6 @@ from starlette.responses import Response
 
 from omlx.core.config import settings
 from omlx.core.errors import InvalidRequest
-from omlx.core.models.architectures import Kind
 from omlx.core.types.conversation import Conversation, Message
 from omlx.core.types.requests import GenerateRequest
 from omlx.server.lifecycle import Lifecycle
@@ -20,7 +19,7 @@ from omlx.server.streaming import cancel_on_disconnect
 
 class LoadRequest(Body):
     model: str
-    kind: Kind = "chat"
+    kind: Literal["chat", "embedding", "reranker"] = "chat"
     keepalive: float | None = None
 
 
@@ -82,7 +81,7 @@ async def load(http: Request) -> JSONResponse:
         _lifecycle(http).keepalive = body.keepalive
     handle = await run_in_threadpool(service.registry.open, body.model, is_owner(http), body.kind)
     was_loaded = await run_in_threadpool(service.load, handle)
-    facts = {"model": handle.info.name, "was_loaded": was_loaded, "has_draft": handle.model.draft is not None}
+    facts = {"model": handle.info.name, "was_loaded": was_loaded, "has_draft": handle.model.uses_given_draft}
     return JSONResponse({**facts, "seconds": time.monotonic() - started})
 
 

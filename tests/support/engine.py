@@ -14,6 +14,7 @@ from omlx.core.engine.request import Model, Request
 from omlx.core.engine.worker import Worker
 from omlx.core.models.fingerprint import fingerprint
 from omlx.core.models.info import describe
+from omlx.core.service.drafting import DraftChooser
 from omlx.core.tokenization.tokenizer import load_chat
 from omlx.core.types.conversation import Conversation, Message, Prompt
 from omlx.core.types.events import Failed, Finished, Text, Token
@@ -105,8 +106,11 @@ class Rig:
         if folder not in self._models:
             info = describe(folder)
             self._models[folder] = Model(info, fingerprint(info), self.worker.loader.measure(info), info.context_length)
-            if (draft := self.settings.draft_model) and folder == self.folder:
-                self._models[folder].draft = self.model(draft)
+            draft = describe(path) if (path := self.settings.draft_model) and folder == self.folder else None
+            if draft and draft.kind == "chat":
+                self._models[folder].draft = self.model(path)
+            elif not self.settings.no_speculation:
+                DraftChooser(self.worker.loader, [], self.worker.device.capacity).choose(self._models[folder], draft)
         return self._models[folder]
 
     def submit(self, source, max_tokens=6, folder=None, stop=(), background=False, **sampling):
