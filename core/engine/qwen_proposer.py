@@ -5,7 +5,7 @@ can be cached like a model's. The hidden state that the next entry needs is the 
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import mlx.core as mx
@@ -13,7 +13,7 @@ import mlx.core as mx
 from omlx.core.cache import batch
 from omlx.core.cache.counts import Counts
 from omlx.core.cache.keys import Tokens
-from omlx.core.cache.prefix_cache import PrefixCache
+from omlx.core.cache.prefix_cache import PrefixCache, PrefixMatch
 from omlx.core.cache.sequence import Sequence as CachedSequence
 from omlx.core.devices.attention import Packing
 from omlx.core.engine.proposers import Proposer, draft_in_turn, split_by_row
@@ -88,14 +88,12 @@ class QwenHeadProposer(Proposer):
         """Resume exactly where the model did. Failing that, start there with no history, and stay out of the cache."""
         followed = self._requests[request_id]
         sequence, length = followed.sequence, followed.target.length
-        deadline = time.monotonic() + _WRITER_SECONDS
-        while self.cache.is_being_written(sequence.tokens[: length + 1]) and time.monotonic() < deadline:
-            yield
-        match = self.cache.match_prefix(sequence.tokens, followed.request.allow_truncate)
-        if match.length > length:
-            match = self.cache.match_prefix(sequence.tokens[: length + 1])
+        match = yield from self._match(sequence.tokens[: length + 1], followed.request.allow_truncate)
         if match.length == length:
-            yield from self.cache.restore(sequence, match)
+            pieces = self.cache.restore(sequence, match)
+            # The match would keep its source's KV in memory until the restore ends.
+            del match
+            yield from pieces
         if sequence.length != length:
             self.cache.discard(sequence)
             followed.sequence, followed.origin = self._new_sequence(followed.target, length), length
@@ -149,6 +147,14 @@ class QwenHeadProposer(Proposer):
             # This marks the head's files as used, so that they are not evicted before the model's.
             self.cache.record(sequence.tokens, Counts())
         self.cache.release(sequence)
+
+    def _match(self, tokens: Tokens, allow_truncate: bool) -> Generator[None, None, PrefixMatch]:
+        deadline = time.monotonic() + _WRITER_SECONDS
+        while True:
+            yield from self.cache.look_up(tokens)
+            if not self.cache.is_being_written(tokens) or time.monotonic() > deadline:
+                return self.cache.match_prefix(tokens, allow_truncate)
+            yield
 
     def _new_sequence(self, target: CachedSequence, origin: int) -> CachedSequence:
         tokens = target.tokens[origin:]

@@ -39,6 +39,8 @@ class DraftChooser:
             model.why_no_head = "The draft model takes its place."
         elif self.measurer.is_split(model.info):
             model.why_no_head = "A model that is split over a cluster runs without a head."
+            if given and given.kind == "head":
+                log.warning("--draft-model does not apply to %s. %s", model.info.name, model.why_no_head)
         elif not (given and given.kind == "head" and self._use_given_head(model, given, must_fit)):
             self._use_own_head(model)
 

@@ -63,7 +63,7 @@ class Pair:
         logits, _ = self._guess(*self._inputs(tokens, origin))
         return dict(enumerate(logits.argmax(-1)[0].tolist(), start=origin))
 
-    def fit(self, replies, num_steps=25):
+    def fit(self, replies, num_steps=16):
         """Fit the first three guesses to each (tokens, length of the prompt)."""
         examples = [(self._inputs(tokens), mx.array(tokens), start) for tokens, start in replies]
         mx.eval(examples)

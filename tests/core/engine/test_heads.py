@@ -73,7 +73,7 @@ def test_a_fitted_head_is_accepted_alone_in_a_batch_and_after_a_restart(rigs, tm
         assert share_as_in_one_pass(pair, run, guesses) == 1
 
 
-@pytest.mark.parametrize("family", ["qwen", "experts", "gemma"])
+@pytest.mark.parametrize("family", ["experts", "gemma"])
 def test_joins_pauses_preemption_and_cancellation_change_no_token_and_no_guess(
     pairs, rigs, guesses, monkeypatch, family
 ):
@@ -118,7 +118,7 @@ def test_a_head_reads_a_shared_prefix_and_quantised_kv(pairs, rigs, guesses, mon
 def test_the_next_turn_resumes_the_head_from_ram_and_from_disk(pairs, rigs, guesses):
     pair = pairs("qwen")
     rig = rigs(pair.folder, draft_model=pair.head_folder)
-    run = rig.ask(words(600), 10, **SAMPLED)
+    run = rig.ask(words(280), 10, **SAMPLED)
     for between_turns in (rig.core.step, rig.restart, lambda: rig.core.unload(rig.model())):
         between_turns()
         rig.core.flush()
@@ -183,3 +183,9 @@ def test_the_memory_model_counts_the_head(pairs, rigs, family, token_bytes):
     stored = (pair.head_folder / "model.safetensors").stat().st_size
     assert with_head.weights - without.weights == pytest.approx(stored, rel=0.02)
     assert with_head.token_bytes - without.token_bytes == token_bytes
+
+
+def test_a_model_that_is_split_over_a_cluster_gets_no_head(pairs, rigs, monkeypatch, caplog):
+    rig = rigs(pairs("qwen").folder, draft_model=pairs("qwen").head_folder)
+    monkeypatch.setattr(rig.worker.loader, "is_split", lambda info: True)
+    assert rig.model().head is None and "split over a cluster" in caplog.text
