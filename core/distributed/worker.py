@@ -82,7 +82,7 @@ class RankWorker(Worker):
         elif isinstance(step, _STEPS):
             self._broadcast(step)
             try:
-                return super().execute(step)
+                return self._execute_in_step(step)
             except Exception as error:
                 # The ranks would be out of step for good.
                 raise Fatal(str(error) if isinstance(error, OmlxError) else f"Rank 0 failed ({error!r}).") from error
@@ -118,12 +118,17 @@ class RankWorker(Worker):
             elif isinstance(message, ClearCache):
                 self._clear_both_tiers(message.titles)
             else:
-                output = super().execute(dataclasses.replace(message, model=model.id))
-                if isinstance(message, Forward):
-                    mx.eval(output.logits)
+                self._execute_in_step(dataclasses.replace(message, model=model.id))
             if self.ram and self.ram.has_work:
                 self._feed_writer()
         super().close(self._feed_writer)
+
+    def _execute_in_step(self, step: Step) -> Any:
+        """Execute a step to its end, so that every rank takes part in its collectives, and a lost one shows here."""
+        output = super().execute(step)
+        if isinstance(step, Forward):
+            mx.eval(output.logits)
+        return output
 
     def _broadcast(self, message: object) -> None:
         """Send a message and the RAM cache's budget. Each rank answers with its status and its cache's size."""

@@ -55,9 +55,10 @@ class ModelLoader:
 
     def measure_head(self, head: HeadInfo, info: ModelInfo) -> MemoryModel:
         """Return what a prediction head adds to a model's sizes. Raises ModelUnusable if it does not load."""
-        module = load_lazily(info, self._settings.trust_remote_code)
-        self._device.tune(module)
-        return LazyHead(head, info, adapt(module), self._device, self._layout).measure()
+        whole = self._whole(info)
+        memory = LazyHead(head, info, whole, self._device, self._layout).measure()
+        memory.weights += sum(map(weight_bytes, _vocabulary_modules(whole))) if self.is_split(info) else 0
+        return memory
 
     def load(self, model: Model) -> ModelRunner | Encoder:
         """Read a model's weights. Every array in the result is evaluated, so another thread may use it."""
@@ -77,10 +78,18 @@ class ModelLoader:
             )
         adapter, cache = self._read(model)
         if model.head:
-            head = LazyHead(model.head, model.info, adapter, self._device, self._layout)
-            _evaluate(head.module)
+            # A split output matrix needs all ranks, and only rank 0 drafts. So it keeps a whole one for its head.
+            whole = self._whole(model.info) if self.is_split(model.info) else adapter
+            head = LazyHead(model.head, model.info, whole, self._device, self._layout)
+            _evaluate([head.module, *_vocabulary_modules(whole)])
             proposers.append(head.proposer(cache, functools.partial(PrefixCache, ram=self._ram, disk=self._disk)))
-        return ModelRunner(model, adapter, cache, proposers)
+        return ModelRunner(model, adapter, cache, proposers, self.is_split(model.info))
+
+    def _whole(self, info: ModelInfo) -> ModelAdapter:
+        """Return a model that is not split, and not evaluated."""
+        module = load_lazily(info, self._settings.trust_remote_code)
+        self._device.tune(module)
+        return adapt(module)
 
     def _measure(self, module: nn.Module, info: ModelInfo) -> MemoryModel:
         with wrap_load_errors(info):
@@ -136,6 +145,11 @@ class ModelLoader:
 
     def _cache(self, info: ModelInfo, namespace: CacheNamespace, layout: KVLayout, ram: RamTier | None) -> PrefixCache:
         return PrefixCache(namespace, layout, ram, self._disk)
+
+
+def _vocabulary_modules(model: ModelAdapter) -> list[nn.Module]:
+    """Return a model's embedding and its output matrix."""
+    return [module for name, module in model.module.named_modules() if name.endswith(("embed_tokens", "lm_head"))]
 
 
 def _evaluate(model: object) -> None:

@@ -34,7 +34,10 @@ class _Running:
 class ModelRunner:
     """Knows requests only from the steps that it is given. If a step raises, the KV of its rows must be discarded."""
 
-    def __init__(self, model: Model, adapter: ModelAdapter, cache: PrefixCache, proposers: Sequence[Proposer]) -> None:
+    def __init__(
+        self, model: Model, adapter: ModelAdapter, cache: PrefixCache, proposers: Sequence[Proposer], is_split: bool
+    ) -> None:
+        self._is_split = is_split
         self.cache = cache
         self.proposers = proposers
         self._model, self._adapter = model, adapter
@@ -52,8 +55,10 @@ class ModelRunner:
         if step.new:
             self._running[step.request_id] = self._begin(step.request_id, step.new)
         running = self._running[step.request_id]
+        if not running.restoring:
+            # In a cluster, rank 0 goes on to restore its prediction head, which the other ranks lack.
+            return None
         try:
-            assert running.restoring
             next(running.restoring)
             return None
         except StopIteration as done:
@@ -74,6 +79,9 @@ class ModelRunner:
         packing = Packing(starts, lengths, is_evaluated=step.samples, force_fused=step.force_fused)
         kvs = [sequence.kv for sequence in sequences]
         hidden = batch.forward(self._adapter, kvs, tokens, packing, step.grow_at_once)
+        if self._is_split:
+            # Only rank 0 has a prediction head to read these, but every rank must help to compute them.
+            mx.eval(hidden)
         if previous:
             # MLX writes KV in place only if no unfinished step reads it, and otherwise copies it.
             limit_run_ahead(previous.tokens)

@@ -22,8 +22,6 @@ class Measurer(Protocol):
 
     def measure_head(self, head: HeadInfo, info: ModelInfo) -> MemoryModel: ...
 
-    def is_split(self, info: ModelInfo) -> bool: ...
-
 
 @dataclass(frozen=True)
 class DraftChooser:
@@ -37,10 +35,6 @@ class DraftChooser:
         """`given` is what --draft-model names. With `must_fit`, a given head that cannot be used is an error."""
         if given and given.kind != "head" and self._use_draft_model(model, given):
             model.why_no_head = "The draft model takes its place."
-        elif self.measurer.is_split(model.info):
-            model.why_no_head = "A model that is split over a cluster runs without a head."
-            if given and given.kind == "head":
-                log.warning("--draft-model does not apply to %s. %s", model.info.name, model.why_no_head)
         elif not (given and given.kind == "head" and self._use_given_head(model, given, must_fit)):
             self._use_own_head(model)
 

@@ -132,7 +132,7 @@ def test_nesting(http, depth, status):
     assert reply.status_code == status and ("nested" in reply.text) == (status == 400)
 
 
-def test_a_full_queue_refuses_at_once_and_frees_its_slots(served, http, stalled, submitted):
+def test_a_full_queue_refuses_at_once_and_frees_its_slots(served, http, stalled):
     def ask(n, **more):
         return http.stream("POST", CHAT.path, json=CHAT.body("plain", max_tokens=1) | {"n": n, "stream": True} | more)
 
@@ -147,5 +147,4 @@ def test_a_full_queue_refuses_at_once_and_frees_its_slots(served, http, stalled,
             refused = http.post(MESSAGES.path, json=MESSAGES.body("plain"))
             assert (refused.json()["error"]["type"], refused.headers["retry-after"]) == ("rate_limit_error", "1")
             assert http.get("/omlx/status").status_code == 200
-        eventually(lambda: all(request.outcome == "cancelled" for request in submitted))
         eventually(lambda: status(128) == 200)

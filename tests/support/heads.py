@@ -40,8 +40,9 @@ def write_head(folder, config, weights):
 class Pair:
     """A random model in `folder`, and a head for it that stands alone in `head_folder`. Both run on plain mlx-lm."""
 
-    def __init__(self, parent, family):
-        self.folder, self.head_folder = random_model(parent / family, **_OVERRIDES[family]), parent / "head"
+    def __init__(self, parent, family, folder=None):
+        self.folder = folder or random_model(parent / family, **_OVERRIDES[family])
+        self.head_folder = parent / "head"
         model, config = load_model(self.folder)
         self._model, self._is_gemma = getattr(model, "language_model", model), family == "gemma"
         if self._is_gemma:

@@ -15,6 +15,7 @@ from omlx.core.cache.prefix_cache import MIN_SHARED_TOKENS
 from omlx.core.cache.store import Store
 from omlx.server.client import daemon
 from support.engine import words
+from support.heads import Pair
 from support.models import FEW_TOKENS, random_model
 from support.server import eventually, free_ports, has_ended, omlx, serving
 
@@ -100,7 +101,11 @@ def test_two_ranks_do_what_one_process_does(clusters, divisible, patched, tmp_pa
     assert cluster.stop() == 0, cluster.output
     assert all(map(has_ended, cluster.others))
 
-    draft = shutil.copytree(folder, tmp_path / "draft")
+    # A hybrid model drafts with a prediction head, which is fitted to guess one of the two likely tokens.
+    if family == "hybrid":
+        pair = Pair(tmp_path, "qwen", folder)
+        pair.fit([([min(FEW_TOKENS)] * 12, 0)], num_steps=6)
+    draft = pair.head_folder if family == "hybrid" else shutil.copytree(folder, tmp_path / "draft")
     cluster = clusters(folder, *flags, "--draft-model", draft, launcher=patched(f"{ALWAYS_SPECULATE}\n{NO_NGRAMS}"))
     reply = ask(cluster, "One?", first, "Two?")
     assert text(reply) == second

@@ -183,9 +183,3 @@ def test_the_memory_model_counts_the_head(pairs, rigs, family, token_bytes):
     stored = (pair.head_folder / "model.safetensors").stat().st_size
     assert with_head.weights - without.weights == pytest.approx(stored, rel=0.02)
     assert with_head.token_bytes - without.token_bytes == token_bytes
-
-
-def test_a_model_that_is_split_over_a_cluster_gets_no_head(pairs, rigs, monkeypatch, caplog):
-    rig = rigs(pairs("qwen").folder, draft_model=pairs("qwen").head_folder)
-    monkeypatch.setattr(rig.worker.loader, "is_split", lambda info: True)
-    assert rig.model().head is None and "split over a cluster" in caplog.text
