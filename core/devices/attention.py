@@ -35,6 +35,8 @@ class Packing:
     force_fused: bool = False
     # The first layer that uses a kernel leaves its SpanTable here for the others.
     table: Any = None
+    # A device sets this if it ran the whole step in one call, which wrote all KV in place.
+    is_fused: bool = False
 
     @functools.cached_property
     def positions(self) -> list[int]:

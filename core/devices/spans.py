@@ -64,7 +64,28 @@ class InPlaceCache(RaggedCache):
     def __init__(self, rows: list[Any]) -> None:
         super().__init__(rows)
         self._tails = [tail_of(row) for row in rows if type(row) in (KVCache, PrefixedCache)]
-        self._kernel: Callable[..., mx.array] | None = None
+        # What a kernel has worked out from the buffers. It is dropped when MLX writes them, which may replace them.
+        self.bound: dict[str, Any] = {}
+
+    @property
+    def can_write_in_place(self) -> bool:
+        """MLX does not know of a kernel's write, and would skip it if only the KV were evaluated."""
+        return len(self._tails) == len(self.rows) and self.packing.is_evaluated
+
+    @property
+    def table(self) -> SpanTable:
+        """The step's table. Call `advance` first."""
+        table: SpanTable = self.packing.table or SpanTable(list(map(parts_of, self.rows)), self.packing)
+        self.packing.table = table
+        return table
+
+    def advance(self) -> None:
+        """Count the step's tokens as written."""
+        for tail, length in zip(self._tails, self.packing.lengths, strict=True):
+            tail.offset += length
+
+    def buffers(self) -> list[mx.array]:
+        return self.table.buffers(list(map(parts_of, self.rows)))
 
     def suits_kernel(self, keys: mx.array, values: mx.array) -> bool:
         """Whether the kernel takes the step that has these keys and values."""
@@ -76,14 +97,13 @@ class InPlaceCache(RaggedCache):
 
     def write(self, keys: mx.array, values: mx.array) -> Callable[..., mx.array]:
         packing = self.packing
-        # MLX does not know of the kernel's write, and would skip it if only the KV were evaluated.
-        if len(self._tails) < len(self.rows) or not (packing.is_evaluated and self.suits_kernel(keys, values)):
-            self._kernel = None
+        if not (self.can_write_in_place and self.suits_kernel(keys, values)):
+            self.bound.clear()
             return super().write(keys, values)
-        for tail, length in zip(self._tails, packing.lengths, strict=True):
-            tail.offset += length
-        table = packing.table = packing.table or SpanTable(list(map(parts_of, self.rows)), packing)
-        kernel = self._kernel = self._kernel or self.bind_kernel(table.buffers(list(map(parts_of, self.rows))))
+        self.advance()
+        if "kernel" not in self.bound:
+            self.bound["kernel"] = self.bind_kernel(self.buffers())
+        table, kernel = self.table, self.bound["kernel"]
 
         def attend_in_place(queries: mx.array, scale: float, mask: RaggedMask, sinks: mx.array | None) -> mx.array:
             output = kernel(*map(packing.by_token, (queries, keys, values)), table, scale, mask.window_size, sinks)

@@ -71,7 +71,7 @@ class ModelRunner:
         packing = Packing(starts, lengths, is_evaluated=step.samples, force_fused=step.force_fused)
         kvs = [sequence.kv for sequence in sequences]
         hidden = batch.forward(self._adapter, kvs, tokens, packing, step.grow_at_once)
-        if previous:
+        if previous and not packing.is_fused:
             # MLX writes KV in place only if no unfinished step reads it, and otherwise copies it.
             limit_run_ahead(previous.tokens)
         output = self._sample(step, hidden, packing, tokens if previous else None)

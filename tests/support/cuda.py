@@ -4,22 +4,30 @@ import ctypes
 import functools
 import subprocess
 import tempfile
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+
+from omlx.core.devices.cuda import nvrtc
 
 # The threads of a block take turns: each runs until it needs the others, which all come to the same place.
 _PROGRAM = """
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <ucontext.h>
 #include <utility>
 using std::min;
 #define __shared__ static
 #define __global__
+#define __device__
+#define __launch_bounds__(...)
+#define INSTRUCTIONS
 struct Half {
     unsigned short bits;
+    Half() = default;
     Half(float value) : bits((std::bit_cast<unsigned>(value) + 0x8000) >> 16) {}
     operator float() const { return std::bit_cast<float>(unsigned(bits) << 16); }
 };
@@ -42,6 +50,17 @@ static unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
     return result;
 }
 static unsigned pack(float low, float high) { return Half(low).bits | Half(high).bits << 16; }
+static unsigned multiply_add(unsigned a, unsigned b, unsigned c) {
+    auto part = [](unsigned bits) { return std::bit_cast<float>(bits & 0xffff0000); };
+    return pack(part(a << 16) * part(b << 16) + part(c << 16), part(a) * part(b) + part(c));
+}
+static void stream(unsigned* words, const void* from) { memcpy(words, from, 16); }
+static void prefetch(const void* from, unsigned size) { if (size) (void)((const volatile char*)from)[size - 1]; }
+static void __threadfence() {}
+static int atomicAdd(int* total, int more) { return (*total += more) - more; }
+static float __int_as_float(int bits) { return std::bit_cast<float>(bits); }
+static int __float_as_int(float value) { return std::bit_cast<int>(value); }
+static float rsqrtf(float x) { return 1 / sqrtf(x); }
 static float dot(unsigned a, unsigned b) {
     auto part = [](unsigned bits) { return std::bit_cast<float>(bits & 0xffff0000); };
     return part(a) * part(b) + part(a << 16) * part(b << 16);
@@ -85,7 +104,7 @@ extern "C" void launch(void** pointers, int width, int height, int depth, int si
 
 def launch(name, compiled_source, inputs, output_shapes, output_dtypes, scalars, grid, threadgroup, **options):
     """In place of `mx.fast.precompiled_cuda_kernel`, with the source for its machine code."""
-    outputs = [mx.full(shape, mx.nan, dtype) for shape, dtype in zip(output_shapes, output_dtypes, strict=True)]
+    outputs = [mx.full(shape, mx.nan).astype(dtype) for shape, dtype in zip(output_shapes, output_dtypes, strict=True)]
     # These are views, so that a kernel which writes to an input changes it, as on a GPU.
     buffers = [np.asarray(mx.contiguous(array).view(mx.uint8)) for array in inputs + outputs]
     arguments = [ctypes.c_void_p(buffer.ctypes.data) for buffer in buffers]
@@ -97,8 +116,18 @@ def launch(name, compiled_source, inputs, output_shapes, output_dtypes, scalars,
 
 @functools.cache
 def _library(source):
-    program = _PROGRAM.replace("SOURCE", source.decode().replace('#include "mma.cuh"', ""))
+    program = _PROGRAM.replace("SOURCE", source.decode())
     with tempfile.NamedTemporaryFile(suffix=".so") as file:
-        command = ["g++", "-std=c++20", "-shared", "-fPIC", "-xc++", "-", "-o", file.name]
+        command = [
+            "g++",
+            "-std=c++20",
+            "-shared",
+            "-fPIC",
+            f"-I{Path(nvrtc.__file__).with_name('csrc')}",
+            "-xc++",
+            "-",
+            "-o",
+            file.name,
+        ]
         subprocess.run(command, input=program, text=True, check=True)
         return ctypes.CDLL(file.name)

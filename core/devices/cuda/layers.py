@@ -7,9 +7,9 @@ import functools
 
 import mlx.core as mx
 from mlx import nn
-from mlx_lm.models import qwen3_5
+from mlx_lm.models import qwen3_5, switch_layers
 
-from omlx.core.devices.cuda import kernels
+from omlx.core.devices.cuda import decoder, kernels
 from omlx.core.devices.modules import ReplacementModule, swap
 from omlx.core.devices.recurrent import GatedDeltaNet
 
@@ -42,6 +42,14 @@ class QuantizedEmbedding(_Quantized):
     as_linear = _Quantized.multiply
 
 
+class QuantizedSwitchLinear(_Quantized):
+    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        if not (sorted_indices and self._has_kernel and x.dtype == self["scales"].dtype):
+            return switch_layers.QuantizedSwitchLinear.__call__(self, x, indices, sorted_indices)
+        y = kernels.multiply_sorted(x, self, indices)
+        return y + self["bias"][indices][..., None, :] if "bias" in self else y
+
+
 class CudaGatedDeltaNet(GatedDeltaNet):
     """mlx-lm has a kernel for Metal only, and elsewhere launches a dozen for each token."""
 
@@ -65,9 +73,12 @@ def _blend(taps: list[mx.array], weights: list[mx.array]) -> mx.array:
 _REPLACEMENTS: dict[type, type[ReplacementModule]] = {
     nn.QuantizedLinear: QuantizedLinear,
     nn.QuantizedEmbedding: QuantizedEmbedding,
+    switch_layers.QuantizedSwitchLinear: QuantizedSwitchLinear,
     qwen3_5.GatedDeltaNet: CudaGatedDeltaNet,
 }
 
 
 def tune(model: nn.Module) -> None:
+    """Fit a lazily loaded model to CUDA. Its weights must not be replaced afterwards."""
+    decoder.install(model)
     swap(model, lambda module: _REPLACEMENTS[type(module)](module) if type(module) in _REPLACEMENTS else module)

@@ -1,4 +1,4 @@
-"""Compiles the kernels in this folder, with the compiler that MLX has loaded.
+"""Compiles the kernels in csrc/, with the compiler that MLX has loaded.
 
 `mx.fast.cuda_kernel` would take seconds for each in every process, as it first reads CUDA's headers.
 """
@@ -8,6 +8,9 @@ import functools
 from importlib.resources import files
 
 import mlx.core as mx
+
+# From cuda.h.
+_MULTIPROCESSOR_COUNT = 16
 
 
 @functools.cache
@@ -21,6 +24,14 @@ def compiled(name: str, **constants: int | str | range) -> tuple[str, bytes]:
     return own_name, _compile("\n".join([f"#define KERNEL {own_name}", *lines, _read(f"{name}.cu")]))
 
 
+@functools.cache
+def num_multiprocessors() -> int:
+    count = ctypes.c_int()
+    if error := ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(ctypes.byref(count), _MULTIPROCESSOR_COUNT, 0):
+        raise RuntimeError(f"The CUDA driver does not describe the GPU (error {error}).")
+    return count.value
+
+
 def _macro(value: int | str | range) -> str:
     if isinstance(value, range):
         return "(apply) " + " ".join(f"apply({number})" for number in value)
@@ -28,7 +39,7 @@ def _macro(value: int | str | range) -> str:
 
 
 def _read(name: str) -> str:
-    return files(__package__).joinpath(name).read_text()
+    return files(__package__).joinpath("csrc", name).read_text()
 
 
 def _compile(source: str) -> bytes:
@@ -41,8 +52,9 @@ def _compile(source: str) -> bytes:
         nvrtc[f"nvrtcGet{what}"](program, result)
         return result.raw
 
-    header = (_strings(_read("mma.cuh")), _strings("mma.cuh"))
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), None, 1, *header)
+    names = [file.name for file in files(__package__).joinpath("csrc").iterdir() if file.name.endswith(".cuh")]
+    headers = len(names), _strings(*map(_read, names)), _strings(*names)
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), None, *headers)
     try:
         if nvrtc.nvrtcCompileProgram(program, 1, _strings(f"--gpu-architecture={mx.device_info()['architecture']}")):
             raise RuntimeError(f"A CUDA kernel does not compile: {fetch('ProgramLog').decode()}")
@@ -51,5 +63,5 @@ def _compile(source: str) -> bytes:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
 
-def _strings(text: str) -> ctypes.Array[ctypes.c_char_p]:
-    return (ctypes.c_char_p * 1)(text.encode())
+def _strings(*texts: str) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * len(texts))(*(text.encode() for text in texts))

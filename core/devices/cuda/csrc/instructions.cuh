@@ -1,9 +1,13 @@
-// The tensor cores' product of 16 x 16 by 16 x 8 values of TYPE, "bf16" or "f16", on Ampere and later.
+// The machine instructions that the kernels need, on Ampere and later. TYPE is "bf16" or "f16".
 //
+// `mma` is the tensor cores' product of 16 x 16 by 16 x 8 values.
 // A warp's lanes are eight `line`s of four `quarter`s. A line holds two rows of the left side (`upper`, and `lower`
 // eight rows down) and one column of the right. Each of its quarters holds four of the 16 values to be summed over, in
 // pairs. Any four will do if both sides agree, so the kernels take neighbours, which load at once. A lane gets the
 // `sums` of columns `2 * quarter` and the next, first for the upper row.
+
+#ifndef INSTRUCTIONS
+#define INSTRUCTIONS
 
 __device__ inline void mma(float* sums, const unsigned* upper, const unsigned* lower, const unsigned* column) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32"
@@ -27,3 +31,24 @@ struct Half {
         return value;
     }
 };
+
+// Returns a * b + c for two pairs of values at once.
+__device__ inline unsigned multiply_add(unsigned a, unsigned b, unsigned c) {
+    asm("fma.rn." TYPE "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+// Reads four words that are used once, and so are kept out of the L1 cache. Nothing may write them during the launch.
+__device__ inline void stream(unsigned* words, const void* from) {
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from));
+}
+
+// Starts to bring some bytes into the L2 cache. Only Hopper and later can.
+__device__ inline void prefetch(const void* from, unsigned num_bytes) {
+#if __CUDA_ARCH__ >= 900
+    if (num_bytes >= 16) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(num_bytes & ~15));
+#endif
+}
+
+#endif

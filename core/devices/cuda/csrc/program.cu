@@ -1,0 +1,84 @@
+// Runs all of a model's layers for one step, in one launch. The host could not launch their kernels as fast as they run.
+//
+// Each instruction is cut into items of work, which are numbered through the whole program. A block draws the next
+// number, waits until all items of the earlier stages are done, and does its own. Whatever it waits for has been drawn
+// by a block that is already running, so this cannot deadlock, however few blocks the card runs at once.
+
+#include "linear.cuh"
+#include "norms.cuh"
+#include "recurrent.cuh"
+
+// The two are far apart, so that drawing is not slowed by the blocks that wait.
+struct Counters { int drawn, unused[63], done; };
+
+// `numbers` has the end of each instruction's items, and then the bounds of the sequences. `buffers` has the keys and
+// the values of each span of each attention layer.
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+KERNEL(const Instruction* program, const int* numbers, const Span* spans, Eight* const* buffers, Half* input,
+       const Half* history, const float* state, Counters* counters, Half* output, Half* scratch, Half* parts, float* levels,
+       Half* next_history, float* next_state, int num_tokens, int num_sequences, int num_spans, int depth, int num_tiles,
+       int num_parts, int lookahead) {
+    __shared__ int ends[NUM_INSTRUCTIONS], drawn[2];
+    __shared__ Instruction op;
+    for (int i = threadIdx.x; i < NUM_INSTRUCTIONS; i += THREADS) ends[i] = numbers[i];
+    if (!threadIdx.x) drawn[0] = atomicAdd(&counters->drawn, 1);
+    __syncthreads();
+    auto start_of = [&](int index) { return index ? ends[index - 1] : 0; };
+    const Step step = {input, output, scratch, num_tokens};
+    const States states = {history, state, next_history, next_state, numbers + NUM_INSTRUCTIONS, num_sequences};
+    const int num_items = ends[NUM_INSTRUCTIONS - 1];
+
+    for (int turn = 0, index = -1, ahead = 0, stage = 0, unreported = 0;; turn++) {
+        const int number = drawn[turn % 2], before = index;
+        if (number >= num_items) {
+            if (!threadIdx.x) __threadfence(), atomicAdd(&counters->done, unreported);
+            return;
+        }
+        // The next number is on its way while this item is done.
+        const int next = threadIdx.x ? 0 : atomicAdd(&counters->drawn, 1);
+        while (index < 0 || number >= ends[index]) index++;
+        // Weights depend on nothing, so the memory can work on later items while the blocks wait for one another.
+        if (const int later = number + lookahead; warp() == WARPS - 1 && lane() < 6 && later < num_items) {
+            while (later >= ends[ahead]) ahead++;
+            if (program[ahead].kind == PRODUCT) prefetch_product(program[ahead], step, later - start_of(ahead), lane());
+        }
+        if (index != before) {
+            if (warp() == 1 || warp() == 2)
+                if (const int i = threadIdx.x - 32; i < sizeof op / 4) ((int*)&op)[i] = ((const int*)(program + index))[i];
+            if (!threadIdx.x && program[index].stage_start != stage) {
+                stage = program[index].stage_start;
+                if (unreported) __threadfence(), atomicAdd(&counters->done, unreported), unreported = 0;
+                while (*(volatile int*)&counters->done < start_of(stage)) {}
+                __threadfence();
+            }
+            __syncthreads();
+        }
+
+        const int item = number - start_of(index);
+        if (op.kind == PRODUCT || op.kind == EXPERTS_UP) {
+            product(op, step, item);
+        } else if (op.kind == ATTEND) {
+            const int span = item / num_tiles / num_parts / NUM_KV_HEADS;
+            Eight* const* pair = buffers + 2 * (op.layer * num_spans + span);
+            const Attention attention = {(Eight*)step[op.x], (Eight*)step[op.operands[0]], (Eight*)step[op.operands[1]], spans,
+                                         parts, levels, op.scale, NUM_KV_HEADS, NUM_HEADS / NUM_KV_HEADS, num_spans, depth, num_parts};
+            attend(attention, spans[span], pair[0], pair[1], item / num_tiles / num_parts % NUM_KV_HEADS, item % num_tiles,
+                   item / num_tiles % num_parts);
+        } else if (op.kind == MERGE) {
+            const size_t row = item * WARPS + warp(), num_slots = depth * num_parts;
+            const Half* gates = IS_GATED ? step[op.operands[0]] + (2 * row + 1) * DIMS : nullptr;
+            if (row < num_tokens * NUM_HEADS)
+                merge(parts + row * num_slots * DIMS, levels + row * num_slots, num_slots, NO_LEVEL, gates, step[op.y] + row * DIMS);
+        } else if (op.kind == ROTATE) {
+            rotate(op, step, (const int*)(spans + num_spans), item);
+        } else if (op.kind == RECUR) {
+            recur(op, step, states, item);
+        } else if (op.kind == NORM) {
+            normalize(op, step, item);
+        } else if (NUM_EXPERTS > 1) {
+            op.kind == ROUTE ? route(op, step, item) : experts_down(op, step, item);
+        }
+        if (!threadIdx.x) drawn[(turn + 1) % 2] = next, unreported++;
+        __syncthreads();
+    }
+}

@@ -1,0 +1,104 @@
+"""A model's layers as a program: a list of a few fused operations, which a device runs in one call for a short step.
+
+Building and launching a step's thousands of MLX operations takes the host several times longer than the device needs
+to run them. families.py writes the programs, and mlx-lm's modules remain the reference for what they compute.
+
+Instructions pass activations through slots, which are stretches of one scratch buffer with a row for each token.
+"""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import mlx.core as mx
+from mlx import nn
+
+NONE, INPUT, OUTPUT = -1, -2, -3
+
+
+class Kind(IntEnum):
+    """What an instruction computes from its slot `x` into its slot `y`. The kernels declare the same list."""
+
+    # y = residual + sigmoid(gate) * matrix(norm(x)). With two matrices, their results go through a SwiGLU.
+    # Operands: residual, gate. Vectors: norm.
+    PRODUCT = 0
+    # y = norm(x). Vectors: norm.
+    NORM = 1
+    # Normalises and rotates the queries from x into y, and the keys in place.
+    # Operands: keys. Vectors: the queries' norm, the keys' norm, the rotation's frequencies.
+    ROTATE = 2
+    # Appends to the KV of `layer`, and attends to it in parts. Operands: keys, values.
+    ATTEND = 3
+    # Joins those parts. Operands: the queries' projection, if each query comes with a gate for its output.
+    MERGE = 4
+    # The convolution, delta rule and gated norm of the recurrent `layer`.
+    # Operands: gates, times, rates. Vectors: the convolution, the decay's logarithm, the time's bias, the norm.
+    RECUR = 5
+    # Chooses each token's experts and their weights from the router's logits.
+    ROUTE = 6
+    # A product with two matrices for each chosen expert, and then the weighted sum of a product for each.
+    # Operands: as for a product, and then the choices.
+    EXPERTS_UP = 7
+    EXPERTS_DOWN = 8
+
+
+@dataclass(frozen=True)
+class Instruction:
+    kind: Kind
+    x: int
+    y: int
+    operands: tuple[int, ...] = ()
+    matrices: tuple[nn.Module, ...] = ()
+    vectors: tuple[mx.array | None, ...] = ()
+    layer: int = 0
+    eps: float = 0.0
+    scale: float = 0.0
+
+
+class Unsupported(Exception):
+    """A model has something that no instruction computes, so it keeps running on its modules."""
+
+
+@dataclass
+class Program:
+    """`sizes` are the same in all layers, so the kernels take them as constants. `width` is that of all slots.
+
+    A stage is a run of instructions that do not depend on one another. `stage_starts` says where each one's begins.
+    """
+
+    instructions: list[Instruction] = field(default_factory=list)
+    stage_starts: list[int] = field(default_factory=list)
+    sizes: dict[str, int] = field(default_factory=dict)
+    width: int = 0
+    _slots: dict[tuple[str, int], int] = field(default_factory=dict)
+
+    def slot(self, name: str, width: int) -> int:
+        """Return the slot of this name and width, which all layers use in turn."""
+        if (name, width) not in self._slots:
+            self._slots[name, width] = self.width
+            self.width += -(-width // 64) * 64
+        return self._slots[name, width]
+
+    def require(self, **sizes: int) -> None:
+        for name, size in sizes.items():
+            if self.sizes.setdefault(name, int(size)) != size:
+                raise Unsupported(f"Its layers differ in {name}.")
+
+    def add(self, new: Instruction) -> int:
+        """Append an instruction, and return the slot that it writes."""
+        start = self.stage_starts[-1] if self.instructions else 0
+        is_dependent = any(
+            old.y in (new.x, new.y, *new.operands) or new.y in (old.x, *old.operands)
+            for old in self.instructions[start:]
+        )
+        self.stage_starts.append(len(self.instructions) if is_dependent else start)
+        self.instructions.append(new)
+        return new.y
+
+    def count(self, kind: Kind) -> int:
+        return sum(each.kind == kind for each in self.instructions)
+
+
+def shape_of(matrix: nn.Module) -> tuple[int, int]:
+    """Return a matrix's numbers of outputs and of inputs, whether or not it is quantised or a stack of experts."""
+    num_outputs, num_words = matrix.weight.shape[-2:]
+    return num_outputs, num_words * 32 // matrix.bits if "scales" in matrix else num_words
