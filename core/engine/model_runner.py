@@ -82,7 +82,7 @@ class ModelRunner:
         if self._is_split:
             # Only rank 0 has a prediction head to read these, but every rank must help to compute them.
             mx.eval(hidden)
-        if previous:
+        if previous and not packing.is_fused:
             # MLX writes KV in place only if no unfinished step reads it, and otherwise copies it.
             limit_run_ahead(previous.tokens)
         output = self._sample(step, hidden, packing, tokens if previous else None)
