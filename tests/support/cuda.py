@@ -56,7 +56,9 @@ static unsigned multiply_add(unsigned a, unsigned b, unsigned c) {
 }
 static void stream(unsigned* words, const void* from) { memcpy(words, from, 16); }
 static void prefetch(const void* from, unsigned size) { if (size) (void)((const volatile char*)from)[size - 1]; }
-static void __threadfence() {}
+static void __syncwarp() { pass(); }
+static void release_add(int* counter, int more) { *counter += more; }
+static int acquire(const int* counter) { return pass(), *counter; }
 static int atomicAdd(int* total, int more) { return (*total += more) - more; }
 static float __int_as_float(int bits) { return std::bit_cast<float>(bits); }
 static int __float_as_int(float value) { return std::bit_cast<int>(value); }

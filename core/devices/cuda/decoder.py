@@ -23,9 +23,7 @@ from omlx.core.devices.spans import SpanTable
 
 # A longer step is done sooner by products that unpack each weight for more rows.
 MAX_TOKENS = 64
-BLOCKS_PER_SM = 1
-# How many items each block prefetches ahead.
-LOOKAHEAD = 2
+TUNING = {"PREFETCHES": 2, "TURN_REGISTERS": 168}
 
 _PARTS = ("weight", "scales", "biases", "bias")
 # The sizes of the blocks that a model lacks.
@@ -63,9 +61,11 @@ class Launcher:
         self.program, self._sizes = program, _ABSENT | program.sizes
         matrices = [matrix for each in program.instructions for matrix in each.matrices]
         _check(self._sizes, matrices, [norm for each in program.instructions if each.matrices for norm in each.vectors])
+        if any(len(set(map(_format, each.matrices))) > 1 for each in program.instructions):
+            raise Unsupported("A SwiGLU's two matrices are stored differently.")
         for matrix in matrices:
             matrix.update({name: mx.contiguous(matrix[name]) for name in _PARTS if name in matrix})
-        self._bit_widths = sum({1 << (matrix.bits if "scales" in matrix else 16) for matrix in matrices})
+        self._formats = kernels.formats(matrices)
         self._numbers: dict[tuple[int, ...], mx.array] = {}
 
     def run(self, x: mx.array, attention: list[CudaCache], states: list[Any]) -> mx.array:
@@ -84,7 +84,6 @@ class Launcher:
         num_slots = table.num_tokens * sizes["NUM_HEADS"] * table.depth * num_parts
         history, state = self._stack(first, states, len(packing.lengths)) if states else (table.numbers, table.numbers)
         numbers = self._item_ends(table, num_tiles * num_parts, packing.bounds)
-        num_blocks = BLOCKS_PER_SM * nvrtc.num_multiprocessors()
         output, *_, history, state = kernels.launch(
             self._kernel,
             inputs=[self._encoded, numbers, table.numbers, addresses, x, history, state, mx.zeros(128, mx.int32)],
@@ -104,9 +103,8 @@ class Launcher:
                 table.depth,
                 num_tiles,
                 num_parts,
-                LOOKAHEAD * num_blocks,
             ],
-            blocks=(num_blocks, 1, 1),
+            blocks=(nvrtc.num_multiprocessors(), 1, 1),
         )
         if states:
             views = list(zip(mx.split(history, len(states)), mx.split(state, len(states)), strict=True))
@@ -129,7 +127,7 @@ class Launcher:
         return history, mx.zeros((count, sizes["VALUE_HEADS"], sizes["VALUE_DIM"], sizes["KEY_DIM"]))
 
     def _item_ends(self, table: SpanTable, per_head: int, bounds: list[int]) -> mx.array:
-        """Return the end of each instruction's items of work, and then the bounds of the sequences."""
+        """Return the end of each instruction's items of work, the start of its stage's, and the sequences' bounds."""
         sizes, num_tokens = self._sizes, table.num_tokens
         key = (num_attending := per_head * len(table.spans) * sizes["NUM_KV_HEADS"], *bounds)
         if key not in self._numbers:
@@ -140,25 +138,27 @@ class Launcher:
                 Kind.MERGE: -(-num_tokens * sizes["NUM_HEADS"] // kernels.WARPS),
                 Kind.RECUR: (len(bounds) - 1) * sizes.get("VALUE_HEADS", 0),
                 Kind.ROUTE: -(-num_tokens // kernels.WARPS),
-                # The rest are for each tile of 16 columns.
+                # The rest are for each stretch of columns.
                 Kind.PRODUCT: -(-num_tokens // 16),
                 Kind.EXPERTS_UP: num_tokens * sizes["TOP_K"],
                 Kind.EXPERTS_DOWN: num_tokens,
             }
-            ends = itertools.accumulate(fixed[kind] * num_tiles for kind, num_tiles in self._tiles)
-            self._numbers = {key: kernels.on_card(np.array([*ends, *bounds], np.int32))}
+            starts = [0, *itertools.accumulate(fixed[kind] * num_tiles for kind, num_tiles in self._tiles)]
+            stage_starts = [starts[index] for index in self.program.stage_starts]
+            self._numbers = {key: kernels.on_card(np.array([*starts[1:], *stage_starts, *bounds], np.int32))}
         return self._numbers[key]
 
     @functools.cached_property
     def _tiles(self) -> list[tuple[Kind, int]]:
         return [
-            (op.kind, -(-shape_of(op.matrices[0])[0] // 16) if op.matrices else 1) for op in self.program.instructions
+            (op.kind, -(-shape_of(op.matrices[0])[0] // (32 // len(op.matrices))) if op.matrices else 1)
+            for op in self.program.instructions
         ]
 
     @functools.cached_property
     def _kernel(self) -> tuple[str, bytes]:
-        counts = {"NUM_INSTRUCTIONS": len(self.program.instructions), "BLOCKS_PER_SM": BLOCKS_PER_SM}
-        return nvrtc.compiled("program", TYPE="bf16", BIT_WIDTHS=self._bit_widths, **counts, **self._sizes)
+        constants = {"NUM_INSTRUCTIONS": len(self.program.instructions), **self._formats, **self._sizes, **TUNING}
+        return nvrtc.compiled("program", TYPE="bf16", **constants)
 
     @functools.cached_property
     def _encoded(self) -> mx.array:
@@ -167,14 +167,12 @@ class Launcher:
         arrays = [array for each in instructions for array in _arrays(each) if array is not None]
         found = iter(np.array(kernels.addresses(arrays)).tolist())
         data = b""
-        for op, stage_start in zip(instructions, self.program.stage_starts, strict=True):
+        for op in instructions:
             addresses = [0 if array is None else next(found) for array in _arrays(op)]
             formats = [_format(matrix) for matrix in op.matrices] + [(0, 0, 0, 0)] * 2
-            slots = (op.x, op.y, *op.operands, NONE, NONE, NONE)[:5]
+            slots = (op.x, op.y, *op.operands, *[NONE] * 4)[:6]
             matrices = (*addresses[:4], *formats[0], *addresses[4:8], *formats[1])
-            data += _INSTRUCTION.pack(
-                op.kind, stage_start, op.layer, *slots, op.eps, op.scale, *matrices, *addresses[8:]
-            )
+            data += _INSTRUCTION.pack(op.kind, op.layer, *slots, op.eps, op.scale, *matrices, *addresses[8:])
         return kernels.on_card(np.frombuffer(data, np.int32))
 
 

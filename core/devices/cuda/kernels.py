@@ -29,29 +29,36 @@ def takes(dtype: mx.Dtype) -> bool:
     return dtype in _TYPES and int(mx.device_info().get("compute_capability_major", 0)) >= 8
 
 
+def formats(matrices: list[nn.Module]) -> dict[str, int]:
+    """Return the constants with which csrc/matrix.cuh can read all of these."""
+    widths = {matrix.bits if "scales" in matrix else 16 for matrix in matrices}
+    is_ragged = any(shape_of(matrix)[1] % 128 for matrix in matrices)
+    return {"BIT_WIDTHS": sum(1 << bits for bits in widths), "IS_DEPTH_RAGGED": int(is_ragged)}
+
+
 def multiply(x: mx.array, matrix: nn.Module) -> mx.array:
     """Return `x` times the transpose of an affine quantised matrix, which is unpacked once for every sixteen rows."""
     num_rows, (num_columns, depth) = math.prod(x.shape[:-1]), shape_of(matrix)
     return launch(
-        compiled("product", TYPE=_TYPES[x.dtype], BIT_WIDTHS=1 << matrix.bits),
+        compiled("product", TYPE=_TYPES[x.dtype], **formats([matrix])),
         inputs=[x, matrix["weight"], matrix["scales"], matrix["biases"]],
         shapes=[(*x.shape[:-1], num_columns)],
         dtypes=[x.dtype],
         scalars=[matrix.bits, matrix.group_size, num_columns, depth, num_rows],
-        blocks=(-(-num_rows // _TILE), -(-num_columns // _TILE), 1),
+        blocks=(-(-num_rows // _TILE), -(-num_columns // (2 * _TILE)), 1),
     )[0]
 
 
-def multiply_sorted(x: mx.array, matrices: nn.Module, experts: mx.array) -> mx.array:
-    """The same for a stack of matrices. `experts` names one for each row of `x`, in ascending order."""
-    num_columns, depth = shape_of(matrices)
+def multiply_experts(x: mx.array, matrices: nn.Module, experts: mx.array, is_sorted: bool) -> mx.array:
+    """The same for a stack of matrices. `experts` names one for each row of `x`."""
+    (num_columns, depth), block_rows = shape_of(matrices), 32 if is_sorted else 1
     return launch(
-        compiled("sorted_experts", TYPE=_TYPES[x.dtype], BIT_WIDTHS=1 << matrices.bits),
+        compiled("experts", TYPE=_TYPES[x.dtype], **formats([matrices])),
         inputs=[x, matrices["weight"], matrices["scales"], matrices["biases"], experts.astype(mx.uint32)],
         shapes=[(*x.shape[:-1], num_columns)],
         dtypes=[x.dtype],
-        scalars=[matrices.bits, matrices.group_size, num_columns, depth, experts.size],
-        blocks=(-(-num_columns // (WARPS * _TILE)), -(-experts.size // 64), 1),
+        scalars=[matrices.bits, matrices.group_size, num_columns, depth, experts.size, block_rows],
+        blocks=(-(-experts.size // block_rows), -(-num_columns // (WARPS * 2 * _TILE)), 1),
     )[0]
 
 

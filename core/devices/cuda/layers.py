@@ -13,7 +13,7 @@ from omlx.core.devices.cuda import decoder, kernels
 from omlx.core.devices.modules import ReplacementModule, swap
 from omlx.core.devices.recurrent import GatedDeltaNet
 
-# MLX's own product is as fast for one row, and for more than this.
+# MLX's own product is faster for more rows than this.
 _MAX_ROWS = 128
 
 
@@ -23,7 +23,7 @@ class _Quantized(ReplacementModule):
         self._has_kernel = self.mode == "affine" and kernels.takes(self.scales.dtype)
 
     def multiply(self, x: mx.array) -> mx.array:
-        if self._has_kernel and 1 < x.size // x.shape[-1] <= _MAX_ROWS and x.dtype == self["scales"].dtype:
+        if self._has_kernel and x.size // x.shape[-1] <= _MAX_ROWS and x.dtype == self["scales"].dtype:
             return kernels.multiply(x, self)
         if x.ndim > 2 and x.shape[0] > 1:
             # MLX would read the weights once for each row of the batch.
@@ -44,9 +44,10 @@ class QuantizedEmbedding(_Quantized):
 
 class QuantizedSwitchLinear(_Quantized):
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
-        if not (sorted_indices and self._has_kernel and x.dtype == self["scales"].dtype):
+        if not (self._has_kernel and x.dtype == self["scales"].dtype):
             return switch_layers.QuantizedSwitchLinear.__call__(self, x, indices, sorted_indices)
-        y = kernels.multiply_sorted(x, self, indices)
+        x, experts = mx.broadcast_arrays(x, indices[..., None, None])
+        y = kernels.multiply_experts(x, self, experts[..., 0], sorted_indices)
         return y + self["bias"][indices][..., None, :] if "bias" in self else y
 
 

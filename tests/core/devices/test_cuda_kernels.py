@@ -164,13 +164,17 @@ def test_a_program_computes_what_the_modules_do(tmp_path, name):
     assert mx.linalg.norm(found - expected, axis=1).max() < 0.05 * mx.linalg.norm(expected, axis=1).min()
 
 
-def test_sorted_experts_equal_mlxs(dtype):
+@pytest.mark.parametrize(
+    ("shape", "experts"), [((38, 1, 160), [0] * 3 + [1] * 30 + [3] * 5), ((2, 1, 1, 160), [[3, 0], [1, 3]])]
+)
+def test_experts_equal_mlxs_whether_or_not_they_are_sorted(dtype, shape, experts):
     layer = SwitchLinear(160, 40, 4)
     layer.set_dtype(dtype)
-    layer, x = layer.to_quantized(32, 4), mx.random.normal((70, 1, 160)).astype(dtype)
-    experts = mx.array([0] * 3 + [1] * 62 + [3] * 5, mx.uint32)
-    found = layers.QuantizedSwitchLinear(layer)(x, experts, sorted_indices=True)
-    assert mx.allclose(found, layer(x.astype(mx.float32), experts), atol=0.02, rtol=0.02)
+    layer, x, experts = layer.to_quantized(32, 4), mx.random.normal(shape).astype(dtype), mx.array(experts)
+    found = layers.QuantizedSwitchLinear(layer)(x, experts, sorted_indices=experts.ndim == 1)
+    weights = mx.dequantize(layer.weight, layer.scales, layer.biases, 32, 4).astype(mx.float32)
+    expected = x @ weights[experts].swapaxes(-1, -2) + layer.bias[experts][..., None, :]
+    assert found.shape == expected.shape and mx.allclose(found, expected, atol=0.02, rtol=0.02)
 
 
 def test_the_delta_rule_equals_mlx_lms():

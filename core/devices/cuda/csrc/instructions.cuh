@@ -24,6 +24,7 @@ __device__ inline unsigned pack(float low, float high) {
 
 struct Half {
     unsigned short bits;
+    Half() = default;
     __device__ Half(float value) : bits(pack(value, 0)) {}
     __device__ operator float() const {
         float value;
@@ -42,6 +43,17 @@ __device__ inline unsigned multiply_add(unsigned a, unsigned b, unsigned c) {
 __device__ inline void stream(unsigned* words, const void* from) {
     asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from));
+}
+
+// Adds to a counter. Whoever then sees the sum through `acquire` also sees all that this block wrote before.
+__device__ inline void release_add(int* counter, int more) {
+    asm volatile("red.release.gpu.global.add.s32 [%0], %1;" :: "l"(counter), "r"(more) : "memory");
+}
+
+__device__ inline int acquire(const int* counter) {
+    int value;
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+    return value;
 }
 
 // Starts to bring some bytes into the L2 cache. Only Hopper and later can.

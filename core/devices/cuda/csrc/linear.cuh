@@ -1,55 +1,61 @@
-// A program's products: plain ones, and those of a mixture of experts. An item of work is a tile of 16 columns.
+// A program's products: plain ones, and those of a mixture of experts.
+//
+// An item of work is 32 columns of one matrix, or 16 columns of each of the two that a SwiGLU joins.
 
 #pragma once
 #include "step.cuh"
 
+__device__ inline int item_columns(const Instruction& op) { return op.matrices[1].weight ? 16 : 32; }
+
 // The norm before the product, and the SwiGLU, the gate and the residual after it, cost no pass of their own.
-__device__ void product(const Instruction& op, const Step& step, int item) {
-    const int width = op.matrices[0].num_columns, depth = op.matrices[0].depth, num_tiles = (width + 15) / 16;
+template <typename Callback> __device__ void product(const Instruction& op, const Step& step, int item, Callback& on_nearly_done) {
+    const int width = op.matrices[0].num_columns, depth = op.matrices[0].depth;
+    const bool is_swiglu = op.matrices[1].weight;
     int first_row, first_token, first_column, count;
     size_t start = 0;
     if (op.kind == PRODUCT) {
         // Neighbouring items have the same columns, so the weights come from memory once.
         const int num_groups = (step.num_tokens + 15) / 16;
-        first_row = first_token = item % num_groups * 16, first_column = item / num_groups * 16;
+        first_row = first_token = item % num_groups * 16, first_column = item / num_groups * item_columns(op);
         count = step.num_tokens - first_token;
     } else {
-        first_row = item / num_tiles, first_token = first_row / TOP_K, first_column = item % num_tiles * 16, count = 1;
+        first_row = item / (width / 16), first_token = first_row / TOP_K, first_column = item % (width / 16) * 16, count = 1;
         start = size_t(((const Choice*)step[op.operands[2]])[first_row].expert) * width;
     }
     const Rows rows = {step[op.x] + size_t(first_token) * depth, (const Half*)op.vectors[0], count};
-    const int num_matrices = op.matrices[1].weight ? 2 : 1, row = threadIdx.x / 16, column = first_column + threadIdx.x % 16;
-    const bool is_inside = row < count && column < width;
+    const int row = threadIdx.x / 16, column = first_column + threadIdx.x % 16, gap = is_swiglu ? 0 : 16;
     const size_t at = size_t(first_row + row) * width + column;
-    const float residual = is_inside && op.operands[0] != NONE ? float(step[op.operands[0]][at]) : 0;
-    Shares* shares = (Shares*)workspace;
-    #pragma unroll 1
-    for (int i = 0; i < num_matrices; i++) {
-        Sums<2> sums;
-        accumulate_any(sums, op.matrices[i], start + first_column, start + width, rows, 4 * warp(), 4 * WARPS);
-        shares[i].put(sums);
-    }
+    auto is_inside = [&](int tile) { return row < count && column + gap * tile < width; };
+    Half residuals[2] = {};
+    for (int tile = 0; tile < 2; tile++)
+        if (is_inside(tile) && op.operands[0] != NONE) residuals[tile] = step[op.operands[0]][at + gap * tile];
+
+    const Columns columns = {op.matrices[0], op.matrices[is_swiglu], start + first_column, start + first_column + gap, start + width};
+    Shares& shares = *(Shares*)workspace;
+    shares.put(multiply<2, true>(columns, rows, 4 * warp(), 4 * WARPS));
+    on_nearly_done();
     __syncthreads();
-    if (!is_inside) return;
-    const float scale = rows.norm ? rsqrtf(shares[0].square(row) / depth + op.eps) : 1;
-    auto result = [&](int i) {
-        const Half* bias = op.matrices[i].bias;
-        return scale * shares[i].value(row, threadIdx.x % 16) + (bias ? float(bias[start + column]) : 0);
-    };
-    float y = result(0);
-    if (num_matrices == 2) y *= sigmoid(y) * result(1);
-    if (op.operands[1] != NONE) y *= sigmoid(step[op.operands[1]][first_row + row]);
-    step[op.y][at] = y + residual;
+    if (!is_inside(0)) return;
+    const float scale = rows.norm ? rsqrtf(shares.square(row) / depth + op.eps) : 1;
+    const float gate = op.operands[1] == NONE ? 1 : sigmoid(step[op.operands[1]][first_row + row]);
+    float y[2];
+    for (int tile = 0; tile < 2; tile++) {
+        const Half* bias = is_inside(tile) ? op.matrices[tile && is_swiglu].bias : nullptr;
+        y[tile] = scale * shares.value(tile, row, threadIdx.x % 16) + (bias ? float(bias[start + column + gap * tile]) : 0);
+    }
+    if (is_swiglu) y[0] *= sigmoid(y[0]) * y[1];
+    for (int tile = 0; tile < 2; tile++)
+        if (is_inside(tile) && !(tile && is_swiglu)) step[op.y][at + gap * tile] = gate * y[tile] + residuals[tile];
 }
 
-// Starts to fetch an item's weights. Six threads call this, one for each array.
+// Starts to fetch an item's weights, if there is such an item. Six threads call this, one for each array.
 __device__ void prefetch_product(const Instruction& op, const Step& step, int item, int array) {
     const Matrix& matrix = op.matrices[array / 3];
-    const int num_groups = (step.num_tokens + 15) / 16, first_column = item / num_groups * 16;
+    const int num_groups = (step.num_tokens + 15) / 16, first_column = item / num_groups * item_columns(op);
     const char* from = (const char*)(array % 3 == 0 ? (const void*)matrix.weight : array % 3 == 1 ? matrix.scales : matrix.biases);
-    if (!from || item % num_groups) return;
+    if (!from || item % num_groups || first_column >= matrix.num_columns) return;
     const int column_bytes = array % 3 ? 2 * matrix.depth / matrix.group : matrix.depth / 8 * matrix.bits;
-    prefetch(from + size_t(first_column) * column_bytes, min(16, matrix.num_columns - first_column) * column_bytes);
+    prefetch(from + size_t(first_column) * column_bytes, min(item_columns(op), matrix.num_columns - first_column) * column_bytes);
 }
 
 // A warp chooses a token's experts. A key is a logit with its expert's number in the low bits, which it does not use.
@@ -83,19 +89,18 @@ __device__ void route(const Instruction& op, const Step& step, int item) {
 // Each warp takes one of a token's experts, so that adding up the warps' shares also mixes the experts.
 __device__ void experts_down(const Instruction& op, const Step& step, int item) {
     const Matrix& matrix = op.matrices[0];
-    const int width = matrix.num_columns, token = item / (width / 16), first_column = item % (width / 16) * 16;
-    Sums<2> mixed;
+    const int width = matrix.num_columns, token = item / (width / 32), first_column = item % (width / 32) * 32;
+    Sums<1> mixed;
     for (int rank = warp(); rank < TOP_K; rank += WARPS) {
         const Choice choice = ((const Choice*)step[op.operands[2]])[token * TOP_K + rank];
         const size_t start = size_t(choice.expert) * width;
         const Rows row = {step[op.x] + size_t(token * TOP_K + rank) * matrix.depth, nullptr, 1};
-        Sums<1> sums;
-        accumulate_any(sums, matrix, start + first_column, start + width, row, 0, 4);
-        for (int i = 0; i < 4; i++) mixed.values[0][i] += choice.weight * sums.values[0][i];
+        const Sums<1> sums = multiply<1, false>({matrix, matrix, start + first_column, start + first_column + 16, start + width}, row, 0, 4);
+        for (int i = 0; i < 8; i++) mixed.values[i / 4][0][i % 4] += choice.weight * sums.values[i / 4][0][i % 4];
     }
     Shares& shares = *(Shares*)workspace;
     shares.put(mixed);
     __syncthreads();
-    const size_t at = size_t(token) * width + first_column + threadIdx.x;
-    if (threadIdx.x < 16) step[op.y][at] = shares.value(0, threadIdx.x) + step[op.operands[0]][at];
+    const size_t at = size_t(token) * width + first_column + lane();
+    if (!warp()) step[op.y][at] = shares.value(lane() / 16, 0, lane() % 16) + step[op.operands[0]][at];
 }

@@ -1,7 +1,8 @@
 // Multiplies rows of activations by the transpose of a matrix, which is read where it lies and as it is stored.
 //
-// A warp takes 16 columns. The depth is cut into runs of 32 values, and each quarter of a line unpacks one run of two
-// columns at a time, straight into the registers that the tensor cores read.
+// A warp takes two tiles of 16 columns. The depth is cut into runs of 32 values. In one turn, each quarter of a line
+// unpacks a run of each of its four columns, straight into the registers that the tensor cores read. Unpacking, and not
+// the memory, is what limits the speed, so it is written to take few instructions.
 
 #pragma once
 #include "block.cuh"
@@ -13,18 +14,52 @@ struct Matrix {
     int bits, group, num_columns, depth;
 };
 
-template <int BITS> struct Run {
-    unsigned words[BITS], scale, bias;
+// Where a line's four columns start: two of the first tile, and two of the second.
+struct Columns {
+    const unsigned* weight[4];
+    const Half *scales[4], *biases[4];
+    int bits, group, depth;
 
-    __device__ void load(const Matrix& matrix, size_t column, int run) {
-        const size_t at = column * (matrix.depth / 32) + run;
+    // The tiles start at `first` of one matrix and `second` of another, or of the same. None reads from `end` on.
+    __device__ Columns(const Matrix& one, const Matrix& other, size_t first, size_t second, size_t end)
+        : bits(one.bits), group(one.group), depth(one.depth) {
+        const size_t num_words = depth / 32 * bits, num_groups = depth / 32 >> group / 64;
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const Matrix& matrix = i < 2 ? one : other;
+            const size_t column = min((i < 2 ? first : second) + i % 2 * 8 + line(), end - 1);
+            weight[i] = matrix.weight + column * num_words;
+            scales[i] = matrix.scales + column * num_groups, biases[i] = matrix.biases + column * num_groups;
+        }
+    }
+};
+
+// Some rows of activations. With a `norm`, they are multiplied by it, and their squares are summed first.
+struct Rows {
+    const Half *x, *norm;
+    int count;
+};
+
+// The results for two tiles and GROUPS groups of eight rows, laid out as `mma` gives them.
+template <int GROUPS> struct Sums { float values[2][GROUPS][4] = {}, squares[GROUPS][4] = {}; };
+
+template <int BITS> struct Run {
+    // A bfloat16 whose only set bits are among its lowest eight is that number times 2^-133. So one mask turns two
+    // 4-bit weights, which lie four apart, into floats. The scale makes up all of that factor but SHRINKAGE.
+    static constexpr bool IS_MASKED = BITS == 4 && TYPE[0] == 'b';
+    static constexpr float SHRINKAGE = IS_MASKED ? 1 << 24 : 1;
+    unsigned words[BITS];
+    Half scale, bias;
+
+    __device__ void load(const Columns& columns, int column, unsigned run) {
         #pragma unroll
         for (int i = 0; i < BITS; i += BITS % 4 ? 1 : 4) {
-            if constexpr (BITS % 4) words[i] = matrix.weight[BITS * at + i];
-            else stream(words + i, matrix.weight + BITS * at + i);
+            if constexpr (BITS % 4) words[i] = columns.weight[column][BITS * run + i];
+            else stream(words + i, columns.weight[column] + BITS * run + i);
         }
         // A group has one, two or four runs.
-        if (BITS < 16) scale = matrix.scales[at >> matrix.group / 64].bits, bias = matrix.biases[at >> matrix.group / 64].bits;
+        const unsigned group = run >> unsigned(columns.group) / 64;
+        if (BITS < 16) scale = columns.scales[column][group], bias = columns.biases[column][group];
     }
 
     __device__ unsigned level(int number) const {
@@ -33,97 +68,121 @@ template <int BITS> struct Run {
         return (words[word] >> shift | rest) & ((1 << BITS) - 1);
     }
 
-    // At 4 bits a pair is two weights that lie four apart, since one mask takes both. Put under the exponent of
-    // `offset`, they are floats with no conversion.
     __device__ unsigned pair(int i) const {
+        auto both = [](unsigned bits) { return bits * 0x10001; };
+        auto times_two_to = [&](int power, Half value) { return multiply_add(both(value.bits), both(127 + power << 7), 0); };
         if constexpr (BITS == 16) return words[i];
-        constexpr unsigned BOTH = 0x10001, OFFSET = (TYPE[0] == 'b' ? 0x4300 : 0x6400) * BOTH;
-        constexpr unsigned ONE = (TYPE[0] == 'b' ? 0x3f80 : 0x3c00) * BOTH, SIGN = 0x8000 * BOTH;
-        const unsigned levels = BITS == 4 ? multiply_add(words[i / 4] >> i % 4 * 4 & 15 * BOTH | OFFSET, ONE, OFFSET | SIGN)
-                                          : pack(level(2 * i), level(2 * i + 1));
-        return multiply_add(levels, scale * BOTH, bias * BOTH);
+        if constexpr (!IS_MASKED) return multiply_add(pack(level(2 * i), level(2 * i + 1)), both(scale.bits), both(bias.bits));
+        const unsigned levels = words[i / 4] >> (i & 2) * 4 & both(i % 2 ? 0xf0 : 0x0f);
+        return multiply_add(levels, times_two_to(i % 2 ? 105 : 109, scale), times_two_to(-24, bias));
     }
 };
 
-// The results for GROUPS groups of eight rows, laid out as `mma` gives them. `squares` has each row's sum of squares.
-template <int GROUPS> struct Sums { float values[GROUPS][4] = {}, squares[GROUPS][4] = {}; };
+// All that a lane reads for one turn.
+template <int BITS, int GROUPS, bool HAS_NORM> struct Turn {
+    Run<BITS> runs[4];
+    Eight x[GROUPS + HAS_NORM][4];
 
-// Some rows of activations. With a `norm`, they are multiplied by it, and their squares are summed first.
-struct Rows {
-    const Half *x, *norm;
-    int count;
-};
+    __device__ void load(const Columns& columns, const Eight* const* rows, int first_run) {
+        const unsigned run = min(first_run + quarter(), columns.depth / 32 - 1);
+        #pragma unroll
+        for (int i = 0; i < 4; i++) runs[i].load(columns, i, run);
+        #pragma unroll
+        for (int i = 0; i < 4 * (GROUPS + HAS_NORM); i++) x[i / 4][i % 4] = (rows[i / 4] + 4 * run)[i % 4];
+    }
 
-// Adds the share of every `stride`th run from `first_run`, for the columns from `first_column` that lie before `end`.
-template <int BITS, int GROUPS>
-__device__ void accumulate(Sums<GROUPS>& sums, const Matrix& matrix, size_t first_column, size_t end, Rows rows,
-                           int first_run, int stride) {
-    // The loads of several runs are issued together, to keep the memory busy.
-    constexpr int AHEAD = BITS <= 4 ? 4 : 2;
-    const int num_runs = matrix.depth / 32;
-    #pragma unroll 1
-    for (int start = first_run; start < num_runs; start += AHEAD * stride) {
-        Run<BITS> runs[AHEAD][2];
+    template <int MAX_GROUPS> __device__ void multiply(Sums<MAX_GROUPS>& sums) const {
         #pragma unroll
-        for (int i = 0; i < 2 * AHEAD; i++) {
-            const int run = min(start + i / 2 * stride + quarter(), num_runs - 1);
-            if (start + i / 2 * stride < num_runs) runs[i / 2][i % 2].load(matrix, min(first_column + i % 2 * 8 + line(), end - 1), run);
-        }
-        #pragma unroll
-        for (int ahead = 0; ahead < AHEAD; ahead++) {
-            const int run = start + ahead * stride + quarter();
-            if (run - quarter() >= num_runs) break;
-            unsigned pairs[2][16];
+        for (int i = 0; i < 4; i++) {
+            unsigned pairs[4][4];
             #pragma unroll
-            for (int i = 0; i < 32; i++) pairs[i / 16][i % 16] = runs[ahead][i / 16].pair(i % 16);
+            for (int j = 0; j < 16; j++) pairs[j / 4][j % 4] = runs[j / 4].pair(4 * i + j % 4);
             #pragma unroll
             for (int group = 0; group < GROUPS; group++) {
-                if (8 * group >= rows.count) break;
-                const Eight* x = (const Eight*)(rows.x + size_t(min(8 * group + line(), rows.count - 1)) * matrix.depth);
-                #pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    Eight some = run < num_runs ? x[4 * run + i] : Eight{};
-                    unsigned* p = some.pairs;
-                    if (rows.norm) {
-                        const Eight norm = ((const Eight*)rows.norm)[4 * min(run, num_runs - 1) + i];
-                        mma(sums.squares[group], p, p, p), mma(sums.squares[group], p + 2, p + 2, p + 2);
-                        for (int j = 0; j < 4; j++) p[j] = multiply_add(p[j], norm.pairs[j], 0);
-                    }
-                    if (BITS == 4)
-                        some = {{__byte_perm(p[0], p[2], 0x5410), __byte_perm(p[0], p[2], 0x7632),
-                                 __byte_perm(p[1], p[3], 0x5410), __byte_perm(p[1], p[3], 0x7632)}};
-                    mma(sums.values[group], pairs[0] + 4 * i, pairs[1] + 4 * i, p);
-                    mma(sums.values[group], pairs[0] + 4 * i + 2, pairs[1] + 4 * i + 2, p + 2);
+                Eight some = x[group][i];
+                unsigned* p = some.pairs;
+                if constexpr (HAS_NORM) {
+                    mma(sums.squares[group], p, p, p), mma(sums.squares[group], p + 2, p + 2, p + 2);
+                    for (int j = 0; j < 4; j++) p[j] = multiply_add(p[j], x[GROUPS][i].pairs[j], 0);
                 }
+                if (Run<BITS>::IS_MASKED)
+                    some = {{__byte_perm(p[0], p[2], 0x5410), __byte_perm(p[0], p[2], 0x7632),
+                             __byte_perm(p[1], p[3], 0x5410), __byte_perm(p[1], p[3], 0x7632)}};
+                #pragma unroll
+                for (int j = 0; j < 4; j++)
+                    mma(sums.values[j % 2][group], pairs[j % 2 * 2] + (j & 2), pairs[j % 2 * 2 + 1] + (j & 2), p + (j & 2));
             }
         }
     }
-}
+};
 
-// The same for any of the widths that the kernel is compiled for, which are the set bits of BIT_WIDTHS.
-template <int GROUPS, int BITS = 16, typename... Arguments>
-__device__ void accumulate_any(Sums<GROUPS>& sums, const Matrix& matrix, Arguments... arguments) {
-    if constexpr (BIT_WIDTHS >> BITS & 1)
-        if (matrix.bits == BITS) return accumulate<BITS>(sums, matrix, arguments...);
-    if constexpr (BITS > 2) accumulate_any<GROUPS, BITS - 1>(sums, matrix, arguments...);
-}
-
-// A block's warps share the depth of a tile of 16 rows by 16 columns, and then each thread adds up one result.
-struct Shares {
-    float values[WARPS][16][16], squares[WARPS][16];
-
-    __device__ void put(const Sums<2>& sums) {
+// Sums the turn that starts at `first_run`, and one every `stride` runs after it.
+template <int BITS, int GROUPS, bool HAS_NORM, int MAX_GROUPS>
+__device__ void accumulate(Sums<MAX_GROUPS>& sums, const Columns& columns, Rows rows, int first_run, int stride) {
+    using Own = Turn<BITS, GROUPS, HAS_NORM>;
+    // As many turns are on their way as the registers hold.
+    constexpr int AHEAD = sizeof(Own) > 4 * TURN_REGISTERS ? 1 : 4 * TURN_REGISTERS / sizeof(Own);
+    const int num_runs = columns.depth / 32;
+    const Eight* starts[GROUPS + 1];
+    #pragma unroll
+    for (int i = 0; i <= GROUPS; i++)
+        starts[i] = (const Eight*)(i < GROUPS ? rows.x + min(8 * i + line(), rows.count - 1) * columns.depth : rows.norm);
+    Own turns[AHEAD];
+    #pragma unroll
+    for (int i = 0; i < AHEAD; i++)
+        if (first_run + i * stride < num_runs) turns[i].load(columns, starts, first_run + i * stride);
+    #pragma unroll 1
+    for (int run = first_run; run < num_runs;) {
         #pragma unroll
-        for (int i = 0; i < 8; i++) values[warp()][i / 4 * 8 + 2 * quarter() + i % 2][line() + i % 4 / 2 * 8] = sums.values[i / 4][i % 4];
+        for (int i = 0; i < AHEAD; i++, run += stride) {
+            if (run >= num_runs) break;
+            // A lane that is past the depth has read the last run again.
+            if (IS_DEPTH_RAGGED && run + quarter() >= num_runs)
+                for (int j = 0; j < 4 * GROUPS; j++) turns[i].x[j / 4][j % 4] = {};
+            turns[i].multiply(sums);
+            if (run + AHEAD * stride < num_runs) turns[i].load(columns, starts, run + AHEAD * stride);
+        }
+    }
+    #pragma unroll
+    for (int i = 0; i < 8 * GROUPS; i++) sums.values[i % 2][i / 8][i % 8 / 2] *= Run<BITS>::SHRINKAGE;
+}
+
+// Returns the sums of at most MAX_GROUPS groups of rows, by the form of `accumulate` that is made for the case at hand.
+// The set bits of BIT_WIDTHS are the widths that the kernel is compiled for.
+template <int MAX_GROUPS, bool MAY_HAVE_NORM, int BITS = 16>
+__device__ Sums<MAX_GROUPS> multiply(const Columns& columns, Rows rows, int first_run, int stride) {
+    if constexpr (!(BIT_WIDTHS >> BITS & 1)) {
+        return multiply<MAX_GROUPS, MAY_HAVE_NORM, BITS - 1>(columns, rows, first_run, stride);
+    } else {
+        if constexpr (BIT_WIDTHS % (1 << BITS))
+            if (columns.bits < BITS) return multiply<MAX_GROUPS, MAY_HAVE_NORM, BITS - 1>(columns, rows, first_run, stride);
+        Sums<MAX_GROUPS> sums;
+        const bool has_norm = MAY_HAVE_NORM && rows.norm, is_one_group = MAX_GROUPS == 1 || rows.count <= 8;
+        if (has_norm && is_one_group) accumulate<BITS, 1, MAY_HAVE_NORM>(sums, columns, rows, first_run, stride);
+        else if (has_norm) accumulate<BITS, MAX_GROUPS, MAY_HAVE_NORM>(sums, columns, rows, first_run, stride);
+        else if (is_one_group) accumulate<BITS, 1, false>(sums, columns, rows, first_run, stride);
+        else accumulate<BITS, MAX_GROUPS, false>(sums, columns, rows, first_run, stride);
+        return sums;
+    }
+}
+
+// A block's warps share the depth of two tiles of 16 rows, and then each thread adds up one result of each tile.
+struct Shares {
+    float values[2][WARPS][16][16], squares[WARPS][16];
+
+    template <int GROUPS> __device__ void put(const Sums<GROUPS>& sums) {
+        #pragma unroll
+        for (int i = 0; i < 8 * GROUPS; i++)
+            values[i / 4 % 2][warp()][i / 8 * 8 + 2 * quarter() + i % 2][line() + i % 4 / 2 * 8] = sums.values[i / 4 % 2][i / 8][i % 4];
         // The squares are the diagonal of the rows' product with themselves.
         if (line() / 2 != quarter()) return;
         #pragma unroll
-        for (int i = 0; i < 2; i++) squares[warp()][8 * i + line()] = line() % 2 ? sums.squares[i][1] : sums.squares[i][0];
+        for (int i = 0; i < GROUPS; i++) squares[warp()][8 * i + line()] = line() % 2 ? sums.squares[i][1] : sums.squares[i][0];
     }
 
-    __device__ float value(int row, int column) const {
+    __device__ float value(int tile, int row, int column) const {
         float total = 0;
-        for (int each = 0; each < WARPS; each++) total += values[each][row][column];
+        for (int each = 0; each < WARPS; each++) total += values[tile][each][row][column];
         return total;
     }
 

@@ -1,18 +1,19 @@
-// y = x times the transpose of a quantised matrix. A block gives 16 columns of 16 rows.
+// y = x times the transpose of a quantised matrix. A block gives 32 columns of 16 rows.
 
+#define TURN_REGISTERS 56
 #include "matrix.cuh"
 
-extern "C" __global__ void KERNEL(const Half* x, const unsigned* weight, const Half* scales, const Half* biases, Half* y,
-                                  int bits, int group, int num_columns, int depth, int num_rows) {
-    const int first_row = blockIdx.x * 16, first_column = blockIdx.y * 16;
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+KERNEL(const Half* x, const unsigned* weight, const Half* scales, const Half* biases, Half* y,
+       int bits, int group, int num_columns, int depth, int num_rows) {
+    const int first_row = blockIdx.x * 16, first_column = blockIdx.y * 32;
     const Rows rows = {x + size_t(first_row) * depth, nullptr, num_rows - first_row};
-    Sums<2> sums;
     const Matrix matrix = {weight, scales, biases, nullptr, bits, group, num_columns, depth};
-    accumulate_any(sums, matrix, first_column, num_columns, rows, 4 * warp(), 4 * WARPS);
     Shares& shares = *(Shares*)workspace;
-    shares.put(sums);
+    shares.put(multiply<2, false>({matrix, matrix, size_t(first_column), first_column + 16ul, size_t(num_columns)}, rows, 4 * warp(), 4 * WARPS));
     __syncthreads();
-    const int row = threadIdx.x / 16, column = threadIdx.x % 16;
-    if (row < rows.count && first_column + column < num_columns)
-        y[size_t(first_row + row) * num_columns + first_column + column] = shares.value(row, column);
+    for (int tile = 0, row = threadIdx.x / 16; tile < 2; tile++) {
+        const int column = first_column + 16 * tile + threadIdx.x % 16;
+        if (row < rows.count && column < num_columns) y[size_t(first_row + row) * num_columns + column] = shares.value(tile, row, column % 16);
+    }
 }

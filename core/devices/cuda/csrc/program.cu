@@ -11,52 +11,47 @@
 // The two are far apart, so that drawing is not slowed by the blocks that wait.
 struct Counters { int drawn, unused[63], done; };
 
-// `numbers` has the end of each instruction's items, and then the bounds of the sequences. `buffers` has the keys and
-// the values of each span of each attention layer.
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+// `numbers` has the end of each instruction's items, then the start of its stage's, and then the bounds of the sequences.
+// `buffers` has the keys and the values of each span of each attention layer.
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 KERNEL(const Instruction* program, const int* numbers, const Span* spans, Eight* const* buffers, Half* input,
        const Half* history, const float* state, Counters* counters, Half* output, Half* scratch, Half* parts, float* levels,
        Half* next_history, float* next_state, int num_tokens, int num_sequences, int num_spans, int depth, int num_tiles,
-       int num_parts, int lookahead) {
-    __shared__ int ends[NUM_INSTRUCTIONS], drawn[2];
+       int num_parts) {
+    __shared__ int ends[2 * NUM_INSTRUCTIONS], drawn[2];
     __shared__ Instruction op;
-    for (int i = threadIdx.x; i < NUM_INSTRUCTIONS; i += THREADS) ends[i] = numbers[i];
+    for (int i = threadIdx.x; i < 2 * NUM_INSTRUCTIONS; i += THREADS) ends[i] = numbers[i];
     if (!threadIdx.x) drawn[0] = atomicAdd(&counters->drawn, 1);
     __syncthreads();
-    auto start_of = [&](int index) { return index ? ends[index - 1] : 0; };
+    const int *stage_starts = ends + NUM_INSTRUCTIONS, num_items = ends[NUM_INSTRUCTIONS - 1];
     const Step step = {input, output, scratch, num_tokens};
-    const States states = {history, state, next_history, next_state, numbers + NUM_INSTRUCTIONS, num_sequences};
-    const int num_items = ends[NUM_INSTRUCTIONS - 1];
+    const States states = {history, state, next_history, next_state, numbers + 2 * NUM_INSTRUCTIONS, num_sequences};
 
-    for (int turn = 0, index = -1, ahead = 0, stage = 0, unreported = 0;; turn++) {
+    for (int turn = 0, index = -1; drawn[turn % 2] < num_items; turn++) {
         const int number = drawn[turn % 2], before = index;
-        if (number >= num_items) {
-            if (!threadIdx.x) __threadfence(), atomicAdd(&counters->done, unreported);
-            return;
-        }
-        // The next number is on its way while this item is done.
-        const int next = threadIdx.x ? 0 : atomicAdd(&counters->drawn, 1);
         while (index < 0 || number >= ends[index]) index++;
-        // Weights depend on nothing, so the memory can work on later items while the blocks wait for one another.
-        if (const int later = number + lookahead; warp() == WARPS - 1 && lane() < 6 && later < num_items) {
-            while (later >= ends[ahead]) ahead++;
-            if (program[ahead].kind == PRODUCT) prefetch_product(program[ahead], step, later - start_of(ahead), lane());
+        const int item = number - (index ? ends[index - 1] : 0);
+        if (warp() == 1) {
+            for (int i = lane(); index != before && i < sizeof op / 4; i += 32) ((int*)&op)[i] = ((const int*)(program + index))[i];
+            __syncwarp();
+            // Weights depend on nothing, so the memory can fetch them during the wait, and a round of items ahead.
+            if (PREFETCHES && op.kind == PRODUCT && lane() < 12 && (lane() < 6 ? item < gridDim.x : PREFETCHES > 1))
+                prefetch_product(op, step, item + lane() / 6 * gridDim.x, lane() % 6);
         }
         if (index != before) {
-            if (warp() == 1 || warp() == 2)
-                if (const int i = threadIdx.x - 32; i < sizeof op / 4) ((int*)&op)[i] = ((const int*)(program + index))[i];
-            if (!threadIdx.x && program[index].stage_start != stage) {
-                stage = program[index].stage_start;
-                if (unreported) __threadfence(), atomicAdd(&counters->done, unreported), unreported = 0;
-                while (*(volatile int*)&counters->done < start_of(stage)) {}
-                __threadfence();
-            }
+            if (!threadIdx.x && (before < 0 || stage_starts[index] != stage_starts[before]))
+                while (acquire(&counters->done) < stage_starts[index]) {}
             __syncthreads();
         }
+        // A block that drew early could end up with two items of a short stage, while another has none.
+        int next = -1;
+        auto draw = [&, has_drawn = false]() mutable {
+            if (!threadIdx.x && !has_drawn) next = atomicAdd(&counters->drawn, 1);
+            has_drawn = true;
+        };
 
-        const int item = number - start_of(index);
         if (op.kind == PRODUCT || op.kind == EXPERTS_UP) {
-            product(op, step, item);
+            product(op, step, item, draw);
         } else if (op.kind == ATTEND) {
             const int span = item / num_tiles / num_parts / NUM_KV_HEADS;
             Eight* const* pair = buffers + 2 * (op.layer * num_spans + span);
@@ -78,7 +73,9 @@ KERNEL(const Instruction* program, const int* numbers, const Span* spans, Eight*
         } else if (NUM_EXPERTS > 1) {
             op.kind == ROUTE ? route(op, step, item) : experts_down(op, step, item);
         }
-        if (!threadIdx.x) drawn[(turn + 1) % 2] = next, unreported++;
+        draw();
+        if (!threadIdx.x) drawn[(turn + 1) % 2] = next;
         __syncthreads();
+        if (threadIdx.x == THREADS - 1) release_add(&counters->done, 1);
     }
 }

@@ -8,7 +8,7 @@ enum Kind { PRODUCT, NORM, ROTATE, ATTEND, MERGE, RECUR, ROUTE, EXPERTS_UP, EXPE
 enum Slot { NONE = -1, INPUT = -2, OUTPUT = -3 };
 
 struct Instruction {
-    int kind, stage_start, layer, x, y, operands[3];
+    int kind, layer, x, y, operands[4];
     float eps, scale;
     Matrix matrices[2];
     const void* vectors[4];
