@@ -23,7 +23,7 @@ from omlx.core.devices.spans import SpanTable
 
 # A longer step is done sooner by products that unpack each weight for more rows.
 MAX_TOKENS = 64
-TUNING = {"PREFETCHES": 2, "TURN_REGISTERS": 168}
+TUNING = {"PREFETCHES": 2, "TURN_REGISTERS": 112}
 
 _PARTS = ("weight", "scales", "biases", "bias")
 # The sizes of the blocks that a model lacks.

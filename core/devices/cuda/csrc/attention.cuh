@@ -24,10 +24,10 @@ struct Attention {
 };
 
 __device__ void attend(const Attention& a, const Span span, Eight* keys, Eight* values, int kv_head, int tile, int part) {
-    constexpr size_t WIDTH = DIMS / 8;
+    constexpr int WIDTH = DIMS / 8;
     const int num_rows = min(a.group * span.num_tokens - 16 * tile, 16), num_old = span.length - span.num_new;
     if (num_rows <= 0) return;
-    keys += WIDTH * span.capacity * kv_head, values += WIDTH * span.capacity * kv_head;
+    keys += size_t(WIDTH) * span.capacity * kv_head, values += size_t(WIDTH) * span.capacity * kv_head;
     auto token_of = [&](int row) { return span.first_token + (16 * tile + row) / a.group; };
     auto query_of = [&](int row) { return (token_of(row) * a.num_kv_heads + kv_head) * a.group + (16 * tile + row) % a.group; };
     auto slot_of = [&](int row) { return (size_t(query_of(row)) * a.depth + span.depth) * a.num_parts + part; };
@@ -41,9 +41,11 @@ __device__ void attend(const Attention& a, const Span span, Eight* keys, Eight* 
     }
 
     // One block appends the step's keys and values. The others cannot wait for it, so all read them from the inputs.
+    const int first_new = (span.first_token - num_old) * a.num_kv_heads + kv_head;
     auto find = [&](const Eight* old, const Eight* fresh, int key) {
         key = min(key, span.length - 1);
-        return key < num_old ? old + WIDTH * key : fresh + WIDTH * ((span.first_token + key - num_old) * a.num_kv_heads + kv_head);
+        const unsigned place = key < num_old ? key : key * a.num_kv_heads + first_new;
+        return (key < num_old ? old : fresh) + WIDTH * place;
     };
     if (!tile && !part)
         for (int i = WIDTH * num_old + threadIdx.x; i < WIDTH * span.length; i += THREADS) {

@@ -127,19 +127,22 @@ __device__ void accumulate(Sums<MAX_GROUPS>& sums, const Columns& columns, Rows 
     #pragma unroll
     for (int i = 0; i <= GROUPS; i++)
         starts[i] = (const Eight*)(i < GROUPS ? rows.x + min(8 * i + line(), rows.count - 1) * columns.depth : rows.norm);
-    Own turns[AHEAD];
+    // Left undefined, these would hold their registers through the whole of a program.
+    Own turns[AHEAD] = {};
     #pragma unroll
     for (int i = 0; i < AHEAD; i++)
         if (first_run + i * stride < num_runs) turns[i].load(columns, starts, first_run + i * stride);
     #pragma unroll 1
-    for (int run = first_run; run < num_runs;) {
+    for (int start = first_run; start < num_runs; start += AHEAD * stride) {
         #pragma unroll
-        for (int i = 0; i < AHEAD; i++, run += stride) {
-            if (run >= num_runs) break;
+        for (int i = 0; i < AHEAD; i++) {
+            const int run = start + i * stride;
             // A lane that is past the depth has read the last run again.
-            if (IS_DEPTH_RAGGED && run + quarter() >= num_runs)
+            if (IS_DEPTH_RAGGED && run + quarter() >= num_runs) {
+                #pragma unroll
                 for (int j = 0; j < 4 * GROUPS; j++) turns[i].x[j / 4][j % 4] = {};
-            turns[i].multiply(sums);
+            }
+            if (run < num_runs) turns[i].multiply(sums);
             if (run + AHEAD * stride < num_runs) turns[i].load(columns, starts, run + AHEAD * stride);
         }
     }
