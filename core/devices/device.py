@@ -24,7 +24,7 @@ from omlx.core.units import GB, MB
 class Traits:
     """The constants by which the engine plans for one kind of device."""
 
-    # The longest chunk of prefill, and the longest that a chunk should keep decoding requests waiting.
+    # The longest chunk of prefill, and the longest gap between two tokens that a chunk should cause.
     prefill_chunk: int
     pause_seconds: float
     # A step's temporary arrays live until the device has caught up with the host.
@@ -44,8 +44,8 @@ class Traits:
 
 TRAITS = {
     "metal": Traits(2048, 0.15, 2, (64, 72, 80, 96, 128), metal.MAX_VECTOR_QUERIES, 0.2, True, grows_at_once=True),
-    "cuda": Traits(2048, 0.03, 16, (64, 96, 128), 32, 0.1, reads_packed_kv=False),
-    "cpu": Traits(tuning.PREFILL_CHUNK, 0.12, 2, (), 0, 0.25),
+    "cuda": Traits(2048, 0.035, 16, (64, 96, 128), 32, 0.1, reads_packed_kv=False),
+    "cpu": Traits(tuning.PREFILL_CHUNK, 0.13, 2, (), 0, 0.25),
 }
 # This is enough for the buffers of a decoding step, which Metal is slow to make anew.
 _MIN_METAL_POOL = 256 * MB
@@ -134,9 +134,18 @@ class Device:
 
     def give_back(self) -> None:
         """Return freed memory to the system. MLX and malloc would keep it for reuse."""
-        gc.collect()
         mx.clear_cache()
         host.trim_heap()
+
+    def free_cycles(self, expected: int) -> None:
+        """Run the garbage collector if MLX holds more than is expected. It pauses every thread."""
+        if self.held > expected:
+            gc.collect()
+
+    @property
+    def held(self) -> int:
+        """The bytes of MLX's arrays."""
+        return mx.get_active_memory()
 
     def leave_thread(self) -> None:
         """Call last on a thread. MLX otherwise cleans up after the join, and aborts if Python is exiting by then."""

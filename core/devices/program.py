@@ -1,4 +1,4 @@
-"""A model's layers as a program: a list of a few fused operations, which a device runs in one call for a short step.
+"""A model's layers as a program: a list of a few fused operations, which a device runs in one call for a step.
 
 Building and launching a step's thousands of MLX operations takes the host several times longer than the device needs
 to run them. families.py writes the programs, and mlx-lm's modules remain the reference for what they compute.
@@ -13,6 +13,7 @@ import mlx.core as mx
 from mlx import nn
 
 NONE, INPUT, OUTPUT = -1, -2, -3
+MATRIX_PARTS = ("weight", "scales", "biases", "bias")
 
 
 class Kind(IntEnum):
@@ -52,6 +53,12 @@ class Instruction:
     layer: int = 0
     eps: float = 0.0
     scale: float = 0.0
+
+    @property
+    def arrays(self) -> list[mx.array | None]:
+        """The parts of each of two matrices, and then four vectors, with None for any that is absent."""
+        parts = [matrix.get(name) for matrix in self.matrices for name in MATRIX_PARTS]
+        return [*parts, *[None] * (8 - len(parts)), *self.vectors, *[None] * (4 - len(self.vectors))]
 
 
 class Unsupported(Exception):
@@ -93,6 +100,10 @@ class Program:
         self.stage_starts.append(len(self.instructions) if is_dependent else start)
         self.instructions.append(new)
         return new.y
+
+    @property
+    def matrices(self) -> list[nn.Module]:
+        return [matrix for each in self.instructions for matrix in each.matrices]
 
     def count(self, kind: Kind) -> int:
         return sum(each.kind == kind for each in self.instructions)

@@ -67,10 +67,10 @@ class InPlaceCache(RaggedCache):
         # What a kernel has worked out from the buffers. It is dropped when MLX writes them, which may replace them.
         self.bound: dict[str, Any] = {}
 
-    @property
-    def can_write_in_place(self) -> bool:
-        """MLX does not know of a kernel's write, and would skip it if only the KV were evaluated."""
-        return len(self._tails) == len(self.rows) and self.packing.is_evaluated
+    def has_buffers_of(self, dtype: mx.Dtype) -> bool:
+        """Whether every row is a full-attention layer whose buffers have been reserved, in this type."""
+        keys = self._tails[0].keys if len(self._tails) == len(self.rows) else None
+        return keys is not None and keys.dtype == dtype
 
     @property
     def table(self) -> SpanTable:
@@ -97,7 +97,8 @@ class InPlaceCache(RaggedCache):
 
     def write(self, keys: mx.array, values: mx.array) -> Callable[..., mx.array]:
         packing = self.packing
-        if not (self.can_write_in_place and self.suits_kernel(keys, values)):
+        # MLX does not know of the kernel's write, and would skip it if only the KV were evaluated.
+        if not (packing.is_evaluated and self.has_buffers_of(keys.dtype) and self.suits_kernel(keys, values)):
             self.bound.clear()
             return super().write(keys, values)
         self.advance()

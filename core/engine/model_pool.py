@@ -83,13 +83,14 @@ class ModelPool:
         return next((model for model, (reading, _) in self.loading.items() if reading.done()), None)
 
     def unload(self, model: Model) -> None:
-        runner = self.loaded.pop(model).runner
+        runner, held = self.loaded.pop(model).runner, self._device.held
         if self._ram and isinstance(runner, ModelRunner):
             for namespace in runner.namespaces:
                 self._ram.evict_model(namespace)
         del runner
         model.on_unload()
-        self._device.give_back()
+        self._device.free_cycles(held - model.memory.weights // 2)
+        self._reader.submit(self._device.give_back)
         self._device.wire(self.nbytes)
         log.info("Unloaded %s", model.info.name)
 

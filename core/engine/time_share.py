@@ -8,7 +8,7 @@ AGEING_SECONDS = 5.0
 
 
 class TimeShare:
-    """Gives decoding half of the time, and keeps each of its pauses under `pause_seconds`."""
+    """Gives decoding half of the time, and keeps the gap between two of its tokens under `pause_seconds`."""
 
     def __init__(self, max_chunk: int, pause_seconds: float) -> None:
         self.max_chunk = max_chunk
@@ -32,7 +32,7 @@ class TimeShare:
         if not is_waited_for:
             return self.max_chunk
         seconds_per_token = self._seconds_per_token.get(model.id)
-        budget = self._pause_seconds - self._paused
+        budget = self._pause_seconds - self._paused - self._decode_seconds
         affordable = max(MIN_CHUNK, int(budget / seconds_per_token) if seconds_per_token else 0)
         # Round lengths suit a GPU. The steps are small, or a chunk whose time is mostly fixed could never grow.
         step = 1 << affordable.bit_length() - 5

@@ -17,11 +17,12 @@ import numpy as np
 from mlx import nn
 
 from omlx.core.devices.cpu import blas
+from omlx.core.devices.program import shape_of
 from omlx.core.devices.spans import SpanTable
 
 # These three constants must match csrc/layers.c and csrc/kernels.h.
 Operation = IntEnum(
-    "Operation", "ADDRESS LINEAR EXPERTS RMS_NORM ROPE SWIGLU SOFTMAX UNPACK DELTA_RULE ATTEND", start=0
+    "Operation", "ADDRESS LINEAR EXPERTS RMS_NORM ROPE SWIGLU SOFTMAX UNPACK DELTA_RULE ATTEND PROGRAM", start=0
 )
 _FORMATS = {mx.float32: 0, mx.bfloat16: 1, mx.float16: 2, "affine": 3, "mxfp4": 4}
 _HEADER_FLOATS = 32
@@ -46,15 +47,19 @@ class Matrix:
         parts = {name: mx.contiguous(layer[name]) for name in _PARTS if layer.get(name) is not None}
         layer.update(parts)
         weight, self._parts = layer.weight, list(parts.values())
+        self._shape, self._arguments = shape_of(layer)[::-1], self.storage(layer)
+        self._addresses = mx.concatenate([_address(parts.get(name, weight)) for name in _PARTS])
+        self._request = _request(Operation.LINEAR, self._arguments, self._shape, self._addresses)
+
+    @staticmethod
+    def storage(layer: nn.Module) -> tuple[int, ...]:
+        """Return the fields of `struct storage` for a layer's weights."""
+        weight = layer.weight
         if "scales" in layer:
             storage = _FORMATS[layer.mode], layer.bits, layer.group_size, _FORMATS.get(layer.scales.dtype, 0)
         else:
             storage = _FORMATS[weight.dtype], 8 * weight.itemsize, 0, 0
-        row_bytes = weight.shape[-1] * weight.itemsize
-        self._shape = 8 * row_bytes // storage[1], weight.shape[-2]
-        self._arguments = weight.nbytes, row_bytes, *storage
-        self._addresses = mx.concatenate([_address(parts.get(name, weight)) for name in _PARTS])
-        self._request = _request(Operation.LINEAR, self._arguments, self._shape, self._addresses)
+        return weight.nbytes, weight.shape[-1] * weight.itemsize, *storage
 
     @staticmethod
     def can_read(layer: nn.Module) -> bool:
@@ -65,6 +70,10 @@ class Matrix:
         if "scales" not in layer:
             # Tiny layers gain nothing, and some models assign to their weights on every call.
             return depth >= 32 and layer.weight.dtype in _FORMATS
+        return Matrix.can_unpack(layer)
+
+    @staticmethod
+    def can_unpack(layer: nn.Module) -> bool:
         if layer.mode == "affine":
             return layer.bits in (2, 3, 4, 5, 6, 8) and layer.group_size in (32, 64, 128)
         return bool(layer.mode == "mxfp4" and layer.scales.size >= 4)
@@ -191,6 +200,11 @@ def delta_rule(
     result = state @ request
     # The state is copied, since a cached view of it would keep the outputs alive.
     return result[..., key_dims:].transpose(0, 3, 1, 2), mx.contiguous(result[..., :key_dims])
+
+
+def run_program(arguments: tuple[int, ...], addresses: mx.array, size: int) -> mx.array:
+    """Return the `size` floats that a step of a program fills. launcher.py gives the arguments."""
+    return addresses[:1] @ _request(Operation.PROGRAM, arguments, (1, size), addresses)
 
 
 def _request(

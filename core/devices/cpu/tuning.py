@@ -4,7 +4,9 @@ import mlx.core as mx
 from mlx import nn
 from mlx_lm.models import llama, qwen2, qwen3, qwen3_5, qwen3_next, rope_utils, switch_layers
 
+from omlx.core.devices import decoder
 from omlx.core.devices.cpu import blas, kernels, layers
+from omlx.core.devices.cpu.launcher import CpuLauncher
 from omlx.core.devices.modules import ReplacementModule, swap
 
 PREFILL_CHUNK = 256
@@ -43,6 +45,7 @@ def tune(model: nn.Module, capacity: int) -> str:
     if not kernels.available():
         return "stock"
     widened = _widen_other_weights(model, blas.widening_budget(capacity))
+    decoder.install(model, CpuLauncher)
     swap(model, _replace)
     return "float32" if widened else "mixed"
 

@@ -9,7 +9,9 @@ import mlx.core as mx
 from mlx import nn
 from mlx_lm.models import qwen3_5, switch_layers
 
-from omlx.core.devices.cuda import decoder, kernels
+from omlx.core.devices import decoder
+from omlx.core.devices.cuda import kernels
+from omlx.core.devices.cuda.launcher import CudaLauncher
 from omlx.core.devices.modules import ReplacementModule, swap
 from omlx.core.devices.recurrent import GatedDeltaNet
 
@@ -81,5 +83,5 @@ _REPLACEMENTS: dict[type, type[ReplacementModule]] = {
 
 def tune(model: nn.Module) -> None:
     """Fit a lazily loaded model to CUDA. Its weights must not be replaced afterwards."""
-    decoder.install(model)
+    decoder.install(model, CudaLauncher)
     swap(model, lambda module: _REPLACEMENTS[type(module)](module) if type(module) in _REPLACEMENTS else module)

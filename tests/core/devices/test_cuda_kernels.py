@@ -6,7 +6,6 @@ import sys
 import mlx.core as mx
 import pytest
 from mlx import nn
-from mlx.utils import tree_map
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.gated_delta import gated_delta_ops
 from mlx_lm.models.switch_layers import SwitchLinear
@@ -15,12 +14,12 @@ from mlx_lm.utils import load_model
 from omlx.core.cache import batch
 from omlx.core.cache.kv import KV
 from omlx.core.cache.layers import KVLayout
-from omlx.core.devices import attention, recurrent
+from omlx.core.devices import attention
 from omlx.core.devices.cuda import kernels, layers, nvrtc
 from omlx.core.devices.cuda.attention import CudaCache
 from omlx.core.models.adapter import adapt
 from support import cuda as emulator
-from support import models, ragged
+from support import models, programs, ragged
 
 
 @pytest.fixture(autouse=True)
@@ -68,21 +67,9 @@ def test_so_does_that_of_wider_heads_and_of_a_step_that_writes_through_mlx(dtype
     ragged.check(CudaCache, dtype, 0.02, dims=dims, is_evaluated=is_evaluated, **ragged.CASES[case])
 
 
-EXPERTS = {
-    "model_type": "qwen3_moe",
-    "num_experts": 2,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 32,
-    "norm_topk_prob": True,
-    "decoder_sparse_step": 1,
-    "mlp_only_layers": [],
-    "rope_theta": 1e4,
-}
-
-
 @pytest.mark.parametrize(
     ("family", "config"),
-    [("dense", {}), ("window", {"sliding_window": 8}), ("hybrid", {}), ("dense", EXPERTS)],
+    [("dense", {}), ("window", {"sliding_window": 8}), ("hybrid", {}), ("dense", programs.EXPERTS)],
     ids=["dense", "window", "hybrid", "experts"],
 )
 def test_a_quantised_model_computes_what_it_does_without_the_kernels(tmp_path, family, config):
@@ -124,44 +111,9 @@ def test_a_batch_computes_what_its_rows_do_alone(tmp_path, bits):
     assert mx.linalg.norm(decoded(5, 21) - expected) < 0.03 * mx.linalg.norm(expected)
 
 
-HYBRID = {"head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1}
-SHARED_EXPERT = {"model_type": "qwen3_5", "num_experts": 5, "shared_expert_intermediate_size": 64}
-PROGRAMS = {
-    "llama": ("dense", {"head_dim": 64, "num_hidden_layers": 1}, None),
-    "qwen2": ("dense", {"model_type": "qwen2", "num_attention_heads": 1, "num_key_value_heads": 1}, 8),
-    "qwen3 experts": ("dense", {**EXPERTS, "num_experts": 3, "norm_topk_prob": False, "head_dim": 128}, 3),
-    "qwen3.5 experts": ("hybrid", {**EXPERTS, **HYBRID, **SHARED_EXPERT}, 4),
-}
-
-
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", programs.MODELS)
 def test_a_program_computes_what_the_modules_do(tmp_path, name):
-    """A prompt goes through the modules, another through the program, and then both take steps together."""
-    (family, config, bits), results = PROGRAMS[name], []
-    folder = models.random_model(tmp_path, family, **config)
-    for is_fused in (True, False):
-        module = load_model(folder)[0]
-        mx.random.seed(2)
-        module.update(tree_map(lambda w: w + mx.random.normal(w.shape) / 4 if w.ndim == 1 else w, module.parameters()))
-        module.set_dtype(mx.bfloat16)
-        if bits:
-            nn.quantize(module, group_size=32, bits=bits)
-        layers.tune(module) if is_fused else module.set_dtype(mx.float32)
-        attention.install(module)
-        recurrent.install(module)
-        model = adapt(module)
-        batch.probe(model, layout := KVLayout(model), CudaCache if is_fused else attention.RaggedCache)
-        first, second, hidden = KV(layout), KV(layout), []
-        batch.forward(model, [first], mx.arange(5), attention.Packing([0], [5]))
-        first.evaluate()
-        for kvs, lengths in (([second], [2]), ([first, second], [1, 3]), ([first, second], [1, 1])):
-            packing = attention.Packing([kv.length for kv in kvs], lengths, is_evaluated=True)
-            hidden.append(batch.forward(model, kvs, mx.arange(sum(lengths)) + 40, packing))
-            mx.eval(hidden)
-            assert packing.is_fused == is_fused
-        results.append(mx.concatenate(hidden))
-    found, expected = results
-    assert mx.linalg.norm(found - expected, axis=1).max() < 0.05 * mx.linalg.norm(expected, axis=1).min()
+    programs.check(tmp_path, name, layers.tune, CudaCache, 0.05)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,9 @@ from mlx import nn
 from mlx_lm.models import gated_delta, rope_utils, switch_layers
 
 from omlx.core.devices import host
-from omlx.core.devices.cpu import blas, kernels, layers
+from omlx.core.devices.cpu import blas, kernels, layers, tuning
+from omlx.core.devices.cpu.attention import CpuCache
+from support import programs
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or host.device_kind() != "cpu", reason="needs MLX's CPU build")
 
@@ -203,3 +205,8 @@ sys.exit(pytest.main([{__file__!r}, "-q", "-p", "no:cacheprovider", "-k", "not o
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("name", programs.MODELS)
+def test_a_program_computes_what_the_modules_do(tmp_path, name):
+    programs.check(tmp_path, name, lambda model: tuning.tune(model, 2**40), CpuCache, 1e-4)

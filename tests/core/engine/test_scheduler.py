@@ -237,7 +237,7 @@ def test_a_chunk_grows_to_the_pause_that_is_allowed_even_if_most_of_its_time_is_
     desk.add(range(100_000))
     desk.turns(500)
     pauses = [fixed + step.rows[0].num_tokens * 50e-6 for step in desk.steps if getattr(step, "is_prefill", False)]
-    assert 0.9 * PAUSE < max(pauses) <= PAUSE
+    assert 0.9 * PAUSE < max(pauses) + DECODE_SECONDS <= PAUSE
 
 
 def test_short_prompts_go_first_but_keep_no_batch_waiting_long():

@@ -10,22 +10,6 @@
 
 enum { SLICES = 4, MIN_SLICE = 256, TILE_KEYS = 256, TILE_QUERIES = 48 };
 
-/* `start` is the position of the buffers' first key, and `depth` counts the spans before this one in its sequences.
- * The last `num_new` of a span's `length` keys are the step's own, and are yet to be written. */
-struct span {
-    int32_t first_token, num_tokens, start, length, capacity, depth, num_new;
-};
-
-struct attention {
-    struct attention_shape shape;
-    float *const (*buffers)[2];
-    const struct span *spans;
-    const int32_t *positions;
-    const float *queries, *sinks;
-    float *partials, *out;
-    long heads, dims, value_dims;
-};
-
 struct partial {
     float top, total, values[];
 };
@@ -54,6 +38,7 @@ static void attend_slice(const void *argument, long task) {
     const struct attention *a = argument;
     long slice = task % SLICES, kv_head = task / SLICES % a->shape.kv_heads, number = task / SLICES / a->shape.kv_heads;
     struct span span = a->spans[number];
+    const int32_t *positions = (const int32_t *)(a->spans + a->shape.spans);
     long size = blocks(blocks(span.length, SLICES), MIN_SLICE) * MIN_SLICE, end = least(span.length, (slice + 1) * size);
     if (slice * size >= end) return;
     long group = a->heads / a->shape.kv_heads, dims = a->dims, value_dims = a->value_dims, window = a->shape.window;
@@ -73,7 +58,7 @@ static void attend_slice(const void *argument, long task) {
             multiply(&(struct product){count, width, dims, a->shape.scale, 0, {queries[0], dims, 1},
                                        {keys + key * dims, 1, dims}, scores[0], TILE_KEYS});
             for (long i = 0; i < count; i++) {
-                long seen = a->positions[rows[i] / a->heads] + 1 - span.start - key;
+                long seen = positions[rows[i] / a->heads] + 1 - span.start - key;
                 long hidden = window && seen > window ? seen - window : 0;
                 weigh(scores[i], width, hidden, least(seen, width), tops + i, sums + i, mixed[i], value_dims);
             }
@@ -113,20 +98,15 @@ static void append(const float *from, float *buffer, struct span span, long kv_h
                    from + ((span.first_token + token) * kv_heads + head) * dims, dims * sizeof(float));
 }
 
-/* The operands are the buffers' addresses, the spans, each token's position, the new keys and values, and any sinks. */
-void attend(struct attention_shape shape, const float *operands, const float *queries, float *out, long rows, long dims,
-            long value_dims) {
-    struct attention a = {shape, (void *)operands, .queries = queries, .out = out, rows / shape.tokens, dims, value_dims};
-    a.spans = (const struct span *)(a.buffers + shape.spans);
-    a.positions = (const int32_t *)(a.spans + shape.spans);
-    const float *keys = (const float *)(a.positions + shape.tokens), *values = keys + shape.tokens * shape.kv_heads * dims;
-    a.sinks = values + shape.tokens * shape.kv_heads * value_dims;
+void attend(struct attention a) {
+    struct attention_shape shape = a.shape;
+    long rows = shape.tokens * a.heads, dims = a.dims, value_dims = a.value_dims;
     if (!(a.partials = malloc(rows * shape.depth * SLICES * (value_dims + 2) * sizeof(float)))) abort();
     for (long slot = 0; slot < rows * shape.depth * SLICES; slot++) partial(&a, 0, slot)->total = 0;
     long cost = 0;
     for (long i = 0; i < shape.spans; i++) {
-        append(keys, a.buffers[i][0], a.spans[i], shape.kv_heads, dims);
-        append(values, a.buffers[i][1], a.spans[i], shape.kv_heads, value_dims);
+        append(a.keys, a.buffers[i][0], a.spans[i], shape.kv_heads, dims);
+        append(a.values, a.buffers[i][1], a.spans[i], shape.kv_heads, value_dims);
         cost += (a.spans[i].num_tokens * a.heads + 4 * shape.kv_heads) * a.spans[i].length * (dims + value_dims);
     }
     parallel(attend_slice, &a, shape.spans * shape.kv_heads * SLICES, cost);

@@ -80,6 +80,45 @@ INLINE floats exponential(floats x) {
     return choose(x < -60, splat(0), series * (floats)(((words)shifted + 127) << 23));
 }
 
+INLINE floats sigmoids(floats x) {
+    floats small = exponential(choose(x < 0, x, -x));
+    return choose(x < 0, small, splat(1)) / (1 + small);
+}
+
+INLINE float dot(const float *a, const float *b, long count) {
+    floats sums = {0};
+    for (long i = 0; i < count; i += LANES) sums += load(a + i, count - i, 0) * load(b + i, count - i, 0);
+    return total(sums);
+}
+
+INLINE void normalize(const float *x, const float *weight, float eps, long width, float *out) {
+    float scale = 1 / sqrtf(dot(x, x, width) / width + eps);
+    for (long i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
+}
+
+/* Writes silu(gate) * up. */
+INLINE void swiglu(const float *gate, const float *up, long count, float *out) {
+    for (long i = 0; i < count; i += LANES) {
+        floats v = load(gate + i, count - i, 0);
+        store(out + i, count - i, v * sigmoids(v) * load(up + i, count - i, 0));
+    }
+}
+
+/* Takes one token into a head's state, [dims, key_dims], by the gated delta rule. Its outputs lie `step` apart. */
+INLINE void delta_step(float *state, const float *query, const float *key, const float *value, float decay, float rate,
+                       long dims, long key_dims, float *out, long step) {
+    float changes[dims];
+    for (long row = 0; row < dims; row++) changes[row] = (value[row] - decay * dot(state + row * key_dims, key, key_dims)) * rate;
+    for (long row = 0; row < dims; row++, state += key_dims) {
+        floats output = {0};
+        for (long i = 0; i < key_dims; i += LANES) {
+            AT(state + i) = AT(state + i) * decay + AT(key + i) * changes[row];
+            output += AT(state + i) * AT(query + i);
+        }
+        out[row * step] = total(output);
+    }
+}
+
 /* Returns the greatest of `count` floats. */
 INLINE float highest(const float *x, long count) {
     floats peaks = splat(-INFINITY);
@@ -148,8 +187,26 @@ struct attention_shape {
     double scale;
     long tokens, kv_heads, spans, depth, window, has_sinks;
 };
-void attend(struct attention_shape shape, const float *operands, const float *queries, float *out, long rows, long dims,
-            long value_dims);
+/* spans.py describes the fields. */
+struct span {
+    int32_t first_token, num_tokens, start, length, capacity, depth, num_new;
+};
+struct attention {
+    struct attention_shape shape;
+    float *const (*buffers)[2];
+    const struct span *spans; /* Each token's position follows them. */
+    const float *queries, *keys, *values, *sinks;
+    float *out;
+    long heads, dims, value_dims;
+    float *partials; /* `attend` allocates these. */
+};
+void attend(struct attention a);
+
+/* program.c: runs all of a model's layers for one step. */
+struct step_shape {
+    long tokens, instructions, width, sequences, spans, depth, ends[3];
+};
+void run_program(struct step_shape shape, const void *addresses, float *out);
 
 /* layers.c: fills `out`, which is rows x width, from `x`, which is rows x depth. kernels.py writes the requests. */
 struct request;

@@ -3,7 +3,7 @@
 
 #include "kernels.h"
 
-enum operation { ADDRESS, LINEAR, EXPERTS, RMS_NORM, ROPE, SWIGLU, SOFTMAX, UNPACK, DELTA_RULE, ATTEND };
+enum operation { ADDRESS, LINEAR, EXPERTS, RMS_NORM, ROPE, SWIGLU, SOFTMAX, UNPACK, DELTA_RULE, ATTEND, PROGRAM };
 
 struct request {
     uint64_t key;
@@ -15,6 +15,7 @@ struct request {
         struct { double scale; long length, causal, rows_per_mask; } softmax;
         struct { long length, key_heads, key_dims, heads, dims; } delta;
         struct attention_shape attention;
+        struct step_shape step;
         long room[14]; /* Makes the header 32 floats long. */
     };
     float operands[]; /* Further inputs, one after another, of whatever type the operation says. */
@@ -29,16 +30,8 @@ struct job {
 
 /* The operand is the weight. */
 static void rms_norm(const struct job *job, long row) {
-    long width = job->width;
-    const float *x = job->x + row * width, *weight = job->request->operands;
-    float *out = job->out + row * width;
-    floats squares = {0};
-    for (long i = 0; i < width; i += LANES) {
-        floats v = load(x + i, width - i, 0);
-        squares += v * v;
-    }
-    float scale = 1 / sqrtf(total(squares) / width + (float)job->request->norm.eps);
-    for (long i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
+    long first = row * job->width;
+    normalize(job->x + first, job->request->operands, job->request->norm.eps, job->width, job->out + first);
 }
 
 /* x is [batch, length, heads, width], and one call rotates one token.
@@ -68,13 +61,9 @@ static void rope(const struct job *job, long token) {
 }
 
 /* Computes silu(x) * operand. */
-static void swiglu(const struct job *job, long row) {
-    const float *up = job->request->operands;
-    for (long i = row * job->width, end = i + job->width; i < end; i += LANES) {
-        floats gate = load(job->x + i, end - i, 0), small = exponential(choose(gate < 0, gate, -gate));
-        floats sigmoid = choose(gate < 0, small, splat(1)) / (1 + small);
-        store(job->out + i, end - i, gate * sigmoid * load(up + i, end - i, 0));
-    }
+static void swiglu_row(const struct job *job, long row) {
+    long first = row * job->width;
+    swiglu(job->x + first, job->request->operands + first, job->width, job->out + first);
 }
 
 /* Rows cycle through `length` queries. The operand, if any, is a boolean mask of [sequences, length, width]. */
@@ -129,20 +118,8 @@ static void delta_rule(const void *argument, long index) {
     for (long t = 0; t < d.length; t++, token += size) {
         const float *query = token + key_head * d.key_dims, *key = query + keys;
         const float *value = token + 2 * keys + head * d.dims;
-        float decay = token[decays + head], rate = token[decays + d.heads + head], changes[d.dims];
-        for (long row = 0; row < d.dims; row++) {
-            floats recalled = {0};
-            for (long i = 0; i < d.key_dims; i += LANES) recalled += AT(state[row] + i) * AT(key + i);
-            changes[row] = (value[row] - decay * total(recalled)) * rate;
-        }
-        for (long row = 0; row < d.dims; row++) {
-            floats output = {0};
-            for (long i = 0; i < d.key_dims; i += LANES) {
-                AT(state[row] + i) = AT(state[row] + i) * decay + AT(key + i) * changes[row];
-                output += AT(state[row] + i) * AT(query + i);
-            }
-            out[row * job->width + d.key_dims + t] = total(output);
-        }
+        float decay = token[decays + head], rate = token[decays + d.heads + head];
+        delta_step(state[0], query, key, value, decay, rate, d.dims, d.key_dims, out + d.key_dims + t, job->width);
     }
     for (long row = 0; row < d.dims; row++) memcpy(out + row * job->width, state[row], sizeof state[row]);
 }
@@ -166,6 +143,18 @@ static void experts(const struct job *job) {
         while (end < job->rows && chosen[end] == chosen[first]) end++;
         linear(job, first, end - first, least(chosen[first], last));
     }
+}
+
+/* The operands are the buffers' addresses, the spans, each token's position, the new keys and values, and any sinks. */
+static void attention(const struct job *job) {
+    struct attention_shape shape = job->request->attention;
+    struct attention a = {shape, (void *)job->request->operands, .queries = job->x, .out = job->out,
+                          job->rows / shape.tokens, job->depth, job->width};
+    a.spans = (const struct span *)(a.buffers + shape.spans);
+    a.keys = (const float *)(a.spans + shape.spans) + shape.tokens;
+    a.values = a.keys + shape.tokens * shape.kv_heads * a.dims;
+    a.sinks = a.values + shape.tokens * shape.kv_heads * a.value_dims;
+    attend(a);
 }
 
 enum { ROWS_PER_TASK = 8, COST_PER_ELEMENT = 16 };
@@ -195,12 +184,12 @@ static void run(const struct job *job) {
     case EXPERTS: return experts(job);
     case RMS_NORM: return for_each(rms_norm, job, rows);
     case ROPE: return for_each(rope, job, job->request->rope.batch * job->request->rope.length);
-    case SWIGLU: return for_each(swiglu, job, rows);
+    case SWIGLU: return for_each(swiglu_row, job, rows);
     case SOFTMAX: return for_each(softmax, job, rows);
     case UNPACK: return for_each(unpack_row, job, rows);
     case DELTA_RULE: return parallel(delta_rule, job, rows / job->request->delta.dims, cost);
-    case ATTEND:
-        return attend(job->request->attention, job->request->operands, job->x, job->out, rows, job->depth, job->width);
+    case ATTEND: return attention(job);
+    case PROGRAM: return run_program(job->request->step, job->request->operands, job->out);
     }
 }
 

@@ -132,13 +132,13 @@ enum {
     SUM_DEPTH = 128,
 };
 
-INLINE void sum_tile(int rows, struct view a, const float *b, long depth, float *out) {
+INLINE void sum_tile(int rows, struct view a, const float *b, long b_step, long depth, float *out) {
     floats sums[SUM_ROWS * SUM_VECTORS];
     UNROLL for (int i = 0; i < rows * SUM_VECTORS; i++) sums[i] = (floats){0};
     for (long k = 0; k < depth; k++)
         UNROLL for (int i = 0; i < rows; i++)
             UNROLL for (int j = 0; j < SUM_VECTORS; j++)
-                sums[i * SUM_VECTORS + j] += a.data[i * a.row_step + k * a.step] * AT(b + k * SUM_COLUMNS + j * LANES);
+                sums[i * SUM_VECTORS + j] += a.data[i * a.row_step + k * a.step] * AT(b + k * b_step + j * LANES);
     UNROLL for (int i = 0; i < rows * SUM_VECTORS; i++) AT(out + i * LANES) = sums[i];
 }
 
@@ -151,13 +151,17 @@ static void sum_block(const void *job, long index) {
     /* One pass even when k is zero, to scale c. */
     for (long start = 0; start == 0 || start < p->k; start += SUM_DEPTH) {
         long depth = least(p->k - start, SUM_DEPTH);
-        for (long k = 0; k < depth; k++) gather(p->b, start + k, left, width, SUM_COLUMNS, b[k]);
+        /* A copy pays only if it is used for several tiles. */
+        bool is_direct = p->b.step == 1 && width == SUM_COLUMNS && bottom - top <= 2 * SUM_ROWS;
+        const float *from = is_direct ? p->b.data + start * p->b.row_step + left : b[0];
+        long step = is_direct ? p->b.row_step : SUM_COLUMNS;
+        for (long k = 0; !is_direct && k < depth; k++) gather(p->b, start + k, left, width, SUM_COLUMNS, b[k]);
         for (long row = top, rows; row < bottom; row += rows) {
             struct view a = p->a;
             a.data += row * a.row_step + start * a.step;
-            if (bottom - row >= SUM_ROWS) sum_tile(rows = SUM_ROWS, a, b[0], depth, sums[0]);
-            else if (bottom - row >= 3) sum_tile(rows = 3, a, b[0], depth, sums[0]);
-            else sum_tile(rows = 1, a, b[0], depth, sums[0]);
+            if (bottom - row >= SUM_ROWS) sum_tile(rows = SUM_ROWS, a, from, step, depth, sums[0]);
+            else if (bottom - row >= 3) sum_tile(rows = 3, a, from, step, depth, sums[0]);
+            else sum_tile(rows = 1, a, from, step, depth, sums[0]);
             for (long i = 0; i < rows; i++)
                 update(p->c + (row + i) * p->c_step + left, sums[i], width, p->alpha, start ? 1 : p->beta);
         }

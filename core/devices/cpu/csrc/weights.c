@@ -95,14 +95,19 @@ static void nibble_columns(const void *argument, long task) {
     long left = task * COLUMNS_PER_TASK, count = least(p->n - left, COLUMNS_PER_TASK);
     const char *from = w->data + (p->first_row + left) * w->as.row_bytes;
     words group_of_lane = lanes() * 8 >> (int)shift;
-    float scales[count * groups + LANES], biases[count * groups + LANES];
+    float scales[count * groups + 2 * LANES], biases[count * groups + 2 * LANES];
+    AT(scales + count * groups) = AT(biases + count * groups) = (floats){0};
     unpack_any_floats(w->scales, (p->first_row + left) * groups, count * groups, w->as.scale_format, scales);
     unpack_any_floats(w->biases, (p->first_row + left) * groups, count * groups, w->as.scale_format, biases);
-    for (long column = 0; column < count; column++) {
+    /* A row's last span may reach into the next row, whose inputs are zeros. It must not reach past the matrix. */
+    char last_row[w->as.row_bytes + sizeof(words)];
+    for (long column = 0; column < count; column++, from += w->as.row_bytes) {
+        bool is_last = from + sizeof last_row > w->data + w->as.bytes;
+        const words *codes = (const words *)(is_last ? memcpy(last_row, from, w->as.row_bytes) : from);
         floats sums = {0};
-        for (long span = 0; span < p->k / SPAN; span++, from += sizeof(words)) {
-            __builtin_prefetch(from + PREFETCH_BYTES);
-            words word = *(const words *)from;
+        for (long span = 0; span < blocks(p->k, SPAN); span++) {
+            __builtin_prefetch((const char *)(codes + span) + PREFETCH_BYTES);
+            words word = codes[span];
             floats *x = job->row[span], dots = __builtin_convertvector((ints)(word >> 28), floats) * x[7];
             UNROLL for (int i = 0; i < 7; i++)
                 dots += __builtin_convertvector((ints)(word & 15 << 4 * i), floats) * x[i];
@@ -117,8 +122,9 @@ static void nibble_columns(const void *argument, long task) {
 
 bool multiply_nibbles(const struct product *p) {
     struct storage as = p->weights.as;
-    if (p->m != 1 || as.format != AFFINE || as.bits != 4 || p->k % SPAN || p->k > MAX_DEPTH) return false;
-    floats row[p->k / SPAN][9] ALIGNED;
+    if (p->m != 1 || as.format != AFFINE || as.bits != 4 || p->k > MAX_DEPTH) return false;
+    floats row[blocks(p->k, SPAN)][9] ALIGNED;
+    memset(row[(p->k - 1) / SPAN], 0, sizeof row[0]);
     for (long word = 0; word < p->k / 8; word++) {
         const float *x = p->a.data + 8 * word;
         floats *span = row[word / LANES];
