@@ -19,14 +19,11 @@ def make_private(folder: Path) -> Path:
     return folder
 
 
-def lock(path: Path, wait: bool = True) -> int:
-    """Lock a folder or a lock file, and return the descriptor that holds the lock until it is closed.
-
-    Without `wait`, this raises BlockingIOError if another process has the lock.
-    """
+def lock(path: Path) -> int:
+    """Lock a folder or a lock file, and return the descriptor that holds the lock until it is closed."""
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
     except BaseException:
         os.close(descriptor)
         raise

@@ -39,7 +39,7 @@ def pull(model: str, settings: Settings, as_json: bool) -> None:
     omlx pull sentence-transformers/all-MiniLM-L6-v2
 
     Download MODEL, a hub id or a short name, into the Hugging Face cache.
-    Run the command again to resume, repair or update the download.
+    Run the command again to finish, repair or update the download.
     """
     from omlx.cli.downloading import download
 

@@ -56,8 +56,8 @@ def run(
 ) -> None:
     """\b
     omlx run qwen "Why is the sky blue?"
-    omlx run -c "And index sunset?"
-    omlx run -c 20260301-091500-3fa2c1 "And index night?"
+    omlx run -c "And at sunset?"
+    omlx run -c 20260301-091500-3fa2c1 "And at night?"
     git diff | omlx run qwen -s "You review code." "Any bugs?"
     omlx run qwen
 

@@ -30,7 +30,7 @@ class RecordedReply:
     logprobs: list[Logprob]
 
 
-class Client:
+class EngineUnderTest:
     """Sends greedy requests to one model, through the same service that the server uses."""
 
     def __init__(self, service: Service, folder: Path) -> None:
@@ -71,10 +71,10 @@ def _conversation(texts: Sequence[str]) -> Conversation:
 
 
 @contextmanager
-def engine(folder: Path, **settings: Any) -> Iterator[Client]:
+def engine(folder: Path, **settings: Any) -> Iterator[EngineUnderTest]:
     service = Service(Settings(**settings))
     try:
-        yield Client(service, folder)
+        yield EngineUnderTest(service, folder)
     finally:
         service.stop()
 

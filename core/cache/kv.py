@@ -68,9 +68,10 @@ class KV:
         if self.batch:
             self.batch.dissolve()
 
-    def evaluate(self) -> None:
+    def evaluate(self, share: float = 1.0) -> None:
+        """Compute the layers, or only the first `share` of them."""
         self.leave_batch()
-        mx.eval(layers.arrays(self.layers))
+        mx.eval(layers.arrays(self.layers[: round(share * len(self.layers))]))
 
     def tails(self) -> list[Any]:
         """Return the full-attention layers."""
@@ -117,20 +118,29 @@ class KV:
         layers.evaluate_in_pieces(new._rebuild_tails(num_shared, capacity, source=self))
         return new
 
-    def unshare(self, capacity: int) -> None:
-        """Copy the shared prefix into the tail, which attention reads faster as one buffer."""
+    def grow(self, capacity: int, unshare: bool) -> Iterator[None]:
+        """Make room for `capacity` tokens, yielding after each few layers. Nothing else may use the KV meanwhile.
+
+        With `unshare`, the shared prefix is copied into the tail, which attention reads faster as one buffer. No other
+        sequence may hold its blocks then, since each of their layers is freed as soon as it is copied.
+        """
+        if not (unshare or (self.layout.full and self._capacity() < capacity)):
+            return
         self.leave_batch()
-        blocks = [block for block, _ in self.shared]
 
         def copies() -> Iterator[list[mx.array]]:
-            for layer, copied in enumerate(self._rebuild_tails(0, capacity)):
-                # No other sequence holds these blocks, so each layer is freed as soon as it is copied.
-                for block in blocks:
+            for layer, copied in enumerate(self._rebuild_tails(0 if unshare else self.num_shared, capacity)):
+                for block, _ in self.shared if unshare else ():
                     block.parts[layer] = Part(_NOTHING, _NOTHING, 0)
                 yield copied
 
-        layers.evaluate_in_pieces(copies())
-        self.shared = []
+        yield from layers.evaluating_in_pieces(copies())
+        self.shared = [] if unshare else self.shared
+
+    def shrink(self, capacity: int) -> None:
+        """Give up the room beyond `capacity` tokens, if that is much. The memory manager does not count it."""
+        if self.layout.full and self._capacity() - capacity > BLOCK + MAX_WASTE * capacity:
+            layers.evaluate_in_pieces(self._rebuild_tails(self.num_shared, capacity))
 
     def cut(self, length: int) -> "KV":
         """Move the full-attention KV of the first tokens into a new sequence that has no state. This one is spent."""

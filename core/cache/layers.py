@@ -98,16 +98,22 @@ def arrays(layers: Iterable[Any]) -> list[mx.array]:
     return [value for value in dict(tree_flatten(states)).values() if isinstance(value, mx.array)]
 
 
-def evaluate_in_pieces(groups: Iterable[Sequence[mx.array]]) -> None:
-    """Evaluate copies as they are made, so that the old and the new buffers never all exist at once."""
+def evaluating_in_pieces(groups: Iterable[Sequence[mx.array]]) -> Iterator[None]:
+    """Evaluate copies as they are made, so that the old and the new buffers never all exist at once, and yield."""
     pending: list[mx.array] = []
     for group in groups:
         pending += group
         if sum(array.nbytes for array in pending) >= COPY_BYTES:
             mx.eval(pending)
             pending = []
+            yield
     if pending:
         mx.eval(pending)
+
+
+def evaluate_in_pieces(groups: Iterable[Sequence[mx.array]]) -> None:
+    for _ in evaluating_in_pieces(groups):
+        pass
 
 
 def get_state(leaf: Any) -> list[mx.array | None]:

@@ -15,13 +15,14 @@ from omlx.core.cache.kv import KV, MAX_WASTE, import_state
 from omlx.core.cache.labels import ConversationLabel
 from omlx.core.cache.layers import KVLayout
 from omlx.core.cache.ram import RamTier
-from omlx.core.cache.sequence import Checkpoint, Sequence
+from omlx.core.cache.sequence import CachedSequence, Checkpoint
 from omlx.core.devices.buffers import read_buffers
 from omlx.core.models.batching import Batching
 
-# Each shared block adds work to every step, so a shorter stretch is copied, and so is any past the last block.
+# Each shared block adds work to every step. So a shorter stretch is copied, and too many blocks are copied into one.
 MIN_SHARED_TOKENS = 1024
-MAX_SHARED_BLOCKS = 4
+MAX_SHARED_BLOCKS = 16
+_PIECE_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class PrefixMatch:
 
     matched: int = 0
     length: int = 0
-    source: Sequence | None = None
+    source: CachedSequence | None = None
     num_in_ram: int = 0
     in_place: bool = False
     num_shared: int = 0
@@ -109,13 +110,13 @@ class PrefixCache:
         if not (found and length):
             return PrefixMatch(matched, length, disk=disk, following=following)
 
-        def merit(pair: tuple[int, Sequence]) -> tuple[int, bool, int, int]:
-            n, other = pair
-            return min(n, length), self._may_cut(other, n, allow_truncate), min(other.kv.num_shared, length), n
+        def merit(pair: tuple[int, CachedSequence]) -> tuple[int, bool, int, int, int]:
+            (n, other), usable = pair, min(pair[0], length)
+            sharing = self._shareable(other.kv, usable), min(other.kv.num_shared, usable)
+            return usable, self._may_cut(other, n, allow_truncate), *sharing, n
 
         best = max(found, key=merit)
-        (num_in_ram, in_place, *_), source = merit(best), best[1]
-        num_shared = self._shareable(source.kv, num_in_ram)
+        (num_in_ram, in_place, num_shared, *_), source = merit(best), best[1]
         return PrefixMatch(matched, length, source, num_in_ram, in_place, num_shared, in_ram, disk, following)
 
     def is_being_written(self, tokens: Tokens) -> bool:
@@ -136,17 +137,18 @@ class PrefixCache:
 
     def begin(
         self, tokens: Tokens, num_prompt: int, history_end: int, label: ConversationLabel, eager: bool
-    ) -> Sequence:
+    ) -> CachedSequence:
         kv = KV(self.layout)
-        return Sequence(self.namespace, label, tokens, kv, self.stride, history_end, eager, num_prompt=num_prompt)
+        return CachedSequence(self.namespace, label, tokens, kv, self.stride, history_end, eager, num_prompt=num_prompt)
 
-    def restore(self, sequence: Sequence, match: PrefixMatch) -> Generator[None, None, Restored]:
+    def restore(self, sequence: CachedSequence, match: PrefixMatch) -> Generator[None, None, Restored]:
         """Fill a new sequence, yielding between pieces. Run the first piece before anything else changes the cache."""
         while True:
             self._latest = _LookUp()
             self._take_from_ram(sequence, match)
             # The source's KV would otherwise stay in memory after its eviction.
             match = replace(match, source=None)
+            yield from self._make_room(sequence, match)
             try:
                 yield from self._take_from_disk(sequence, match)
                 break
@@ -165,7 +167,7 @@ class PrefixCache:
             self._ram.add(sequence)
         return Restored(num_from_ram, match.length - num_from_ram, match.matched, match.following, self.enabled)
 
-    def checkpoint(self, sequence: Sequence, plan: CheckpointPlan) -> None:
+    def checkpoint(self, sequence: CachedSequence, plan: CheckpointPlan) -> None:
         """Save a sequence's state where it stands."""
         if self._ram and self.has_checkpoints:
             if sequence.length not in sequence.checkpoints:
@@ -173,7 +175,7 @@ class PrefixCache:
             sequence.checkpoints[sequence.length].eager |= plan.eager and sequence.eager and not sequence.is_private
             self._ram.recount()
 
-    def release(self, sequence: Sequence) -> None:
+    def release(self, sequence: CachedSequence) -> None:
         """Keep what a sequence has computed, however its request ended."""
         sequence.kv.leave_batch()
         if not self._ram or sequence not in self._ram.sequences or not sequence.length:
@@ -190,7 +192,7 @@ class PrefixCache:
         sequence.kv = sequence.kv.cut(length)
         self._ram.insert(sequence)
 
-    def discard(self, sequence: Sequence) -> None:
+    def discard(self, sequence: CachedSequence) -> None:
         """Forget a sequence whose own layers can no longer be trusted. Shared blocks are never written, and stay."""
         sequence.kv.batch = None
         if self._ram:
@@ -200,7 +202,7 @@ class PrefixCache:
         if self._disk:
             self._disk.record(self.namespace, tokens[:], counts.ram_tokens + counts.ssd_tokens, counts)
 
-    def _may_cut(self, source: Sequence, shared: int, allow_truncate: bool) -> bool:
+    def _may_cut(self, source: CachedSequence, shared: int, allow_truncate: bool) -> bool:
         """Whether to continue in the source's buffers, which drops its tokens past `shared` from RAM."""
         tail = source.length - shared
         if not source.idle or not tail:
@@ -213,21 +215,20 @@ class PrefixCache:
         """Return how many of the source's first `length` tokens a new sequence should share rather than copy."""
         if not self.can_share or length < MIN_SHARED_TOKENS:
             return 0
-        if length - source.num_shared >= MIN_SHARED_TOKENS and len(source.shared) < MAX_SHARED_BLOCKS:
-            return length
+        if length - source.num_shared >= MIN_SHARED_TOKENS:
+            return length if len(source.shared) < MAX_SHARED_BLOCKS else source.shared[0][1]
         # A sequence that used less than half of a block would keep all of it in memory.
         worthwhile = (
             min(end, length) for block, end in source.shared if 2 * (length - block.start) >= end - block.start
         )
         return max(worthwhile, default=0)
 
-    def _take_from_ram(self, sequence: Sequence, match: PrefixMatch) -> None:
+    def _take_from_ram(self, sequence: CachedSequence, match: PrefixMatch) -> None:
         source, capacity = match.source, len(sequence.tokens) + 1
         if self._ram and source and match.in_place:
             sequence.kv = source.kv.cut(match.num_in_ram)
             self._ram.remove(source)
-            if sequence.kv.shared and self._ram.is_sole_holder(sequence):
-                sequence.kv.unshare(capacity)
+            sequence.kv.shrink(capacity)
         elif source:
             # Lending its opening to another conversation is no reason to keep this one.
             if 2 * match.num_in_ram > source.length:
@@ -236,7 +237,6 @@ class PrefixCache:
             source.idle_bytes = source.kv.own_bytes if source.idle else 0
         else:
             sequence.kv = KV(self.layout)
-        sequence.kv.reserve(capacity - match.num_in_ram)
         sequence.checkpoints = dict(match.checkpoints)
         sequence.saved = match.disk.length
         for position, checkpoint in sequence.checkpoints.items():
@@ -245,7 +245,16 @@ class PrefixCache:
             self._ram.restoring.add(sequence)
             self._ram.recount()
 
-    def _take_from_disk(self, sequence: Sequence, match: PrefixMatch) -> Iterator[None]:
+    def _make_room(self, sequence: CachedSequence, match: PrefixMatch) -> Iterator[None]:
+        """Give a sequence buffers for its whole prompt. That may copy gigabytes, so other steps run in between."""
+        unshare = bool(self._ram and match.in_place and sequence.kv.shared and self._ram.is_sole_holder(sequence))
+        started = time.monotonic()
+        for _ in sequence.kv.grow(len(sequence.tokens) + 1, unshare):
+            if time.monotonic() - started > _PIECE_SECONDS:
+                yield
+                started = time.monotonic()
+
+    def _take_from_disk(self, sequence: CachedSequence, match: PrefixMatch) -> Iterator[None]:
         if not self._disk:
             return
         spans = _spans(match.disk, match.num_in_ram, match.length)
@@ -266,10 +275,12 @@ class PrefixCache:
             entry = match.disk.checkpoints[match.length]
             yield from self._disk.read([entry], take_state)
 
-    def _salvage(self, sequence: Sequence, failed: PrefixMatch) -> PrefixMatch:
+    def _salvage(self, sequence: CachedSequence, failed: PrefixMatch) -> PrefixMatch:
         """Match again without the bad file. What was taken from RAM may be nowhere else, so it is offered again."""
         assert self._ram
-        partial = Sequence(self.namespace, sequence.label, sequence.tokens[: sequence.length], sequence.kv, self.stride)
+        partial = CachedSequence(
+            self.namespace, sequence.label, sequence.tokens[: sequence.length], sequence.kv, self.stride
+        )
         partial.checkpoints = {at: point for at, point in sequence.checkpoints.items() if at <= sequence.length}
         partial.idle = True
         if failed.num_in_ram:
@@ -279,7 +290,7 @@ class PrefixCache:
         return match
 
 
-def _following(sequence: Sequence, start: int) -> Tokens:
+def _following(sequence: CachedSequence, start: int) -> Tokens:
     """Return an excerpt from `start`. It may be saved to explain a miss, so a private sequence gives none."""
     return sequence.tokens[start : start if sequence.is_private else min(sequence.length, start + EXCERPT_TOKENS)]
 

@@ -70,7 +70,7 @@ class QuantizedKV(CacheList):  # type: ignore[misc]
 
 
 def unpack(parts: Sequence[Part], num_bits: int) -> Part:
-    """Return the plain KV of a stretch of a quantised layer, given its packed values, its scales and its biases."""
+    """Return the KV of a stretch of a quantised layer, given its packed values, its scales and its biases."""
     keys, values = (
         mx.dequantize(d, s, b, 32 * d.shape[3] // (num_bits * s.shape[3]), num_bits)
         for d, s, b in zip(*(part.used() for part in parts), strict=True)

@@ -9,7 +9,7 @@ from omlx.core.cache import checkpoints
 from omlx.core.cache.disk import DiskTier
 from omlx.core.cache.keys import BLOCK, CacheNamespace, Tokens, block_start, common_prefix
 from omlx.core.cache.kv import SharedBlock, export_state
-from omlx.core.cache.sequence import Checkpoint, Sequence
+from omlx.core.cache.sequence import CachedSequence, Checkpoint
 
 # A look-up compares the prompt with every sequence.
 MAX_IDLE = 128
@@ -26,42 +26,48 @@ class RamTier:
     def __init__(self, cap: int, disk: DiskTier | None) -> None:
         self.cap = cap
         self.nbytes = self.shared_bytes = self.borrowed_bytes = self.unsaved_bytes = 0
-        self.sequences: list[Sequence] = []
+        self.sequences: list[CachedSequence] = []
         # These hold memory, but cannot be matched or written until their restore is complete.
-        self.restoring: set[Sequence] = set()
+        self.restoring: set[CachedSequence] = set()
         self._disk = disk
 
-    def matches(self, namespace: CacheNamespace, tokens: Tokens) -> list[tuple[int, Sequence]]:
+    def matches(self, namespace: CacheNamespace, tokens: Tokens) -> list[tuple[int, CachedSequence]]:
         """Return each sequence that has the KV of a prefix of `tokens`, with the length of that prefix."""
-        ours = (sequence for sequence in self.sequences if sequence.namespace.root == namespace.root)
+        ours = (
+            sequence
+            for sequence in self.sequences
+            if sequence.namespace.root == namespace.root and not sequence.is_mid_chunk
+        )
         found = ((min(sequence.length, common_prefix(sequence.tokens, tokens)), sequence) for sequence in ours)
         return [(length, sequence) for length, sequence in found if length]
 
-    def is_saved(self, sequence: Sequence) -> bool:
+    def is_saved(self, sequence: CachedSequence) -> bool:
         return self._disk is None or sequence.is_saved()
 
-    def is_sole_holder(self, sequence: Sequence) -> bool:
+    def is_sole_holder(self, sequence: CachedSequence) -> bool:
         """Whether no other sequence holds any of this one's shared blocks."""
         others = (other for other in (*self.sequences, *self.restoring) if other is not sequence)
         return _blocks([sequence]).isdisjoint(_blocks(others))
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: CachedSequence) -> None:
         self.restoring.discard(sequence)
         self.sequences.append(sequence)
         self.recount()
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: CachedSequence) -> None:
         self.restoring.discard(sequence)
         self._drop({sequence})
 
-    def insert(self, sequence: Sequence) -> None:
+    def insert(self, sequence: CachedSequence) -> None:
         """Keep a sequence whose request has ended, in place of the idle ones that it wholly contains."""
         sequence.idle, sequence.used = True, time.monotonic()
         sequence.idle_bytes = sequence.kv.own_bytes
         for length, other in self.matches(sequence.namespace, sequence.tokens):
             is_contained = other is not sequence and other.idle and length == other.length
             # A private sequence would never write what the other still owes the disk.
-            if is_contained and (self.is_saved(other) or not sequence.is_private):
+            if is_contained and sequence.is_private and not other.is_private:
+                other.evicting = True
+            elif is_contained:
                 sequence.checkpoints = other.checkpoints | sequence.checkpoints
                 self.sequences.remove(other)
         self.recount()
@@ -71,7 +77,7 @@ class RamTier:
             oldest.evicting = True
         self.evict(self.nbytes - self.cap)
 
-    def evict(self, num_bytes: int, spare: Sequence | None = None) -> None:
+    def evict(self, num_bytes: int, spare: CachedSequence | None = None) -> None:
         """Free about that much, least recently used first. A sequence that the disk lacks goes once it is written."""
         holders = Counter(each for sequence in (*self.sequences, *self.restoring) for each in _shareable(sequence))
         for sequence in self._idle():
@@ -119,7 +125,7 @@ class RamTier:
         copied = 0
         for sequence in self.sequences:
             size = max(BLOCK * sequence.kv.layout.token_bytes, sequence.kv.layout.state_bytes)
-            while self._disk and not sequence.is_saved() and self._disk.has_room(size, room - copied):
+            while self._disk and sequence.can_write() and self._disk.has_room(size, room - copied):
                 _write_next(sequence, self._disk)
                 copied += size
         self._drop({each for each in self.sequences if each.evicting and self.is_saved(each)})
@@ -139,24 +145,24 @@ class RamTier:
             if not self.is_saved(sequence)
         )
 
-    def _drop(self, dropped: Container[Sequence]) -> None:
+    def _drop(self, dropped: Container[CachedSequence]) -> None:
         self.sequences = [sequence for sequence in self.sequences if sequence not in dropped]
         self.recount()
 
-    def _idle(self) -> list[Sequence]:
+    def _idle(self) -> list[CachedSequence]:
         return sorted((sequence for sequence in self.sequences if sequence.idle), key=lambda sequence: sequence.used)
 
 
-def _blocks(sequences: Iterable[Sequence]) -> set[SharedBlock]:
+def _blocks(sequences: Iterable[CachedSequence]) -> set[SharedBlock]:
     return {block for sequence in sequences for block, _ in sequence.kv.shared}
 
 
-def _shareable(sequence: Sequence) -> list[SharedBlock | Checkpoint]:
+def _shareable(sequence: CachedSequence) -> list[SharedBlock | Checkpoint]:
     """Return the memory of a sequence that others may hold too."""
     return [*_blocks([sequence]), *sequence.checkpoints.values()]
 
 
-def _write_next(sequence: Sequence, disk: DiskTier) -> None:
+def _write_next(sequence: CachedSequence, disk: DiskTier) -> None:
     namespace, label, start = sequence.namespace, sequence.label, sequence.saved
     due = sequence.unsaved_checkpoints()
     if due and due[0] <= start:

@@ -26,7 +26,7 @@ class Checkpoint:
 
 
 @dataclass(eq=False)
-class Sequence:
+class CachedSequence:
     """Tokens, with the KV of the first `length` of them.
 
     A sequence is idle once its request has ended. It then has only its full-attention layers, and its state is among
@@ -48,6 +48,8 @@ class Sequence:
     last_write: Future[bool | None] | None = None
     # The position and the state to go back to if the last step's draft tokens were wrong.
     rollback: tuple[int, State] | None = None
+    # Whether only some layers of its last chunk have been computed. Reading its KV would compute the rest at once.
+    is_mid_chunk: bool = False
     idle: bool = False
     evicting: bool = False
     idle_bytes: int = 0
@@ -88,6 +90,9 @@ class Sequence:
         """Whether the disk will never hold this sequence, since it is private or one of its files was turned down."""
         last = self.last_write
         return self.is_private or (last is not None and last.done() and not last.result())
+
+    def can_write(self) -> bool:
+        return not (self.is_mid_chunk or self.is_saved())
 
     def is_saved(self) -> bool:
         return self.is_refused() or (self.saved >= self.savable() and not self.unsaved_checkpoints())

@@ -40,11 +40,14 @@ class Traits:
     grows_at_once: bool = False
     # Whether MLX's quantised product can read KV of any length. On CUDA it rejects most.
     reads_packed_kv: bool = True
+    # Whether short chunks are too slow, so that a pause is kept short by running a long one a few layers at a time.
+    # Chunks then end on round positions too, since cuDNN plans for 40 ms or more for each new length of context.
+    slices_chunks: bool = False
 
 
 TRAITS = {
     "metal": Traits(2048, 0.15, 2, (64, 72, 80, 96, 128), metal.MAX_VECTOR_QUERIES, 0.2, True, grows_at_once=True),
-    "cuda": Traits(2048, 0.035, 16, (64, 96, 128), 32, 0.1, reads_packed_kv=False),
+    "cuda": Traits(2048, 0.035, 16, (64, 96, 128), 32, 0.1, reads_packed_kv=False, slices_chunks=True),
     "cpu": Traits(tuning.PREFILL_CHUNK, 0.13, 2, (), 0, 0.25),
 }
 # This is enough for the buffers of a decoding step, which Metal is slow to make anew.
@@ -132,7 +135,7 @@ class Device:
             if mx.get_cache_memory() > limit:
                 mx.clear_cache()
 
-    def give_back(self) -> None:
+    def release_freed_memory(self) -> None:
         """Return freed memory to the system. MLX and malloc would keep it for reuse."""
         mx.clear_cache()
         host.trim_heap()

@@ -20,6 +20,7 @@ from omlx.core.errors import OmlxError
 log = logging.getLogger(__name__)
 
 # A rank prints this and its process id once it has imported MLX.
+START_SECONDS = 120
 READY = b"omlx rank ready "
 # How long to wait for the rest of stderr after a rank exits.
 STDERR_SECONDS = 0.5
@@ -53,13 +54,21 @@ class RankProcess:
             self._stdin.write(orjson.dumps(config) + b"\n")
 
     def wait_until_ready(self) -> bool:
-        """Wait until the rank can join the group. Returns False if it exited first."""
-        # A login shell may print lines of its own first.
-        for line in self._stdout:
-            if found := re.search(READY + rb"(\d+)$", line):
-                self._pid = int(found[1])
-                return True
-        return False
+        """Wait until the rank can join the group. Returns False if it exited first, or took too long."""
+
+        def give_up() -> None:
+            self._on_failure(f"{self.name} did not start within {START_SECONDS} s.")
+            self._popen.kill()
+
+        (timer := threading.Timer(START_SECONDS, give_up)).start()
+        try:
+            # A login shell may print lines of its own first.
+            found = next(filter(None, (re.search(READY + rb"(\d+)$", line) for line in self._stdout)), None)
+        finally:
+            timer.cancel()
+        if found:
+            self._pid = int(found[1])
+        return bool(found)
 
     def start_heartbeat(self) -> None:
         """Start sending heartbeats. The first one tells the rank to join the group."""

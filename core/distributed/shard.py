@@ -12,7 +12,7 @@ from omlx.core.cache.keys import CacheNamespace, Tokens, runtime
 from omlx.core.cache.layers import KVLayout
 from omlx.core.cache.prefix_cache import PrefixCache, PrefixMatch
 from omlx.core.cache.ram import RamTier
-from omlx.core.cache.sequence import Sequence
+from omlx.core.cache.sequence import CachedSequence
 from omlx.core.config.settings import Settings
 from omlx.core.devices.attention import RaggedCache
 from omlx.core.devices.device import Device
@@ -136,7 +136,7 @@ class ShardCache(PrefixCache):
         """Only a restore asks the other ranks, so this cannot tell."""
         yield False
 
-    def restore(self, sequence: Sequence, match: PrefixMatch) -> Pieces:
+    def restore(self, sequence: CachedSequence, match: PrefixMatch) -> Pieces:
         while True:
             while len(lengths := set(self._comm.gather(match.length))) > 1:
                 match = match if match.length == min(lengths) else self._match_up_to(sequence, min(lengths))
@@ -147,7 +147,7 @@ class ShardCache(PrefixCache):
             self.discard(sequence)
             match = self._match_up_to(sequence, min(lengths))
 
-    def _match_up_to(self, sequence: Sequence, length: int) -> PrefixMatch:
+    def _match_up_to(self, sequence: CachedSequence, length: int) -> PrefixMatch:
         return self.match_prefix(sequence.tokens[: length + 1], allow_truncate=True)
 
     def _together(self, pieces: Pieces) -> Pieces:
@@ -170,4 +170,4 @@ def _covering_all_ranks(own: MemoryModel, comm: Communicator) -> MemoryModel:
     least = {"batching", "can_trim", "can_force_fusion", "max_positions", "num_layers"}
     ranks = comm.gather(sizes)
     merged = {name: (min if name in least else max)(each[name] for each in ranks) for name in sizes}
-    return dataclasses.replace(MemoryModel(**merged), batching=Batching(merged["batching"]))
+    return dataclasses.replace(MemoryModel(**merged), batching=Batching(merged["batching"]), can_slice=False)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from omlx.core.cache.keys import common_prefix
+from omlx.core.cache.keys import BLOCK, common_prefix
 from omlx.core.engine.memory_manager import MemoryManager
 from omlx.core.engine.queues import Queues
 from omlx.core.engine.request import Job, Request
@@ -57,11 +57,17 @@ class Admission:
             if not self._queues.running_job and (load := self._admit_job(job)):
                 return load
         for request in self._queues.candidates():
+            if request.background and request.model not in self._pool.loaded:
+                # A prefetch is not worth loading a model for, least of all one that was just told to unload.
+                self._queues.abort(request, "cancelled")
+                continue
+            if self._waits_for_owner(request):
+                continue
             if not self._is_looked_up(request):
                 break
             if request.model in self._pool.loading or self._waits_for_prefix(request):
                 continue
-            if not self._gives_way(request, self._queues.jobs) and (step := self._admit_request(request)):
+            if not self._must_yield(request, self._queues.jobs) and (step := self._admit_request(request)):
                 self._queues.blocked_since.pop(request, None)
                 return step
             # Later requests wait too, or a long one would never get its turn. They may pass one that only other
@@ -96,7 +102,7 @@ class Admission:
         need = job.scratch + self._memory.reserved()
         if job.model in self._pool.loading:
             return None
-        if self._gives_way(job, self._queues.waiting[:1]):
+        if self._must_yield(job, self._queues.waiting[:1]):
             self._wait(job, need)
         elif job.model not in self._pool.loaded:
             return self._load(job, need)
@@ -116,6 +122,14 @@ class Admission:
         self._queues.blocked_since.pop(work, None)
         self._memory.record_peak(weights)
         return Load(work.model.id)
+
+    def _waits_for_owner(self, request: Request) -> bool:
+        """Whether a prefill has yet to compute the prefix that the request waits for, or cannot lend its KV now."""
+        owner, length = self._queues.owners.get(request, (None, 0))
+        if owner and owner in self._queues.prefilling and owner.num_computed < length:
+            return True
+        lenders = (other for other in self._queues.mid_chunk if other.model is request.model)
+        return any(common_prefix(other.tokens, request.tokens) >= BLOCK for other in lenders)
 
     def _is_looked_up(self, request: Request) -> bool:
         """Start or continue the search for a request's prefix in the disk's index, and return whether it has ended."""
@@ -142,6 +156,7 @@ class Admission:
         if not (owner.phase == "restore" and cache.can_share) and cache.match_prefix(request.tokens).length >= length:
             return False
         self._queues.branches.setdefault(owner, set()).add(length)
+        self._queues.owners[request] = owner, length
         return True
 
     def _find_prefix_owner(self, request: Request) -> tuple[Request | None, int]:
@@ -154,7 +169,7 @@ class Admission:
                     found.append((other, length))
         return max(found, key=lambda pair: pair[1], default=(None, 0))
 
-    def _gives_way(self, work: Request | Job, others: Sequence[Request | Job]) -> bool:
+    def _must_yield(self, work: Request | Job, others: Sequence[Request | Job]) -> bool:
         """Whether earlier work has long waited for memory that is ours to free. It would starve if it were passed."""
         before = min(work.arrived, time.monotonic() - PASSING_SECONDS)
         return self._is_working and any(each in self._queues.blocked_since and each.arrived < before for each in others)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from omlx.core.cache.sequence import Sequence as CachedSequence
+from omlx.core.cache.sequence import CachedSequence
 from omlx.core.devices.attention import Part, RaggedKV, attend_in_parts
 from omlx.core.engine.proposers import Proposer, draft_in_turn, split_by_row
 from omlx.core.engine.step import Draft, DraftRequest, Forward, NewRequest

@@ -11,7 +11,7 @@ from omlx.core.engine.step import Unload
 from omlx.core.units import MB
 
 if TYPE_CHECKING:
-    from omlx.core.cache.sequence import Sequence
+    from omlx.core.cache.sequence import CachedSequence
     from omlx.core.engine.worker import Worker
 
 # However much other programs hold, a model that is already loaded answers a prompt of this many tokens.
@@ -42,6 +42,9 @@ class MemoryManager:
             memory, length = request.model.memory, len(request.tokens)
             # A restore keeps its buffers from one piece to the next, while other steps run.
             live += memory.kv_bytes([length]) + (memory.restore_bytes(length) if request.phase == "restore" else 0)
+        for request, step in dict(queues.mid_chunk).items():
+            (row,) = step.rows
+            live += request.model.memory.scratch(row.num_tokens, row.start + row.num_tokens)
         for batch in list(queues.batches):
             live += batch.model.memory.kv_bytes(lengths := batch.lengths) + batch.model.memory.logits_bytes(lengths)
         return {
@@ -69,7 +72,7 @@ class MemoryManager:
             lasting += plain - memory.logits_bytes(lengths)
         return max(turns) + lasting
 
-    def make_room(self, need: int, model: Model | None = None, spare: "Sequence | None" = None) -> bool:
+    def make_room(self, need: int, model: Model | None = None, spare: "CachedSequence | None" = None) -> bool:
         """Evict the RAM cache, and then unload idle models, until `need` bytes are free. `model` and `spare` stay.
 
         MLX's pool of freed buffers is never in the way, since it gets only what nothing else wants.
@@ -120,8 +123,8 @@ class MemoryManager:
         self.ceiling = max(self._live_ceiling, min(self._device.capacity, self._floor()))
 
     def _floor(self) -> int:
-        """Return the ceiling at which the first assured work can go on alone, whatever other programs hold."""
-        work = self._first_assured()
+        """Return the least ceiling, whatever other programs hold: enough for the oldest guaranteed work alone."""
+        work = self._first_guaranteed()
         if work is None:
             return self._pool.nbytes + _ALWAYS_BYTES
         # A model may be unloaded for another's request only where it is sure to be loaded again.
@@ -139,14 +142,14 @@ class MemoryManager:
             need += memory.fused.scratch(min(length, self._device.traits.prefill_chunk), length)
         return need
 
-    def _first_assured(self) -> Request | Job | None:
-        """Return the oldest running work, or else the oldest waiting work that is sure to be served."""
+    def _first_guaranteed(self) -> Request | Job | None:
+        """Return the oldest running work, or else the oldest waiting work that is guaranteed to be served."""
         waiting: list[Request | Job] = [*self._queues.candidates(), *self._queues.jobs]
-        work = self._queues.running_work or filter(self._is_assured, waiting)
+        work = self._queues.running_work or filter(self._is_guaranteed, waiting)
         return min(work, key=lambda each: each.arrived, default=None)
 
-    def _is_assured(self, work: Request | Job) -> bool:
-        """On a Mac any work is assured. Elsewhere only a preempted reply is, and a short prompt for a loaded model."""
+    def _is_guaranteed(self, work: Request | Job) -> bool:
+        """On a Mac any work is guaranteed. Elsewhere a preempted reply is, and a short prompt for a loaded model."""
         if isinstance(work, Job):
             return self._device.can_overcommit
         is_loaded = work.model in self._pool.loaded

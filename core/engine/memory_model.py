@@ -65,6 +65,8 @@ class MemoryModel:
     num_layers: int = 1
     layers_in_flight: int = 1
     batching: Batching = Batching.NONE
+    # Whether a chunk can be computed a few layers at a time. The ranks of a cluster compute it together.
+    can_slice: bool = True
     # Whether a rejected draft token can be taken back without running the accepted ones again.
     can_trim: bool = True
     # The most tokens that a decoding step may run for one request, and what each adds to its time, as a share.
@@ -98,7 +100,7 @@ class MemoryModel:
 
         The estimate is corrected by the chunks, no shorter than this one, that were measured at about that context.
         """
-        alike = (m for m in reversed(self._measurements) if m.chunk >= chunk and 0.5 <= m.context / context <= 2)
+        alike = (m for m in reversed(list(self._measurements)) if m.chunk >= chunk and 0.5 <= m.context / context <= 2)
         if self.fuses_by_shape:
             alike = (m for m in alike if _shape(m.chunk, m.context) == _shape(chunk, context))
         near = sorted(alike, key=lambda m: abs(m.context - context))[:_NUM_NEAREST]

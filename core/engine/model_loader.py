@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 class ModelLoader:
-    """It changes nothing that the engine thread uses, so any one thread may call it."""
+    """Measures and loads models. Any one thread may call it, for a model that the engine thread is not running."""
 
     def __init__(self, settings: Settings, device: Device, ram: RamTier | None, disk: DiskTier | None) -> None:
         self._settings, self._device, self._ram, self._disk = settings, device, ram, disk
@@ -106,6 +106,8 @@ class ModelLoader:
         # The weights may have been replaced since the request was accepted.
         model.fingerprint, adapter = fingerprint, adapt(module)
         layout, name = self._layout(adapter, model.info), model.info.name
+        # Some layers keep arrays that they work out on their first call, which was the layout's probe.
+        _evaluate(module)
         if layout.unknown and self._ram:
             log.warning("%s keeps its KV in a %s, so its prompts are not cached.", name, " and a ".join(layout.unknown))
         numerics = f"{numerics}{self._shard_name(model.info)} {layout.dtypes}"

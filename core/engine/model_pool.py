@@ -90,7 +90,7 @@ class ModelPool:
         del runner
         model.on_unload()
         self._device.free_cycles(held - model.memory.weights // 2)
-        self._reader.submit(self._device.give_back)
+        self._reader.submit(self._device.release_freed_memory)
         self._device.wire(self.nbytes)
         log.info("Unloaded %s", model.info.name)
 

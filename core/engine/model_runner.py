@@ -10,7 +10,7 @@ from omlx.core.cache.counts import Restored
 from omlx.core.cache.keys import BLOCK, CacheNamespace, as_tokens
 from omlx.core.cache.kv import KV
 from omlx.core.cache.prefix_cache import PrefixCache
-from omlx.core.cache.sequence import Sequence as CachedSequence
+from omlx.core.cache.sequence import CachedSequence
 from omlx.core.devices.attention import Packing
 from omlx.core.devices.device import limit_run_ahead
 from omlx.core.engine.proposers import Proposer
@@ -29,6 +29,8 @@ class _Running:
     sequence: CachedSequence
     sampler: Sampler
     restoring: Generator[None, None, Restored] | None
+    # Its latest chunk of prefill.
+    chunk: Row | None = None
 
 
 class ModelRunner:
@@ -69,6 +71,9 @@ class ModelRunner:
     def forward(self, step: Forward) -> SamplerOutput:
         """Start a step. A plain decoding step returns while the device is still running it."""
         sequences = [self._running[row.request_id].sequence for row in step.rows]
+        if step.slice_index:
+            self._end_slice(step)
+            return SamplerOutput(mx.zeros(0), [])
         for row, sequence in zip(step.rows, sequences, strict=True):
             sequence.advance(row.new_tokens, row.start)
             if row.draft_tokens and not self._model.memory.can_trim:
@@ -89,10 +94,10 @@ class ModelRunner:
         output.can_draft = {each for proposer in self.proposers for each in proposer.observe(step, tokens, hidden)}
         del hidden
         if step.is_prefill or not step.samples:
-            self._end_chunk(step.rows[0], sequences[0])
+            self._end_slice(step)
         else:
             self._in_flight = output
-            self._tidy(kvs)
+            self._free_leftovers(kvs)
         return output
 
     def propose(self, step: Propose) -> list[Draft]:
@@ -105,7 +110,11 @@ class ModelRunner:
         if not (running := self._running.get(step.request_id)):
             return
         sequence, running.restoring = running.sequence, None
-        if step.keep:
+        if step.keep and sequence.is_mid_chunk and running.chunk:
+            # The graph of a chunk cannot be taken back, so the rest of it is computed.
+            sequence.is_mid_chunk = False
+            self._end_chunk(running.chunk, sequence)
+        elif step.keep:
             is_lagging = sequence.rollback and step.num_computed < sequence.kv.length
             sequence.advance(step.new_tokens, sequence.kv.length if not step.num_computed else step.num_computed)
             if is_lagging and (accepted := sequence.tokens[sequence.length : -1].tolist()):
@@ -163,6 +172,14 @@ class ModelRunner:
             output.sample({})
         return output
 
+    def _end_slice(self, step: Forward) -> None:
+        running = self._running[step.rows[0].request_id]
+        running.chunk, running.sequence.is_mid_chunk = step.rows[0], not step.is_last_slice
+        if step.is_last_slice:
+            self._end_chunk(running.chunk, running.sequence)
+        else:
+            running.sequence.kv.evaluate(step.slice_index / (step.num_slices - 1))
+
     def _end_chunk(self, row: Row, sequence: CachedSequence) -> None:
         sequence.kv.compact()
         sequence.kv.evaluate()
@@ -171,7 +188,7 @@ class ModelRunner:
         for proposer in self.proposers:
             proposer.end_chunk(row)
 
-    def _tidy(self, kvs: list[KV]) -> None:
+    def _free_leftovers(self, kvs: list[KV]) -> None:
         self._num_steps += 1
         if self._num_steps % BLOCK == 0:
             batch.evaluate_soon(kvs)

@@ -11,7 +11,7 @@ from omlx.core.cache import batch, checkpoints
 from omlx.core.cache.checkpoints import CheckpointPlan
 from omlx.core.cache.kv import KV
 from omlx.core.cache.prefix_cache import PrefixCache
-from omlx.core.cache.sequence import Sequence as CachedSequence
+from omlx.core.cache.sequence import CachedSequence
 from omlx.core.devices.attention import Packing
 from omlx.core.devices.device import limit_run_ahead
 from omlx.core.engine.speculation import ngram_draft
@@ -113,15 +113,19 @@ class DraftModelProposer(Proposer):
         drafted = self._requests[request_id] = _Drafted(request, target, sequence)
         drafted.restoring = self._restore(drafted)
 
+    def restore(self, request_id: str) -> Iterator[None]:
+        """Read a repeatable request's prompt now. The number of pieces depends on the cache, and must not show."""
+        drafted = self._requests[request_id]
+        while drafted.request.sampling.is_repeatable and not drafted.request.background and self._is_behind(drafted):
+            self._read_piece(drafted)
+            yield
+
     def observe(self, step: Forward, tokens: mx.array, hidden: mx.array) -> set[str]:
         rows = {row.request_id: self._requests[row.request_id] for row in step.rows if not step.is_prefill}
         for each in rows.values():
             each.sequence.tokens += each.target.tokens[len(each.sequence.tokens) :]
         if behind := next((each for each in rows.values() if self._is_behind(each)), None):
             self._read_piece(behind)
-            # The number of pieces depends on the cache, so it must not show in a reply that is to be repeatable.
-            while len(rows) == 1 and behind.request.sampling.is_repeatable and self._is_behind(behind):
-                self._read_piece(behind)
         return {request_id for request_id, each in rows.items() if not self._is_behind(each)}
 
     def propose(self, requests: Sequence[DraftRequest]) -> dict[str, Draft]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from omlx.core.engine.request import Job, Model, Outcome, Request
 from omlx.core.engine.speculation import BatchSpeculation
+from omlx.core.engine.step import Forward
 from omlx.core.errors import Unavailable
 
 
@@ -34,13 +35,18 @@ class Queues:
     by_id: dict[str, Request] = field(default_factory=dict)
     # The requests that must end, each with its outcome.
     aborted: dict[Request, Outcome] = field(default_factory=dict)
-    # The next five are dropped when a request leaves its queue. This is how many of its tokens the worker knows.
+    # The tables below forget a request when it leaves its queue.
+    # How many of a request's tokens the worker has been sent.
     num_sent: dict[Request, int] = field(default_factory=dict)
-    # The positions at which waiting requests will leave its prompt.
+    # The latest slice of a chunk that has more to come.
+    mid_chunk: dict[Request, Forward] = field(default_factory=dict)
+    # For a prefill, the positions at which waiting requests will leave its prompt.
     branches: dict[Request, set[int]] = field(default_factory=dict)
-    # Its search of the disk's index, if that is under way.
+    # For a waiting request, the prefill that is computing its prefix, and the length of that prefix.
+    owners: dict[Request, tuple[Request, int]] = field(default_factory=dict)
+    # A search of the disk's index that is under way.
     look_ups: dict[Request, Iterator[None]] = field(default_factory=dict)
-    # When it began to wait for the cache's writer, or for memory.
+    # When a request began to wait for the cache's writer, and when any work began to wait for memory.
     awaits_writer_since: dict[Request, float] = field(default_factory=dict)
     blocked_since: dict[Request | Job, float] = field(default_factory=dict)
 
@@ -80,7 +86,7 @@ class Queues:
         return next((batch for batch in self.batches if request in batch.requests), None)
 
     def must_leave(self, request: Request) -> bool:
-        return request.outcome is not None or request.is_spoilt or request in self.aborted
+        return request.outcome is not None or request.has_invalid_kv or request in self.aborted
 
     def abort(self, work: Request | Job, outcome: Outcome) -> None:
         """End a job now, or mark a request to be released."""
@@ -96,7 +102,14 @@ class Queues:
             self.jobs.remove(work)
             self.running_job = None if work is self.running_job else self.running_job
             return
-        for notes in (self.num_sent, self.branches, self.look_ups, self.awaits_writer_since):
+        for notes in (
+            self.num_sent,
+            self.mid_chunk,
+            self.branches,
+            self.owners,
+            self.look_ups,
+            self.awaits_writer_since,
+        ):
             notes.pop(work, None)
         if batch := self.batch_of(work):
             batch.requests.remove(work)

@@ -14,7 +14,7 @@ from omlx.core.cache import batch
 from omlx.core.cache.counts import Counts
 from omlx.core.cache.keys import Tokens
 from omlx.core.cache.prefix_cache import PrefixCache, PrefixMatch
-from omlx.core.cache.sequence import Sequence as CachedSequence
+from omlx.core.cache.sequence import CachedSequence
 from omlx.core.devices.attention import Packing
 from omlx.core.engine.proposers import Proposer, draft_in_turn, split_by_row
 from omlx.core.engine.step import Draft, DraftRequest, Forward, NewRequest, Row

@@ -102,7 +102,7 @@ class Request:
         self.can_draft = False
         self.checkpoints: dict[int, CheckpointPlan] = {}
         # After a failed step the KV cannot be trusted, and the request runs alone in case it was the cause.
-        self.is_spoilt = self.no_batching = False
+        self.has_invalid_kv = self.no_batching = False
         # The rest is for statistics.
         self.restored, self.cache_root = Restored(), ""
         self.num_prefilled = self.num_drafted = self.num_accepted = self.max_batch_size = 0

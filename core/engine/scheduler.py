@@ -4,6 +4,7 @@ A request waits until it is admitted, restores its cached prefix, prefills alone
 When memory runs out, the newest request is preempted into the cache. Nothing here touches a tensor.
 """
 
+import dataclasses
 import logging
 import math
 import time
@@ -104,7 +105,7 @@ class Scheduler:
             step = self._admission.admit() or self._next_turn()
         if step:
             rows = step.rows if isinstance(step, Forward) else []
-            self._in_flight.append((step, any(row.request_id in self._flying() for row in rows)))
+            self._in_flight.append((step, any(row.request_id in self._in_flight_ids() for row in rows)))
         return step
 
     def _next_turn(self) -> Step | None:
@@ -115,6 +116,8 @@ class Scheduler:
             return RunJob(job.model.id, job.id)
         if queues.prefilling:
             request = self.time_share.next_prefill(queues.prefilling)
+            if started := queues.mid_chunk.get(request):
+                return dataclasses.replace(started, slice_index=started.slice_index + 1)
             return Restore(request.model.id, request.id) if request.phase == "restore" else self._prefill(request)
         self.memory.make_room(0)
         return None
@@ -127,7 +130,9 @@ class Scheduler:
             remaining -= 1
         branches = dict.fromkeys(self.queues.branches.get(request, ()), CheckpointPlan("branch", eager=False))
         checkpoints = branches | request.checkpoints
-        longest = self.time_share.chunk(request.model, bool(self.queues.batches or request.background))
+        longest = affordable = self.time_share.chunk(request.model, bool(self.queues.batches or request.background))
+        if self._worker.device.traits.slices_chunks and memory.can_slice and remaining > max(affordable, LAST_CHUNK):
+            longest = self.time_share.max_chunk - start % self.time_share.max_chunk
         chunk = min(longest, remaining, *(at - start for at in checkpoints if at > start))
         chunk = memory.fit_chunk(chunk, start, math.inf)
         # Attention copies a layer's shared prefix next to its tail for each chunk.
@@ -141,17 +146,18 @@ class Scheduler:
             request.id, start, chunk, checkpoint=checkpoints.get(start + chunk), is_constrained=_is_masked(request)
         )
         samples = chunk == request.num_remaining and request.max_tokens > 0
-        return Forward(request.model.id, [row], is_prefill=True, samples=samples, force_fused=force_fused)
+        num_slices = 1 if samples or chunk <= affordable else 1 + -(-chunk // affordable)
+        return Forward(request.model.id, [row], True, samples, force_fused, num_slices=num_slices)
 
     def _decode(self, batch: Batch) -> Step | None:
-        requests, memory, flying = batch.requests, batch.model.memory, self._flying()
-        if is_ahead := any(request.id in flying for request in requests):
+        requests, memory, in_flight = batch.requests, batch.model.memory, self._in_flight_ids()
+        if is_ahead := any(request.id in in_flight for request in requests):
             is_ending = all(request.num_output + 1 >= request.max_tokens for request in requests)
-            if is_ending or flying != [request.id for request in requests] or not self._worker.overlaps_steps:
+            if is_ending or in_flight != [request.id for request in requests] or not self._worker.overlaps_steps:
                 return None
         can_pack = len(requests) == 1 or memory.batching == Batching.PACKED
         if not can_pack and (lagging := next((each for each in requests if each.num_remaining > 1), None)):
-            row = Row(lagging.id, lagging.num_computed, lagging.num_remaining - 1, self._news(lagging))
+            row = Row(lagging.id, lagging.num_computed, lagging.num_remaining - 1, self._take_unsent_tokens(lagging))
             return Forward(batch.model.id, [row], samples=False)
         if can_pack and all(request.draft is None for request in requests) and (wanted := self._draft_requests(batch)):
             return None if is_ahead else Propose(batch.model.id, wanted)
@@ -169,7 +175,14 @@ class Scheduler:
             grow_at_once = self._worker.device.traits.grows_at_once and self.memory.free_bytes() >= whole
             self.memory.record_peak(whole if grow_at_once else need)
         rows = [
-            Row(request.id, start, end - start, self._news(request), drafted, is_constrained=_is_masked(request))
+            Row(
+                request.id,
+                start,
+                end - start,
+                self._take_unsent_tokens(request),
+                drafted,
+                is_constrained=_is_masked(request),
+            )
             for request, start, end in zip(requests, lengths, ends, strict=True)
             for drafted in [request.draft.tokens if request.draft and can_pack else []]
         ]
@@ -196,20 +209,25 @@ class Scheduler:
         return self._release(newest)
 
     def _release(self, request: Request) -> Release | None:
-        if request.id in self._flying():
+        if request.id in self._in_flight_ids():
             return None
         is_recorded = (request.outcome or request in self.queues.aborted) and request.label != PRIVATE
         counts = request.cache_counts() if is_recorded else None
         return Release(
-            request.model.id, request.id, self._news(request), request.num_computed, not request.is_spoilt, counts
+            request.model.id,
+            request.id,
+            self._take_unsent_tokens(request),
+            request.num_computed,
+            not request.has_invalid_kv,
+            counts,
         )
 
-    def _flying(self) -> list[str]:
+    def _in_flight_ids(self) -> list[str]:
         """Return the ids of the requests whose next token is being sampled."""
         return [row.request_id for step, _ in self._in_flight if isinstance(step, Forward) for row in step.rows]
 
-    def _news(self, request: Request) -> list[int]:
-        """Return the request's tokens that the worker has not been told, and count them as told."""
+    def _take_unsent_tokens(self, request: Request) -> list[int]:
+        """Return the request's tokens that the worker has not been sent, and count them as sent."""
         num_sent, self.queues.num_sent[request] = (
             self.queues.num_sent.get(request, len(request.tokens)),
             len(request.tokens),

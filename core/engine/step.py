@@ -76,7 +76,8 @@ class Row:
 class Forward:
     """Run the model once. Prefill is one long row, and decode is a token for each row with any draft tokens.
 
-    If the step `samples`, its output has a token after each row and after each draft token.
+    If the step `samples`, its output has a token after each row and after each draft token. A chunk of prefill may be
+    cut into slices, each a step of its own: the first builds the graph, and each other computes some of the layers.
     """
 
     model: str
@@ -85,6 +86,12 @@ class Forward:
     samples: bool = True
     force_fused: bool = False
     grow_at_once: bool = False
+    slice_index: int = 0
+    num_slices: int = 1
+
+    @property
+    def is_last_slice(self) -> bool:
+        return self.slice_index == self.num_slices - 1
 
     @property
     def can_overlap(self) -> bool:

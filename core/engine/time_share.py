@@ -1,5 +1,7 @@
 """Shares time between decoding and the longer steps, which are prefill, restores and jobs."""
 
+from weakref import WeakKeyDictionary
+
 from omlx.core.engine.memory_model import MIN_CHUNK
 from omlx.core.engine.request import Model, Request
 
@@ -16,7 +18,9 @@ class TimeShare:
         self._pause_seconds = pause_seconds
         self._owed_to_decode = self._paused = self._decode_seconds = 0.0
         self._seconds_per_token: dict[str, float] = {}
-        self._passed_over: dict[Request, float] = {}
+        self._passed_over: WeakKeyDictionary[Request, float] = WeakKeyDictionary()
+        # The time of the slices so far of each request's chunk.
+        self._chunk_seconds: WeakKeyDictionary[Request, float] = WeakKeyDictionary()
 
     @property
     def is_decode_due(self) -> bool:
@@ -24,7 +28,8 @@ class TimeShare:
 
     def next_prefill(self, prefilling: list[Request]) -> Request:
         """Return the request with the least left to prefill, allowing for how long each has been passed over."""
-        self._passed_over = waits = {request: self._passed_over.get(request, 0.0) for request in prefilling}
+        waits = {request: self._passed_over.get(request, 0.0) for request in prefilling}
+        self._passed_over = WeakKeyDictionary(waits)
         return min(prefilling, key=lambda request: request.num_remaining * 0.5 ** (waits[request] / AGEING_SECONDS))
 
     def chunk(self, model: Model, is_waited_for: bool) -> int:
@@ -45,7 +50,7 @@ class TimeShare:
     def record_decode(self, seconds: float) -> None:
         self._decode_seconds = seconds
 
-    def record_other(self, seconds: float, request: Request | None, num_tokens: int, is_decoding: bool) -> None:
+    def record_other(self, seconds: float, request: Request | None, is_decoding: bool) -> None:
         """Count a piece of a request's prefill or restore, or a piece of a job if there is no request."""
         self._paused += seconds if is_decoding else 0
         # Decode gets no time slice after a prompt's last chunk, so that the request joins the batch sooner.
@@ -55,5 +60,11 @@ class TimeShare:
         self.job_went_last = request is None
         for other in self._passed_over:
             self._passed_over[other] += 0 if other is request else seconds
-        if request and num_tokens >= MIN_CHUNK:
+
+    def record_speed(self, request: Request, seconds: float, num_tokens: int) -> None:
+        """Time a chunk of prefill. Its tokens come with its last slice."""
+        seconds += self._chunk_seconds.pop(request, 0.0)
+        if not num_tokens:
+            self._chunk_seconds[request] = seconds
+        elif num_tokens >= MIN_CHUNK:
             self._seconds_per_token[request.model.id] = seconds / num_tokens

@@ -64,7 +64,7 @@ class Updater:
                     request.phase = "queue" if output else "load"
                     request.seconds["load"] += min(output, time.monotonic() - request.arrived)
             case RunJob():
-                self._time_share.record_other(elapsed(), None, 0, bool(self._queues.batches))
+                self._time_share.record_other(elapsed(), None, bool(self._queues.batches))
                 if output and (job := self._queues.running_job):
                     self._queues.remove(job)
                     job.result.set_result(job.latest)
@@ -83,16 +83,21 @@ class Updater:
             if not request.num_prefilled:
                 request.restored = output.restored
             self._outputs.prepare_mask(request)
-        self._time_share.record_other(seconds, request, 0, bool(self._queues.batches))
+        self._time_share.record_other(seconds, request, bool(self._queues.batches))
 
     def _prefill(self, step: Forward, output: ForwardOutput, seconds: float) -> None:
         (row,) = step.rows
         request = self._queues.by_id[row.request_id]
-        request.num_computed += row.num_tokens
-        request.num_prefilled += row.num_tokens
+        num_tokens = row.num_tokens if step.is_last_slice else 0
+        request.num_computed += num_tokens
+        request.num_prefilled += num_tokens
         request.seconds["prefill"] += seconds
-        self._history.num_prefilled += row.num_tokens
-        self._time_share.record_other(seconds, request, row.num_tokens, bool(self._queues.batches))
+        self._history.num_prefilled += num_tokens
+        self._time_share.record_other(seconds, request, bool(self._queues.batches))
+        self._time_share.record_speed(request, seconds, num_tokens)
+        self._queues.mid_chunk[request] = step
+        if step.is_last_slice:
+            del self._queues.mid_chunk[request]
         if step.samples:
             request.phase = "decode"
             self._accept(request, row, output)
@@ -163,7 +168,7 @@ class Updater:
         if request in self._queues.aborted:
             self._outputs.finish(request, self._queues.aborted.pop(request))
         if request.outcome is None:
-            request.phase, request.num_computed, request.draft, request.is_spoilt = "queue", 0, None, False
+            request.phase, request.num_computed, request.draft, request.has_invalid_kv = "queue", 0, None, False
             self._queues.waiting.insert(0, request)
             return
         del self._queues.by_id[request.id]
@@ -180,6 +185,12 @@ class Updater:
                 ids = [row.request_id for row in step.rows]
             case Propose():
                 ids = [wanted.request_id for wanted in step.requests]
+            case Release(keep=False):
+                log.error("Request %s could not be released", step.request_id, exc_info=error)
+                if stuck := self._queues.by_id.get(step.request_id):
+                    self._outputs.finish(stuck, error)
+                    self._release(stuck)
+                return
             case Restore() | Release():
                 ids = [step.request_id]
             case _:
@@ -190,6 +201,8 @@ class Updater:
         if len(ids) > 1:
             log.warning("A batch failed (%s), so its requests go on one by one.", error)
         for request in filter(None, map(self._queues.by_id.get, ids)):
+            if request.outcome is not None:
+                log.warning("A step failed after request %s had ended (%s).", request.id, error)
             if len(ids) == 1:
                 self._outputs.finish(request, error)
-            request.is_spoilt = request.no_batching = True
+            request.has_invalid_kv = request.no_batching = True

@@ -116,7 +116,7 @@ class Worker:
         with self.device.watching_memory(memory.sync_threshold(*shape)) as rise:
             output = self.pool.runner(model).forward(step)
         # Another model's weights, or the copy of a shared prefix, would be taken for scratch.
-        if not (was_loading or (self.ram and self.ram.shared_bytes)):
+        if step.num_slices == 1 and not (was_loading or (self.ram and self.ram.shared_bytes)):
             memory.observe(*shape, rise())
         return output
 

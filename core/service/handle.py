@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class ModelHandle:
-    """A model's files as they were at one time. What is dear to make is made once, on first use."""
+    """A model's files as they were at one time. Its tokenizer is loaded on first use."""
 
     def __init__(self, model: Model, stamps: Mapping[Path, object], settings: Settings) -> None:
         self.info, self.model, self.stamps = model.info, model, stamps

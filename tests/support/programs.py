@@ -41,9 +41,8 @@ def check(parent, name, tune, cache_class, tolerance):
     for is_fused in (True, False):
         module = load_model(folder)[0]
         # Norms start as ones, which would hide a wrong one. With this seed, no two experts are nearly tied.
-        with mx.stream(mx.cpu):
-            mx.random.seed(2)
-            module.update(tree_map(lambda w: w + mx.random.normal(w.shape) / 4 * (w.ndim == 1), module.parameters()))
+        mx.random.seed(2)
+        module.update(tree_map(lambda w: w + mx.random.normal(w.shape) / 4 * (w.ndim == 1), module.parameters()))
         module.set_dtype(mx.bfloat16)
         if bits:
             nn.quantize(module, group_size=32, bits=bits)
@@ -64,4 +63,5 @@ def check(parent, name, tune, cache_class, tolerance):
             assert packing.is_fused == is_fused
         results.append(mx.concatenate(hidden))
     found, expected = results
-    assert (mx.linalg.norm(found - expected, axis=1) / mx.linalg.norm(expected, axis=1)).max() < tolerance
+    errors = mx.linalg.norm(found - expected, axis=1) / mx.linalg.norm(expected, axis=1)
+    assert errors.max() < tolerance, errors.tolist()

@@ -15,7 +15,9 @@ from omlx.core.devices.decoder import Launcher
 from omlx.core.devices.program import MATRIX_PARTS, NONE, Instruction, Kind, Program, Unsupported, shape_of
 from omlx.core.devices.spans import SpanTable
 
-TUNING = {"PREFETCHES": 2, "TURN_REGISTERS": 112}
+# Programs with these instructions pass in the emulator. On an H200 a hybrid model failed the self-test while it ran
+# one, for a reason that is not known. So such models keep their modules until a GPU has shown them to be right.
+UNVERIFIED = (Kind.RECUR, Kind.ROUTE)
 
 # The sizes of the blocks that a model lacks.
 _ABSENT = {"KEY_DIM": 0, "NUM_EXPERTS": 1, "TOP_K": 1, "NORMALIZES_TOP_K": 1}
@@ -32,6 +34,8 @@ class CudaLauncher(Launcher):
         self._sizes = _ABSENT | program.sizes
         if not (kernels.takes(self.dtype) and _has_sizes(self._sizes) and all(map(_can_read, program.instructions))):
             raise Unsupported("The kernel lacks its sizes or its types.")
+        if any(map(program.count, UNVERIFIED)):
+            raise Unsupported("It has recurrent layers or experts.")
         super().__init__(program)
         self._numbers: dict[tuple[int, ...], mx.array] = {}
 
@@ -89,7 +93,7 @@ class CudaLauncher(Launcher):
 
     @functools.cached_property
     def _kernel(self) -> tuple[str, bytes]:
-        constants = kernels.formats(self.program.matrices) | self._sizes | TUNING
+        constants = kernels.formats(self.program.matrices) | self._sizes
         return nvrtc.compiled("program", TYPE="bf16", NUM_INSTRUCTIONS=len(self.program.instructions), **constants)
 
     @functools.cached_property

@@ -15,7 +15,7 @@ from omlx.core.devices.cuda.launcher import CudaLauncher
 from omlx.core.devices.modules import ReplacementModule, swap
 from omlx.core.devices.recurrent import GatedDeltaNet
 
-# MLX's own product is faster for more rows than this.
+# MLX's own product is faster once both the input and the matrix have more rows than this.
 _MAX_ROWS = 128
 
 
@@ -25,7 +25,8 @@ class _Quantized(ReplacementModule):
         self._has_kernel = self.mode == "affine" and kernels.takes(self.scales.dtype)
 
     def multiply(self, x: mx.array) -> mx.array:
-        if self._has_kernel and x.size // x.shape[-1] <= _MAX_ROWS and x.dtype == self["scales"].dtype:
+        is_small = min(x.size // x.shape[-1], len(self["weight"])) <= _MAX_ROWS
+        if self._has_kernel and is_small and x.dtype == self["scales"].dtype:
             return kernels.multiply(x, self)
         if x.ndim > 2 and x.shape[0] > 1:
             # MLX would read the weights once for each row of the batch.

@@ -113,6 +113,7 @@ def test_the_next_turn_is_prefilled_while_idle(tmp_path):
 
 def test_idle_prefill_gives_way_to_a_real_request(tiny, rigs):
     rig = rigs(tiny())
+    rig.ask("Load the model.")
     idle = rig.submit(words(3000), max_tokens=0)
     idle.request.background = True
     rig.step_until(lambda: idle.computed)

@@ -112,7 +112,8 @@ def test_a_batch_computes_what_its_rows_do_alone(tmp_path, bits):
 
 
 @pytest.mark.parametrize("name", programs.MODELS)
-def test_a_program_computes_what_the_modules_do(tmp_path, name):
+def test_a_program_computes_what_the_modules_do(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("omlx.core.devices.cuda.launcher.UNVERIFIED", ())
     programs.check(tmp_path, name, layers.tune, CudaCache, 0.05)
 
 

@@ -8,8 +8,10 @@ import time
 import pytest
 
 from omlx.core.cache import files
+from omlx.core.cache.disk import DiskTier
 from omlx.core.engine.admission import Admission
 from support.engine import words
+from support.models import random_model
 from support.server import eventually
 
 
@@ -99,3 +101,34 @@ def test_a_waiting_request_is_planned_again_only_when_it_is_due_or_something_cha
         rig.submit(words(20, count))
         go_on()
         assert len(plans) == count
+
+
+def test_a_draft_model_reads_a_greedy_requests_prompt_between_the_steps_of_others(tiny, rigs):
+    rig = rigs(tiny(), draft_model=tiny("window"))
+    stream = rig.submit(words(20), max_tokens=30_000, folder=tiny("hybrid"))
+    step_until(rig, lambda: stream.tokens)
+    run, before = rig.submit(words(600, 1)), len(stream.tokens)
+    step_until(rig, lambda: run.request.phase == "prefill")
+    drafted = rig.worker.pool.runner(rig.model()).proposers[-1]._requests[run.request.id]
+    assert drafted.sequence.length > 500 and len(stream.tokens) > before + 5
+
+
+def test_agents_that_wait_for_one_prefix_ask_the_index_twice_each(tiny, rigs, monkeypatch):
+    rig, asked, usual = rigs(tiny(), chunk=64), [], DiskTier.match
+    monkeypatch.setattr(DiskTier, "match", lambda *args: asked.append(1) or usual(*args))
+    for salt in range(4):
+        rig.submit(words(900) + words(9, salt + 1))
+    rig.finish()
+    assert len(asked) <= 2 * 4
+
+
+def test_a_prefetch_does_not_bring_back_an_unloaded_model(tiny, rigs):
+    rig = rigs(tiny())
+    run = rig.submit(words(20), max_tokens=0, background=True)
+    rig.finish()
+    assert run.final.reason == "cancelled" and not rig.worker.pool.loaded
+
+
+def test_a_model_whose_layers_keep_arrays_from_their_first_call_can_be_loaded_on_another_thread(rigs, tmp_path):
+    rig = rigs(random_model(tmp_path / "plamo", model_type="plamo3", window_size=16), wake=lambda: None)
+    assert len(finish(rig, rig.submit(words(20))).tokens) == 6

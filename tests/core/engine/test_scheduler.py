@@ -35,6 +35,7 @@ class PaperWorker:
 
     def __init__(self, capacity, chunk):
         traits = SimpleNamespace(prefill_chunk=chunk, pause_seconds=PAUSE, grows_at_once=False)
+        traits.slices_chunks = False
         self.device = SimpleNamespace(
             capacity=capacity, ceiling=returning(capacity), can_overcommit=False, traits=traits
         )
@@ -127,7 +128,8 @@ class Desk:
 
     def _update(self, step, output):
         if isinstance(step, Forward):
-            self.now += self._prefill_seconds(step.rows[0].num_tokens) if step.is_prefill else DECODE_SECONDS
+            seconds = self._prefill_seconds(step.rows[0].num_tokens) / step.num_slices
+            self.now += seconds if step.is_prefill else DECODE_SECONDS
         self.scheduler.update(step, output)
 
 
@@ -238,6 +240,27 @@ def test_a_chunk_grows_to_the_pause_that_is_allowed_even_if_most_of_its_time_is_
     desk.turns(500)
     pauses = [fixed + step.rows[0].num_tokens * 50e-6 for step in desk.steps if getattr(step, "is_prefill", False)]
     assert 0.9 * PAUSE < max(pauses) + DECODE_SECONDS <= PAUSE
+
+
+def test_a_device_that_needs_long_chunks_runs_them_in_slices_and_ends_them_on_round_positions():
+    desk = decoding(chunk=512, prefill_seconds=lambda chunk: chunk * 1e-3)
+    desk.worker.device.traits.slices_chunks = True
+    request = desk.add(range(1400), max_tokens=2)
+    desk.until(lambda: request.outcome)
+    chunks = [step for step in desk.steps if isinstance(step, Forward) and step.rows[0].request_id == request.id]
+    assert [step.rows[0].start for step in chunks if step.is_prefill and step.is_last_slice] == [0, 512, 1024, 1399]
+    assert all(step.rows[0].num_tokens * 1e-3 / max(1, step.num_slices - 1) < PAUSE for step in chunks)
+    assert counts_on(request) and [step.num_slices for step in chunks if step.rows[0].start == 512] == [5] * 5
+
+
+def test_a_release_that_keeps_failing_ends_only_its_own_request(monkeypatch):
+    desk = decoding()
+    request, usual = desk.add([0], max_tokens=3), desk.worker.execute
+    monkeypatch.setattr(
+        desk.worker, "execute", lambda s, model: OSError() if isinstance(s, Release) else usual(s, model)
+    )
+    desk.until(lambda: request.id not in desk.scheduler.queues.by_id)
+    assert [type(event) for event in desk.events[request]] == [Finished] and desk.turns(2) == "DD"
 
 
 def test_short_prompts_go_first_but_keep_no_batch_waiting_long():

@@ -1,5 +1,6 @@
 """Sequences hold a common prefix once, and whatever they do beside one another, each gets the answer it would alone."""
 
+import dataclasses
 import gc
 import random
 
@@ -20,6 +21,13 @@ def portable(rig):
     """The attention that Metal runs."""
     rig.worker.device.attention = RaggedCache
     return rig
+
+
+def sliced(rig):
+    """Chunks run a layer at a time, as on CUDA beside a stream."""
+    rig.worker.device.traits = dataclasses.replace(rig.worker.device.traits, slices_chunks=True)
+    rig.scheduler.time_share.chunk = lambda *_: 32
+    return portable(rig)
 
 
 def native(rig):
@@ -59,6 +67,36 @@ def test_eight_agents_hold_one_prefix_and_run_under_a_ceiling_for_two(tiny, rigs
     assert counted == pytest.approx(held, rel=0.05)
 
 
+def fan_out(rig, prefix):
+    """Return how much of a prefix each of three new agents shares."""
+    runs = [rig.submit(prefix + words(9, salt + 3), max_tokens=500) for salt in range(3)]
+    rig.step_until(lambda: all(run.tokens for run in runs))
+    shared = [sequence.kv.num_shared for sequence in rig.worker.ram.sequences if not sequence.idle]
+    for run in runs:
+        rig.abort(run)
+    rig.finish()
+    return shared
+
+
+def test_agents_share_whatever_has_been_shared_before(tiny, rigs, monkeypatch, eager_sharing):
+    monkeypatch.setattr("omlx.core.cache.prefix_cache.MAX_SHARED_BLOCKS", 3)
+    rig = rigs(tiny())
+    # When the blocks run out, they are copied into one, and only the first agent keeps the old ones. The last prefix is
+    # less than half of the first block.
+    for length in (300, 400, 500, 600, 700, 100):
+        assert fan_out(rig, words(1000)[:length])[1:] == [length] * 2
+
+
+def test_a_sequence_that_is_cut_short_in_place_keeps_no_more_than_the_ledger_counts(tiny, rigs):
+    rig = rigs(tiny())
+    rig.ask(conversation(words(1500)))
+    rig.core.flush()
+    run = rig.submit(conversation(words(400, 1)), max_tokens=0, background=True)
+    rig.step_until(lambda: run.request.phase == "prefill")
+    (sequence,) = rig.worker.ram.sequences
+    assert run.request.restored.num_tokens and sequence.kv.own_bytes == rig.memory.usage()["live_kv"]
+
+
 def test_joining_and_leaving_a_batch_copies_no_kv(tiny, rigs, monkeypatch):
     rig = rigs(tiny())
     long = rig.submit(words(1300), max_tokens=5000)
@@ -74,7 +112,7 @@ def test_joining_and_leaving_a_batch_copies_no_kv(tiny, rigs, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "choose", "settings"),
     [
-        *((family, choose, {}) for family in ("dense", "window", "hybrid") for choose in (portable, native)),
+        *((family, choose, {}) for family in ("dense", "window", "hybrid") for choose in (sliced, native)),
         ("listed", native, {}),
         ("dense", portable, {"kv_bits": "8"}),
         ("hybrid", native, {"kv_bits": "8"}),
@@ -85,7 +123,7 @@ def test_random_mixes_of_joins_branches_cancellations_preemption_and_drafts_chan
 ):
     monkeypatch.setattr(SpeculationController, "allows", True)
     pick, rig = (
-        random.Random(f"{family} {settings} {choose is portable}"),
+        random.Random(f"{family} {settings} {choose.__name__}"),
         choose(rigs(tiny(family), chunk=64, **settings)),
     )
     histories, runs, most_shared = [[]], [], 0

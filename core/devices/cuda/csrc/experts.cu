@@ -3,7 +3,6 @@
 // A block gives 256 columns of `block_rows` rows, and a warp 32 of the columns. Either the rows are sorted by expert,
 // and it unpacks each expert among its 32 rows once, or it has only one row.
 
-#define TURN_REGISTERS 96
 #include "matrix.cuh"
 
 extern "C" __global__ void KERNEL(const Half* x, const unsigned* weight, const Half* scales, const Half* biases,

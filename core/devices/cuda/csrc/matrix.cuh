@@ -119,32 +119,22 @@ template <int BITS, int GROUPS, bool HAS_NORM> struct Turn {
 // Sums the turn that starts at `first_run`, and one every `stride` runs after it.
 template <int BITS, int GROUPS, bool HAS_NORM, int MAX_GROUPS>
 __device__ void accumulate(Sums<MAX_GROUPS>& sums, const Columns& columns, Rows rows, int first_run, int stride) {
-    using Own = Turn<BITS, GROUPS, HAS_NORM>;
-    // As many turns are on their way as the registers hold.
-    constexpr int AHEAD = sizeof(Own) > 4 * TURN_REGISTERS ? 1 : 4 * TURN_REGISTERS / sizeof(Own);
     const int num_runs = columns.depth / 32;
     const Eight* starts[GROUPS + 1];
     #pragma unroll
     for (int i = 0; i <= GROUPS; i++)
         starts[i] = (const Eight*)(i < GROUPS ? rows.x + min(8 * i + line(), rows.count - 1) * columns.depth : rows.norm);
-    // Left undefined, these would hold their registers through the whole of a program.
-    Own turns[AHEAD] = {};
-    #pragma unroll
-    for (int i = 0; i < AHEAD; i++)
-        if (first_run + i * stride < num_runs) turns[i].load(columns, starts, first_run + i * stride);
+    // Keeping more turns on their way was measured to be slower, since they take all the registers.
     #pragma unroll 1
-    for (int start = first_run; start < num_runs; start += AHEAD * stride) {
-        #pragma unroll
-        for (int i = 0; i < AHEAD; i++) {
-            const int run = start + i * stride;
-            // A lane that is past the depth has read the last run again.
-            if (IS_DEPTH_RAGGED && run + quarter() >= num_runs) {
-                #pragma unroll
-                for (int j = 0; j < 4 * GROUPS; j++) turns[i].x[j / 4][j % 4] = {};
-            }
-            if (run < num_runs) turns[i].multiply(sums);
-            if (run + AHEAD * stride < num_runs) turns[i].load(columns, starts, run + AHEAD * stride);
+    for (int run = first_run; run < num_runs; run += stride) {
+        Turn<BITS, GROUPS, HAS_NORM> turn;
+        turn.load(columns, starts, run);
+        // A lane that is past the depth has read the last run again.
+        if (IS_DEPTH_RAGGED && run + quarter() >= num_runs) {
+            #pragma unroll
+            for (int i = 0; i < 4 * GROUPS; i++) turn.x[i / 4][i % 4] = {};
         }
+        turn.multiply(sums);
     }
     #pragma unroll
     for (int i = 0; i < 8 * GROUPS; i++) sums.values[i % 2][i / 8][i % 8 / 2] *= Run<BITS>::SHRINKAGE;

@@ -1,6 +1,5 @@
 // y = x times the transpose of a quantised matrix. A block gives 32 columns of 16 rows.
 
-#define TURN_REGISTERS 56
 #include "matrix.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)

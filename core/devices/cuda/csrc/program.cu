@@ -35,7 +35,7 @@ KERNEL(const Instruction* program, const int* numbers, const Span* spans, Eight*
             for (int i = lane(); index != before && i < sizeof op / 4; i += 32) ((int*)&op)[i] = ((const int*)(program + index))[i];
             __syncwarp();
             // Weights depend on nothing, so the memory can fetch them during the wait, and a round of items ahead.
-            if (PREFETCHES && op.kind == PRODUCT && lane() < 12 && (lane() < 6 ? item < gridDim.x : PREFETCHES > 1))
+            if (op.kind == PRODUCT && lane() < 12 && (lane() >= 6 || item < gridDim.x))
                 prefetch_product(op, step, item + lane() / 6 * gridDim.x, lane() % 6);
         }
         if (index != before) {
