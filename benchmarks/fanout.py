@@ -63,7 +63,8 @@ def speculation(args: argparse.Namespace) -> None:
             # Sampling keeps a small model from repeating itself, which would make the stories a copying task.
             fields = {"temperature": 1, "ignore_eos": True} if "stories" in name else {}
             rounds = [
-                [together(server, chats, 256, **fields) for server in (drafting, plain)] for _ in range(args.rounds + 1)
+                [together(server, chats, 256, seed=seed, **fields) for server in (drafting, plain)]
+                for seed in range(args.rounds + 1)
             ]
             ratios = [joint_rate(ours) / joint_rate(theirs) for ours, theirs in rounds[1:]]
             print(

@@ -22,6 +22,8 @@ class Launcher:
 
     dtype: mx.Dtype
     max_tokens: float
+    # The scratch for each token of a step, in bytes, if the launcher takes steps of any length.
+    token_scratch: int | None = None
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -83,6 +85,11 @@ class FusedDecoder(nn.Module):
         recurrent = [layer.state if isinstance(layer, PackedState) else layer for layer in others]
         x = self.embed_tokens(inputs) if input_embeddings is None else input_embeddings
         return launcher.run(x, attention, recurrent)
+
+
+def token_scratch(model: nn.Module) -> int | None:
+    """Return a step's scratch for each token, if the model runs every step as a program."""
+    return next((each._launcher.token_scratch for each in model.modules() if isinstance(each, FusedDecoder)), None)
 
 
 def install(model: nn.Module, launcher_class: type[Launcher]) -> None:

@@ -5,7 +5,9 @@ from mlx.utils import tree_flatten
 
 from omlx.core.cache.layers import KVLayout
 from omlx.core.cache.quantized import NUM_UNPACKED
+from omlx.core.devices import decoder
 from omlx.core.devices.device import Device
+from omlx.core.devices.spans import InPlaceCache
 from omlx.core.engine.memory_model import MemoryModel
 from omlx.core.models.batching import Batching
 from omlx.core.models.info import ModelInfo
@@ -32,7 +34,11 @@ def measure(model: nn.Module, layout: KVLayout, info: ModelInfo, device: Device)
     is_plain = not any(map(info.text_config.get, _UNFUSED))
     is_fused = is_plain and device.fuses_attention(head_size, layout.dtype)
     attends = layout.token_bytes or layout.window or layout.growing_bytes or layout.unknown
-    scores = _SCORE_COPIES * num_heads * size if attends else 0
+    # A program never writes its attention scores out.
+    in_program = (
+        decoder.token_scratch(model) if issubclass(layout.attention, InPlaceCache) and not layout.bits else None
+    )
+    scores = _SCORE_COPIES * num_heads * size if attends and not in_program else 0
     experts = stated("num_experts_per_tok", "top_k_experts") * stated("moe_intermediate_size", "intermediate_size")
     inner = max(stated("intermediate_size", "intermediate_size_mlp"), experts) or 4 * hidden
     num_kv_heads = stated("num_key_value_heads") or max(1, num_heads)
@@ -45,7 +51,7 @@ def measure(model: nn.Module, layout: KVLayout, info: ModelInfo, device: Device)
         growing_bytes=layout.growing_bytes,
         window=layout.window,
         window_token_bytes=layout.window_token_bytes,
-        token_scratch=size * (4 * inner + 8 * hidden) * traits.layers_in_flight,
+        token_scratch=in_program or size * (4 * inner + 8 * hidden) * traits.layers_in_flight,
         pair_scratch=0 if is_fused else scores,
         context_scratch=unpacked + traits.max_unfused_queries * scores,
         row_scratch=unpacked + (scores if is_fused else 0),

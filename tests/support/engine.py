@@ -9,6 +9,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
 from omlx.core.config.settings import Settings
+from omlx.core.devices.attention import RaggedCache
 from omlx.core.engine.core import EngineCore
 from omlx.core.engine.request import Model, Request
 from omlx.core.engine.worker import Worker
@@ -32,6 +33,12 @@ def conversation(*texts, system=None):
 def words(count, salt=0):
     """Text that is `count` tokens long for the byte tokenizer, and differs from its first character with `salt`."""
     return (chr(65 + salt % 26) + "".join(f" {(salt + 7) * number % 1009}" for number in range(count)))[:count]
+
+
+def portable(rig):
+    """Make a rig run the attention that Metal runs, and no program."""
+    rig.worker.device.attention = RaggedCache
+    return rig
 
 
 def reference(folder, tokens, max_tokens):

@@ -33,6 +33,9 @@ class CpuLauncher(Launcher):
         self._arrays = list(map(_arrays, program.instructions))
         # A product needs room for its input after the norm, and for the results of two matrices.
         self._spare_width = max(2 * columns + depth for columns, depth in map(shape_of, program.matrices))
+        # Beside the slots there are the embeddings and the output, and attention's parts, which are four for a span.
+        others = 4 * program.sizes["HIDDEN"] + 4 * program.sizes["NUM_HEADS"] * program.sizes["DIMS"]
+        self.token_scratch = 4 * (program.width + self._spare_width + others)
 
     def addresses(self, arrays: list[mx.array]) -> mx.array:
         return kernels.Buffers(arrays).addresses

@@ -27,7 +27,8 @@ def test_it_passes_and_leaves_nothing_behind(monkeypatch, home):
 
 
 def a_wrong_batch(monkeypatch):
-    monkeypatch.setattr(Packing, "offset", property(lambda packing: packing.starts[0]))
+    usual = Packing.positions.func
+    monkeypatch.setattr(Packing, "positions", property(lambda each: usual(each)[:: -1 if each.starts[1:] else 1]))
 
 
 def a_wrong_restore(monkeypatch):
@@ -59,6 +60,7 @@ def a_wrong_prefix(monkeypatch):
 
 
 def a_low_estimate(monkeypatch):
+    monkeypatch.setattr(checks, "_PEAK_TOLERANCE", 0)
     for name in ("scratch", "decode_bytes", "copy_bytes"):
         monkeypatch.setattr(MemoryModel, name, lambda *args, **kwargs: 1)
 

@@ -13,7 +13,7 @@ from omlx.core.engine.request import Job
 from omlx.core.errors import Unavailable
 from omlx.core.types.events import Failed
 from omlx.core.units import GB, MB, Size
-from support.engine import conversation, words
+from support.engine import conversation, portable, words
 from support.models import random_model
 
 
@@ -168,7 +168,7 @@ def test_two_loaded_models_both_go_on_and_a_short_prompt_passes_a_long_one_that_
 
 
 def test_pressure_spills_the_cache_then_unloads_then_shrinks_the_chunk(tiny, rigs, tmp_path, monkeypatch):
-    rig, other = rigs(tiny()), random_model(tmp_path / "other", hidden_size=256)
+    rig, other = portable(rigs(tiny())), random_model(tmp_path / "other", hidden_size=256)
     rig.ask("hi", folder=other)
     rig.ask(words(900))
     rig.core.flush()
@@ -304,7 +304,7 @@ def test_the_way_to_more_memory_names_the_limit_that_binds(tier, fixed_gb, limit
 
 @pytest.mark.parametrize(("config", "is_fused"), [({}, True), ({"attn_logit_softcapping": 50.0}, False)])
 def test_scores_are_counted_where_a_model_goes_round_the_fused_kernel(rigs, tmp_path, monkeypatch, config, is_fused):
-    rig = rigs(random_model(tmp_path / "model", **config))
+    rig = portable(rigs(random_model(tmp_path / "model", **config)))
     monkeypatch.setattr(rig.worker.device, "fuses_attention", lambda *_: True)
     assert (rig.model().memory.pair_scratch == 0) == is_fused
 

@@ -8,19 +8,12 @@ import mlx.core as mx
 import pytest
 
 from omlx.core.cache.kv import KV
-from omlx.core.devices.attention import RaggedCache
 from omlx.core.engine.speculation import SpeculationController
 from omlx.core.models.batching import Batching
 from omlx.core.types.events import Failed
 from omlx.core.units import GB
-from support.engine import conversation, words
+from support.engine import conversation, portable, words
 from support.models import FEW_TOKENS
-
-
-def portable(rig):
-    """The attention that Metal runs."""
-    rig.worker.device.attention = RaggedCache
-    return rig
 
 
 def sliced(rig):
@@ -48,7 +41,7 @@ def eager_sharing(monkeypatch):
     ("family", "start"), [("dense", "cold"), ("dense", "ram"), ("hybrid", "cold"), ("hybrid", "disk")]
 )
 def test_eight_agents_hold_one_prefix_and_run_under_a_ceiling_for_two(tiny, rigs, family, start):
-    system, sizes = words(8190), rigs(tiny(family)).model().memory
+    system, sizes = words(8190), portable(rigs(tiny(family))).model().memory
     one = sizes.kv_bytes([8300])
     rig = portable(rigs(tiny(family), memory_guard_gb=(sizes.weights + sizes.min_request_bytes(8300) + 2 * one) / GB))
     if start != "cold":
