@@ -55,6 +55,9 @@ def probe(model: ModelAdapter, layout: KVLayout, attention: type[RaggedCache] | 
     def takes(*lengths: int) -> bool:
         shape, packing = (1, -1) if len(lengths) == 1 else (-1, 1), Packing([0] * len(lengths), lengths)
         batch = RaggedBatch([KV(layout) for _ in lengths])
+        # A cycle would keep the probe's graph, and through it the weights, alive after an unload.
+        for kv in batch.kvs:
+            kv.batch = None
         with contextlib.suppress(TypeError, AttributeError, ValueError, IndexError):
             model.run(mx.zeros(sum(lengths), mx.uint32).reshape(shape), batch.layers_for(packing))
             return True

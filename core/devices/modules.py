@@ -29,3 +29,5 @@ def swap(model: nn.Module, replace: Callable[[nn.Module], nn.Module]) -> None:
         parent.update_modules(tree_map(replaced, parent.children(), is_leaf=nn.Module.is_module))
 
     swap_children(model)
+    # The two functions refer to each other, and would keep every weight alive until the garbage collector ran.
+    swapped.clear()

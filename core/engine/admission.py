@@ -85,13 +85,13 @@ class Admission:
         for allow_truncate, keeps_source in ((request.background, True), (True, True), (True, False)):
             match = cache.match_prefix(request.tokens, allow_truncate)
             need = self._need(request, reads_disk=match.length > match.num_in_ram * keeps_source)
-            if memory.make_room(
-                need - match.reused_bytes * keeps_source, model, match.source if keeps_source else None
-            ):
+            # A longer sequence that is taken over gives up its extra room only after a copy.
+            reused = min(match.reused_bytes, model.memory.kv_bytes([len(request.tokens)]))
+            if memory.make_room(need - reused * keeps_source, model, match.source if keeps_source else None):
                 length, num_from_disk = len(request.tokens), match.length - match.num_in_ram
                 copying = model.memory.copy_bytes([length]) if match.source else 0
                 reading = model.memory.restore_bytes(num_from_disk) if match.length else 0
-                memory.record_peak(model.memory.kv_bytes([length]) + max(copying, reading) - match.reused_bytes)
+                memory.record_peak(model.memory.kv_bytes([length]) + max(copying, reading) - reused)
                 return Restore(model.id, request.id, _describe(request, allow_truncate))
             if memory.is_draining:
                 break

@@ -108,6 +108,20 @@ def test_the_ceiling_holds_and_every_request_is_served(tiny, rigs, family):
     assert rig.worker.device.peak - baseline <= limit
 
 
+def test_a_models_weights_are_freed_without_the_garbage_collector(tiny, rigs):
+    rig = rigs(tiny("hybrid"), no_cache=True)
+    gc.collect()
+    gc.disable()
+    try:
+        before = mx.get_active_memory()
+        rig.ask(words(300))
+        rig.restart()
+        mx.synchronize()
+        assert mx.get_active_memory() - before < rig.model().memory.weights / 20
+    finally:
+        gc.enable()
+
+
 def test_a_request_with_no_limit_does_not_reserve_the_window(tiny, rigs):
     rig = rigs(tiny(), memory_guard_gb=12 * MB / GB)
     runs = [rig.submit(words(20, salt), max_tokens=32000) for salt in range(4)]
