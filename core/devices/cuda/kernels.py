@@ -14,6 +14,7 @@ WARPS = 8
 TYPES = {mx.bfloat16: "bf16", mx.float16: "f16"}
 
 _TILE = 16
+_EXPERT_WARPS, _MAX_BLOCK_PAIRS = 4, 64
 _SAMPLING_WARPS = 16
 _NUM_ADDRESSES = 64
 _NUM_UPLOADED = 256
@@ -80,15 +81,19 @@ def multiply_experts(x: mx.array, matrices: nn.Module, experts: mx.array, order:
 
     With the `order` that sorts the experts, each is unpacked once for many rows.
     """
-    (num_columns, depth), num_pairs, block_pairs = shape_of(matrices), experts.size, 1 if order is None else 32
+    (bits, group, num_columns, depth), num_pairs = format_of(matrices), experts.size
+    # A block takes its experts in turn. With about two for each, even a short chunk has enough blocks to fill the card.
+    block_pairs = 1 if order is None else min(_MAX_BLOCK_PAIRS, 2 * -(-num_pairs // len(matrices["weight"])))
     order = mx.arange(num_pairs, dtype=mx.uint32) if order is None else order
+    sizes = {"WARPS": _EXPERT_WARPS, "PAIRS": _MAX_BLOCK_PAIRS, "WEIGHT_BITS": bits, "GROUP": group, "DEPTH": depth}
     return launch(
-        compiled("experts", WARPS=WARPS, TYPE=TYPES[x.dtype], **formats([matrices])),
+        compiled("experts", TYPE=TYPES[x.dtype], **sizes, **formats([matrices])),
         inputs=[x, *_parts(matrices, "scales", "biases", "bias"), experts.astype(mx.uint32), order],
         shapes=[(*experts.shape, num_columns)],
         dtypes=[x.dtype],
-        scalars=[*format_of(matrices), int("bias" in matrices), num_pairs, num_pairs * depth // x.size, block_pairs],
-        blocks=(-(-num_pairs // block_pairs), -(-num_columns // (WARPS * 2 * _TILE)), 1),
+        scalars=[num_columns, int("bias" in matrices), num_pairs, num_pairs * depth // x.size, block_pairs],
+        blocks=(-(-num_pairs // block_pairs) * -(-num_columns // (32 * _EXPERT_WARPS)), 1, 1),
+        num_threads=32 * _EXPERT_WARPS,
     )[0]
 
 
@@ -130,9 +135,10 @@ def sample(logits: mx.array, settings: bytes) -> mx.array:
 
 def addresses(arrays: list[mx.array]) -> mx.array:
     """Return where these contiguous arrays lie. That holds for as long as they live and the host does not read them."""
-    padded = [*arrays, *arrays[:1] * (-len(arrays) % _NUM_ADDRESSES)]
-    kernel = compiled("address", EACH_ARRAY=range(_NUM_ADDRESSES))
-    pieces = (padded[start : start + _NUM_ADDRESSES] for start in range(0, len(padded), _NUM_ADDRESSES))
+    # The host can read a lone address where it lies. MLX first moves a longer array, and holds the GIL meanwhile.
+    count = 1 if len(arrays) == 1 else _NUM_ADDRESSES
+    padded, kernel = [*arrays, *arrays[:1] * (-len(arrays) % count)], compiled("address", EACH_ARRAY=range(count))
+    pieces = (padded[start : start + count] for start in range(0, len(padded), count))
     return mx.concatenate([launch(kernel, each, [(len(each),)], [mx.uint64], [], (1, 1, 1), 1)[0] for each in pieces])
 
 

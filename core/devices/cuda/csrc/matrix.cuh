@@ -24,31 +24,31 @@ struct Columns {
     // The tiles start at `first` of one matrix and `second` of another, or of the same. None reads from `end` on.
     __device__ Columns(const Matrix& one, const Matrix& other, size_t first, size_t second, size_t end)
         : bits(one.bits), group(one.group), depth(one.depth) {
+        #pragma unroll
+        for (int i = 0; i < 4; i++) point(i, i < 2 ? one : other, min((i < 2 ? first : second) + i % 2 * 8 + line(), end - 1));
+    }
+
+    // The line takes four neighbours.
+    __device__ Columns(const Matrix& matrix, size_t first) : bits(matrix.bits), group(matrix.group), depth(matrix.depth) {
+        #pragma unroll
+        for (int i = 0; i < 4; i++) point(i, matrix, first + i);
+    }
+
+    __device__ void point(int i, const Matrix& matrix, size_t column) {
         const bool is_mxfp4 = BIT_WIDTHS >> MXFP4 & 1 && bits == MXFP4;
         const size_t num_words = depth / 32 * (is_mxfp4 ? 4 : bits), num_groups = depth / 32 >> group / 64;
-        #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const Matrix& matrix = i < 2 ? one : other;
-            const size_t column = min((i < 2 ? first : second) + i % 2 * 8 + line(), end - 1);
-            weight[i] = matrix.weight + column * num_words;
-            scales[i] = (const Half*)((const char*)matrix.scales + column * num_groups * (2 - is_mxfp4));
-            biases[i] = matrix.biases + column * num_groups;
-        }
+        weight[i] = matrix.weight + column * num_words;
+        scales[i] = (const Half*)((const char*)matrix.scales + column * num_groups * (2 - is_mxfp4));
+        biases[i] = matrix.biases + column * num_groups;
     }
 };
 
 // Some rows of activations. With a `norm`, they are multiplied by it, and their squares are summed first.
-// They follow one another, unless `numbers` names them. Each row then has `stride` such numbers.
 struct Rows {
     const Half *x, *norm;
     int count;
-    const unsigned* numbers = nullptr;
-    int stride = 1;
 
-    __device__ const Half* at(int row, int depth) const {
-        row = min(row, count - 1);
-        return x + (numbers ? size_t(numbers[row] / stride) * depth : row * depth);
-    }
+    __device__ const Half* at(int row, int depth) const { return x + min(row, count - 1) * depth; }
 };
 
 // The results for two tiles and GROUPS groups of eight rows, laid out as `mma` gives them.
@@ -107,20 +107,20 @@ template <> struct Run<MXFP4> {
     }
 };
 
-// All that a lane reads for one turn.
-template <int BITS, int GROUPS, bool HAS_NORM> struct Turn {
+// The weights that a lane reads for one turn.
+template <int BITS> struct Runs {
     Run<BITS> runs[4];
-    Eight x[GROUPS + HAS_NORM][4];
 
-    __device__ void load(const Columns& columns, const Eight* const* rows, int first_run) {
+    // Returns the number of the lane's run.
+    __device__ unsigned load(const Columns& columns, int first_run) {
         const unsigned run = min(first_run + quarter(), columns.depth / 32 - 1);
         #pragma unroll
         for (int i = 0; i < 4; i++) runs[i].load(columns, i, run);
-        #pragma unroll
-        for (int i = 0; i < 4 * (GROUPS + HAS_NORM); i++) x[i / 4][i % 4] = in_global_memory(rows[i / 4] + 4 * run)[i % 4];
+        return run;
     }
 
-    template <int MAX_GROUPS> __device__ void multiply(Sums<MAX_GROUPS>& sums) const {
+    // `activations(group, i)` gives the lane's `i`th eight values of the run, in its row of that group.
+    template <int GROUPS, int MAX_GROUPS, typename Read> __device__ void multiply(Sums<MAX_GROUPS>& sums, Read activations) const {
         #pragma unroll
         for (int i = 0; i < 4; i++) {
             unsigned pairs[4][4];
@@ -128,12 +128,8 @@ template <int BITS, int GROUPS, bool HAS_NORM> struct Turn {
             for (int j = 0; j < 16; j++) pairs[j / 4][j % 4] = runs[j / 4].pair(4 * i + j % 4);
             #pragma unroll
             for (int group = 0; group < GROUPS; group++) {
-                Eight some = x[group][i];
+                Eight some = activations(group, i);
                 unsigned* p = some.pairs;
-                if constexpr (HAS_NORM) {
-                    mma(sums.squares[group], p, p, p), mma(sums.squares[group], p + 2, p + 2, p + 2);
-                    for (int j = 0; j < 4; j++) p[j] = multiply_add(p[j], x[GROUPS][i].pairs[j], 0);
-                }
                 if (Run<BITS>::IS_MASKED)
                     some = {{__byte_perm(p[0], p[2], 0x5410), __byte_perm(p[0], p[2], 0x7632),
                              __byte_perm(p[1], p[3], 0x5410), __byte_perm(p[1], p[3], 0x7632)}};
@@ -142,6 +138,30 @@ template <int BITS, int GROUPS, bool HAS_NORM> struct Turn {
                     mma(sums.values[j % 2][group], pairs[j % 2 * 2] + (j & 2), pairs[j % 2 * 2 + 1] + (j & 2), p + (j & 2));
             }
         }
+    }
+};
+
+// All that a lane reads for one turn, where the activations come straight from global memory.
+template <int BITS, int GROUPS, bool HAS_NORM> struct Turn {
+    Runs<BITS> runs;
+    Eight x[GROUPS + HAS_NORM][4];
+
+    __device__ void load(const Columns& columns, const Eight* const* rows, int first_run) {
+        const unsigned run = runs.load(columns, first_run);
+        #pragma unroll
+        for (int i = 0; i < 4 * (GROUPS + HAS_NORM); i++) x[i / 4][i % 4] = in_global_memory(rows[i / 4] + 4 * run)[i % 4];
+    }
+
+    template <int MAX_GROUPS> __device__ void multiply(Sums<MAX_GROUPS>& sums) const {
+        runs.template multiply<GROUPS>(sums, [&](int group, int i) {
+            Eight some = x[group][i];
+            if constexpr (HAS_NORM) {
+                unsigned* p = some.pairs;
+                mma(sums.squares[group], p, p, p), mma(sums.squares[group], p + 2, p + 2, p + 2);
+                for (int j = 0; j < 4; j++) p[j] = multiply_add(p[j], x[GROUPS][i].pairs[j], 0);
+            }
+            return some;
+        });
     }
 };
 
