@@ -17,6 +17,8 @@ TOKEN_BYTES = 4
 EXCERPT_TOKENS = 96
 # The number of cache files that are read at once.
 READ_AHEAD = 8
+# The most files that are copied for the writer between two steps. One that keeps up would never fill its queue.
+WRITE_AHEAD = 8
 # KV is copied in pieces of about this size, so that the old and new buffers never all coexist.
 COPY_BYTES = 32 * 2**20
 # The revision of omlx's own arithmetic on each device. Raise it with a fix to a kernel or to a layer that replaces

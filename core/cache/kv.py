@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
@@ -16,7 +16,7 @@ from omlx.core.cache.layers import DTYPES, KVLayout
 from omlx.core.cache.quantized import unpack
 from omlx.core.devices.attention import Part
 from omlx.core.devices.buffers import host_bytes, host_zeros
-from omlx.core.devices.cuda.transfer import Download
+from omlx.core.devices.cuda.transfer import Download, downloads
 from omlx.core.devices.windows import WindowCache
 from omlx.core.models.batching import Batching
 
@@ -82,6 +82,10 @@ class KV:
             self.leave_batch()
         found = list(layers.leaves(self.layers))
         return [found[number] for number in self.layout.full]
+
+    def tail_buffers(self) -> list[mx.array]:
+        """Return each full-attention layer's keys and values."""
+        return [side for tail in self.tails() for side in (tail.keys, tail.values)]
 
     def prefix_parts(self, layer: int) -> list[Part]:
         return [block.parts[layer]._replace(length=end - block.start) for block, end in self.shared]
@@ -163,18 +167,22 @@ class KV:
         shape = (end - start, self.layout.token_bytes)
         if not self.layout.token_bytes:
             return Tensor("U8", shape, memoryview(b""))
+        if copier := self.layout.row_copier:
+            copies = [copier.gather(*stretch) for stretch in self._stretches(start, end)]
+            return Tensor("U8", shape, *_as_bytes([mx.concatenate(copies)]))
         read = self._reader()
         pieces = [side for n, tail in enumerate(self.tails()) for side in self._slices(n, tail, start, end, read)]
-        data = (
-            rows.gather_on_host(pieces, shape)
-            if self.layout.is_on_host
-            else _as_bytes(rows.gather(pieces, end - start))
-        )
-        return Tensor("U8", shape, data)
+        if self.layout.is_on_host:
+            return Tensor("U8", shape, rows.gather_on_host(pieces, shape))
+        return Tensor("U8", shape, *_as_bytes([rows.gather(pieces, end - start)]))
 
     def import_rows(self, data: mx.array, num_tokens: int) -> None:
         """Append the rows that `export_rows` gave. Afterwards `data` may be used again."""
         self.reserve(num_tokens)
+        if copier := self.layout.row_copier:
+            copier.scatter(data, self.tail_buffers(), self.length - self.num_shared, num_tokens)
+            self.count_rows(num_tokens)
+            return
         if self.layout.token_bytes:
             columns = list(rows.scatter(data, num_tokens, self.layout.columns))
             for tail, keys, values in zip(self.tails(), columns[::2], columns[1::2], strict=True):
@@ -183,7 +191,7 @@ class KV:
         self.length += num_tokens
 
     def count_rows(self, num_tokens: int) -> None:
-        """Append tokens whose KV the host has written into the tails."""
+        """Append tokens whose KV has been written into the tails in place."""
         for tail in self.tails():
             tail.offset += num_tokens
         self.length += num_tokens
@@ -247,6 +255,13 @@ class KV:
         mx.synchronize()
         return host_bytes
 
+    def _stretches(self, start: int, end: int) -> Iterator[tuple[list[mx.array], int, int]]:
+        """Yield the buffers that hold tokens from `start` to `end`, each set with its first such and their number."""
+        shared = [([side for part in b.parts for side in part[:2]], b.start, last) for b, last in self.shared]
+        for buffers, first, last in (*shared, (self.tail_buffers(), self.num_shared, end)):
+            if (low := max(start, first)) < (high := min(end, last)):
+                yield buffers, low - first, high - low
+
     def _slices(self, layer: int, tail: Any, start: int, end: int, read: Callable[[mx.array], Any]) -> list[list[Any]]:
         """Return the pieces that hold one layer's keys from `start` to `end`, and those that hold its values."""
         keys, values, first = [], [], 0
@@ -299,7 +314,8 @@ class KV:
 
 def export_state(state: State) -> dict[str, Tensor]:
     names = {str(dtype): name for name, dtype in DTYPES.items()}
-    return {name: Tensor(names[str(a.dtype)], tuple(a.shape), _as_bytes(a)) for name, a in state.items()}
+    pairs = zip(state.items(), _as_bytes(list(state.values())), strict=True)
+    return {name: Tensor(names[str(array.dtype)], tuple(array.shape), data) for (name, array), data in pairs}
 
 
 def import_state(tensors: Mapping[str, Tensor]) -> State:
@@ -308,10 +324,10 @@ def import_state(tensors: Mapping[str, Tensor]) -> State:
     return state
 
 
-def _as_bytes(array: mx.array) -> mx.array | Download:
-    """Return a copy that another thread may read."""
-    data = mx.contiguous(array).reshape(-1).view(mx.uint8)
-    if mx.cuda.is_available() and data.size:
-        return Download(data)
+def _as_bytes(arrays: list[mx.array]) -> Sequence[mx.array | Download]:
+    """Return copies that another thread may read."""
+    data = [mx.contiguous(array).reshape(-1).view(mx.uint8) for array in arrays]
+    if mx.cuda.is_available() and data:
+        return downloads(data)
     mx.eval(data)
     return data

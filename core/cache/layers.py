@@ -5,6 +5,7 @@ A full-attention layer keeps every token's keys and values, so it can be cut at 
 """
 
 import copy
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from omlx.core.cache.quantized import QuantizedKV, quantize
 from omlx.core.devices import decoder
 from omlx.core.devices.attention import RaggedCache
 from omlx.core.devices.cpu.attention import CpuCache
+from omlx.core.devices.cuda.attention import CudaCache
+from omlx.core.devices.cuda.rows import RowCopier
 from omlx.core.devices.spans import InPlaceCache
 from omlx.core.devices.windows import WindowCache
 from omlx.core.models.adapter import ModelAdapter
@@ -98,6 +101,19 @@ class KVLayout:
     def is_on_host(self) -> bool:
         """Whether the CPU's kernels write the full-attention KV in place, so that the host may do so too."""
         return bool(self.full) and issubclass(self.attention, CpuCache)
+
+    @functools.cached_property
+    def row_copier(self) -> RowCopier | None:
+        """The kernel that copies the full-attention KV to and from a cache file's rows, if CUDA's kernels write it.
+
+        MLX's own writes may leave a buffer that is not contiguous.
+        """
+        # All layers' keys and values must be alike. Quantised ones have columns of words, and columns of floats.
+        if not issubclass(self.attention, CudaCache) or len(set(self.columns)) != (2 if self.bits else 1):
+            return None
+        (_, width, _), (_, _, dtype) = self.columns[0], self.columns[-1]
+        head_size = width * 32 // self.bits if self.bits else width
+        return RowCopier(self.columns) if CudaCache.takes_chunks(head_size, dtype) else None
 
     def make_layers(self) -> list[Any]:
         layers = copy.deepcopy(self._empty)

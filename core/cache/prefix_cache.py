@@ -239,7 +239,11 @@ class PrefixCache:
             # Lending its opening to another conversation is no reason to keep this one.
             if 2 * match.num_in_ram > source.length:
                 source.used = time.monotonic()
-            sequence.kv = source.kv.fork(match.num_in_ram, match.num_shared, capacity)
+            # A fork is one piece. So after a short copy, the room for a long prompt is made later, in several.
+            is_later = match.num_in_ram - match.num_shared < MIN_SHARED_TOKENS < capacity - match.num_in_ram
+            sequence.kv = source.kv.fork(
+                match.num_in_ram, match.num_shared, match.num_in_ram + 1 if is_later else capacity
+            )
             source.idle_bytes = source.kv.own_bytes if source.idle else 0
         else:
             sequence.kv = KV(self.layout)

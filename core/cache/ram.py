@@ -7,14 +7,12 @@ from collections.abc import Container, Iterable
 
 from omlx.core.cache import checkpoints
 from omlx.core.cache.disk import DiskTier
-from omlx.core.cache.keys import BLOCK, CacheNamespace, Tokens, block_start, common_prefix
+from omlx.core.cache.keys import BLOCK, WRITE_AHEAD, CacheNamespace, Tokens, block_start, common_prefix
 from omlx.core.cache.kv import SharedBlock, export_state
 from omlx.core.cache.sequence import CachedSequence, Checkpoint
 
 # A look-up compares the prompt with every sequence.
 MAX_IDLE = 128
-# A writer that keeps up never fills its queue, so this is what bounds the time between two steps.
-_MAX_FILES = 8
 
 
 class RamTier:
@@ -32,6 +30,8 @@ class RamTier:
         # These hold memory, but cannot be matched or written until their restore is complete.
         self.restoring: set[CachedSequence] = set()
         self._disk = disk
+        # The idle sequences that the disk has. There are too many to check them again after each step.
+        self._settled: set[CachedSequence] = set()
 
     def matches(self, namespace: CacheNamespace, tokens: Tokens) -> list[tuple[int, CachedSequence]]:
         """Return each sequence that has the KV of a prefix of `tokens`, with the length of that prefix."""
@@ -117,18 +117,18 @@ class RamTier:
     @property
     def has_work(self) -> bool:
         """Whether `write_back` has anything to write or to drop."""
-        return self.unsaved_bytes > 0 or any(each.evicting or not self.is_saved(each) for each in self.sequences)
+        return self.unsaved_bytes > 0 or any(each.evicting or not self.is_saved(each) for each in self._unsettled())
 
-    def write_back(self, room: int = 0) -> int:
+    def write_back(self, room: int = 0, max_files: int = WRITE_AHEAD) -> int:
         """Give the writer what fits its queue and `room`, or else one file, and drop the evicted sequences that it has.
 
         Returns a bound on the bytes that were copied.
         """
         copied = num_files = 0
-        for sequence in self.sequences:
+        for sequence in self._unsettled():
             size, before = max(BLOCK * sequence.kv.layout.token_bytes, sequence.kv.layout.state_bytes), sequence.saved
             while self._disk and sequence.can_write() and self._disk.has_room(size, room - copied):
-                if num_files == _MAX_FILES:
+                if num_files == max_files:
                     break
                 _write_next(sequence, self._disk)
                 copied, num_files = copied + size, num_files + 1
@@ -136,7 +136,9 @@ class RamTier:
                 # Sequences that branched off before their prefix was written need not copy it for the writer again.
                 for length, other in self.matches(sequence.namespace, sequence.tokens[: sequence.saved]):
                     other.saved = max(other.saved, block_start(length))
-        self._drop({each for each in self.sequences if each.evicting and self.is_saved(each)})
+        if evicted := {each for each in self.sequences if each.evicting and self.is_saved(each)}:
+            self._drop(evicted)
+        self._count_unsaved()
         return copied
 
     def recount(self) -> None:
@@ -146,11 +148,20 @@ class RamTier:
         self.borrowed_bytes = sum(each.kv.num_shared * each.kv.layout.token_bytes for each in running)
         own = sum(sequence.idle_bytes for sequence in self.sequences)
         self.nbytes = own + sum(each.nbytes for each in held) - self.shared_bytes
+        self._settled = set()
+        self._count_unsaved()
+
+    def _unsettled(self) -> list[CachedSequence]:
+        return [each for each in self.sequences if each.evicting or each not in self._settled]
+
+    def _count_unsaved(self) -> None:
+        saved = {each: self.is_saved(each) for each in self._unsettled()}
+        self._settled.update(each for each, is_saved in saved.items() if is_saved and each.idle)
         self.unsaved_bytes = sum(
             max(0, sequence.savable() - sequence.saved) * sequence.kv.layout.token_bytes
             + sum(sequence.checkpoints[position].nbytes for position in sequence.unsaved_checkpoints())
-            for sequence in self.sequences
-            if not self.is_saved(sequence)
+            for sequence, is_saved in saved.items()
+            if not is_saved
         )
 
     def _drop(self, dropped: Container[CachedSequence]) -> None:

@@ -55,7 +55,7 @@ def _read_through_buffers(disk: DiskTier, spans: Sequence[_Span], kv: KV) -> Ite
 
 def _read_in_place(disk: DiskTier, spans: Sequence[_Span], kv: KV) -> Iterator[None]:
     """The readers write the rows into the KV itself, one reader to a core. Rows count once their file is verified."""
-    columns, num_shared = [host_bytes(side) for tail in kv.tails() for side in tail.state[:2]], kv.num_shared
+    columns, num_shared = list(map(host_bytes, kv.tail_buffers())), kv.num_shared
     depth = min(READ_AHEAD, blas.num_threads())
 
     def fetch(number: int, path: Path) -> None:

@@ -3,7 +3,7 @@
 import time
 from typing import TYPE_CHECKING
 
-from omlx.core.cache.keys import BLOCK
+from omlx.core.cache.keys import BLOCK, WRITE_AHEAD
 from omlx.core.engine.memory_model import NUM_CHECKPOINTS
 from omlx.core.engine.queues import Queues
 from omlx.core.engine.request import Job, Model, Request, total_weights
@@ -112,7 +112,9 @@ class MemoryManager:
         if self._ram and self._ram.has_work:
             # A file's bytes exist twice while they are gathered.
             held = sum(self.usage().values()) + self._file_bytes()
-            self.peak = max(self.peak, held + self._ram.write_back(self.ceiling - held - self.reserved()))
+            # Streams wait for each copy, and their steps come often enough to keep the writer busy.
+            room, max_files = self.ceiling - held - self.reserved(), 1 if self._queues.batches else WRITE_AHEAD
+            self.peak = max(self.peak, held + self._ram.write_back(room, max_files))
 
     def record_peak(self, need: int) -> None:
         """Note that this much is about to be used, beside what is held."""

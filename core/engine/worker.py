@@ -48,7 +48,7 @@ class Worker:
             if settings.paged_ssd_cache_max_size is None or settings.paged_ssd_cache_max_size.amount:
                 self.disk = DiskTier(Store(settings.cache_dir, settings.paged_ssd_cache_max_size), wake)
             self.ram = RamTier((settings.hot_cache_max_size or DEFAULT_RAM_CAP).of(self.device.capacity), self.disk)
-        if self.disk and self.device.kind == "cuda":
+        if self.device.kind == "cuda":
             transfer.open_channels(READ_AHEAD + 1)
         self.loader = make_loader(settings, self.device, self.ram, self.disk)
         self.pool = ModelPool(self.loader, self.device, self.ram, wake)

@@ -23,16 +23,21 @@ _STAGING_BYTES = 8 * MB
 
 
 class _Transfer:
-    """Starts to compute a contiguous array. Any thread may then call it, which first waits for the array."""
+    """Starts to compute a contiguous array. Any thread may then call it, which first waits for the array.
 
-    def __init__(self, array: mx.array) -> None:
+    Arrays that are computed together can share `addresses`, of which this one's is at `index`.
+    """
+
+    def __init__(self, array: mx.array, addresses: mx.array | None = None, index: int = 0) -> None:
         self.nbytes = array.nbytes
-        self._array, self._address = array, kernels.addresses([array])
-        mx.async_eval(self._address)
+        self._array, self._index = array, index
+        self._addresses = kernels.addresses([array]) if addresses is None else addresses
+        if not index:
+            mx.async_eval(self._addresses)
 
     @property
     def address(self) -> int:
-        return int(np.array(self._address)[0])
+        return int(np.array(self._addresses)[self._index])
 
 
 class Download(_Transfer):
@@ -45,6 +50,13 @@ class Download(_Transfer):
                 channel.copy(channel.staging.ctypes.data, address + start, len(piece))
                 piece[:] = channel.staging[: len(piece)]
         return data
+
+
+def downloads(arrays: list[mx.array]) -> list[Download]:
+    """Start to compute some contiguous arrays, with one launch for all their addresses."""
+    # MLX launches no kernel on an empty input.
+    addresses = kernels.addresses([array if array.size else mx.zeros(1) for array in arrays])
+    return [Download(array, addresses, index) for index, array in enumerate(arrays)]
 
 
 class Upload(_Transfer):
@@ -81,7 +93,8 @@ _spare_channels: list[_Channel] = []
 
 
 def open_channels(count: int) -> None:
-    """Be ready for this many transfers at once. Pinning memory later would hold up the steps."""
+    """Be ready for this many transfers at once. Pinning memory or compiling later would hold up the steps."""
+    mx.eval(kernels.addresses([mx.zeros(1)]))
     _spare_channels.extend(_Channel() for _ in range(count - len(_spare_channels)))
 
 
