@@ -9,6 +9,8 @@ from weakref import WeakValueDictionary
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_map
 
 from omlx.core import fs
 from omlx.core.cache import batch
@@ -23,13 +25,14 @@ from omlx.core.devices.attention import Packing, RaggedCache
 from omlx.core.devices.device import Device
 from omlx.core.embeddings.encoder import Encoder, load_encoder
 from omlx.core.engine.head_loader import LazyHead
+from omlx.core.engine.large_tensors import load_with_large_tensors
 from omlx.core.engine.lora import with_adapter
 from omlx.core.engine.measure import measure, weight_bytes
 from omlx.core.engine.memory_model import DRAFT_CHUNK, MemoryModel
 from omlx.core.engine.model_runner import ModelRunner
 from omlx.core.engine.proposers import DraftModelProposer, NgramProposer, Proposer
 from omlx.core.engine.request import Model
-from omlx.core.engine.sampler import Sampler, Slot, choose
+from omlx.core.engine.sampler import Sampler, SamplerOutput, Slot
 from omlx.core.errors import ModelUnusable
 from omlx.core.models import files
 from omlx.core.models.adapter import ModelAdapter, adapt
@@ -118,19 +121,18 @@ class ModelLoader:
     def _read(self, model: Model) -> tuple[ModelAdapter, PrefixCache]:
         with while_unchanged(model.info) as fingerprint:
             module, numerics = self._tuned(model.info)
-            warms_up = self._device.traits.warms_up and not self.is_split(model.info)
-            if warms_up:
-                _run_first_layers(adapt(module), self._layout(adapt(module), model.info))
             evaluate_arrays(module)
         # The weights may have been replaced since the request was accepted.
         model.fingerprint, adapter = fingerprint, adapt(module)
         layout, name = self._layout(adapter, model.info), model.info.name
-        if warms_up:
-            hidden = batch.forward(adapter, [KV(layout)], mx.zeros(1, mx.uint32), Packing([0], [1], is_evaluated=True))
+        if self._warms_up(model.info):
+            kv = KV(layout)
+            hidden = batch.forward(adapter, [kv], mx.zeros(1, mx.uint32), Packing([0], [1], is_evaluated=True))
             mx.eval(adapter.head(hidden).argmax(axis=-1))
+            if copier := layout.row_copier:
+                mx.eval(copier.gather(kv.tail_buffers(), 0, 1))
         if self._device.traits.warms_up:
-            sampler = Sampler(SamplingParams(), as_tokens(), layout.vocab_size)
-            mx.eval(choose(mx.zeros((1, layout.vocab_size)), [Slot("", sampler, 0)]))
+            _sample_once(layout)
         # Some layers keep arrays that they work out on their first call, which was the layout's probe.
         evaluate_arrays(module)
         if layout.unknown and self._ram:
@@ -147,10 +149,25 @@ class ModelLoader:
         """Return a model's modules and the name of their numerics. The weights of a loaded base are not read again."""
         key = _base_id(info) + self._shard_name(info)
         if (base := self._bases.get(key)) is None:
+            if self._warms_up(info):
+                self._run_first_layers(info)
             base = self._modules(info)
             base.numerics = self._device.tune(base)
             self._bases[key] = base
         return with_adapter(base, info.adapter) if info.adapter else base, base.numerics
+
+    def _warms_up(self, info: ModelInfo) -> bool:
+        return self._device.traits.warms_up and not self.is_split(info)
+
+    def _run_first_layers(self, info: ModelInfo) -> None:
+        """Run a long chunk through a layer of each kind, with zeros for weights, in the room for the real ones."""
+        module = load_lazily(info, self._settings.trust_remote_code)
+        module.update(tree_map(mx.zeros_like, module.parameters()))
+        self._device.tune(module)
+        kv = KV(self._layout(model := adapt(module), info))
+        batch.forward(model, [kv], mx.arange(BLOCK, dtype=mx.uint32) % kv.layout.vocab_size, Packing([0], [BLOCK]))
+        for count in range(1, min(_MAX_PERIOD + 1, len(kv.layers) // 2) + 1):
+            kv.evaluate(count / len(kv.layers))
 
     def _layout(self, adapter: ModelAdapter, info: ModelInfo) -> KVLayout:
         layout = self._quantized_layout(adapter, info) if self._settings.kv_bits else KVLayout(adapter)
@@ -171,7 +188,8 @@ class ModelLoader:
     # A cluster overrides the next four for the model that it splits.
 
     def _modules(self, info: ModelInfo) -> nn.Module:
-        return load_lazily(info, self._settings.trust_remote_code)
+        load = load_with_large_tensors if self._device.kind == "cuda" else load_lazily
+        return load(info, self._settings.trust_remote_code)
 
     def _attention(self, info: ModelInfo) -> type[RaggedCache] | None:
         return self._device.attention
@@ -193,12 +211,13 @@ def _vocabulary_modules(model: ModelAdapter) -> list[nn.Module]:
     return [module for name, module in model.module.named_modules() if name.endswith(("embed_tokens", "lm_head"))]
 
 
-def _run_first_layers(model: ModelAdapter, layout: KVLayout) -> None:
-    """Run a long chunk through a layer of each kind. The room for the other layers' weights holds its scratch."""
-    kv = KV(layout)
-    batch.forward(model, [kv], mx.arange(BLOCK, dtype=mx.uint32) % layout.vocab_size, Packing([0], [BLOCK]))
-    for count in range(1, min(_MAX_PERIOD + 1, len(kv.layers) // 2) + 1):
-        kv.evaluate(count / len(kv.layers))
+def _sample_once(layout: KVLayout) -> None:
+    """Sample with the options that have kernels of their own."""
+    params = SamplingParams(repetition_penalty=2, presence_penalty=1, logprobs=1)
+    slot = Slot("", Sampler(params, as_tokens([0]), layout.vocab_size), 0, mx.zeros(1, mx.uint32))
+    output = SamplerOutput(mx.zeros((1, layout.vocab_size), layout.dtype), [slot])
+    output.sample({"": np.ones(1, bool)})
+    output.read("", 0, None)
 
 
 def evaluate_arrays(model: object) -> None:

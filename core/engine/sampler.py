@@ -107,7 +107,7 @@ class Sampler:
     def count(self, tokens: Tokens) -> None:
         """Bring the counts of output tokens up to date with the request's tokens."""
         if self.params.has_penalty and len(tokens) > self._num_counted:
-            self._counts = self._counts.at[mx.array(tokens[self._num_counted :].tolist())].add(1)
+            self._counts = self._counts.at[mx.array(tokens[self._num_counted :].tolist(), mx.uint32)].add(1)
             self._num_counted = len(tokens)
 
     def adjust(self, logits: mx.array, uncounted: mx.array | None) -> mx.array:
@@ -173,9 +173,9 @@ class SamplerOutput:
         slots = [replace(slot, mask=first[i]) if i in first else slot for i, slot in enumerate(self._slots)]
         self._tokens = choose(self.logits, slots)
         self._logprobs = {
-            index: _logprobs(self.logits[index], self._tokens[index], slot.sampler.params.logprobs)
+            index: _logprobs(self.logits[index : index + 1], self._tokens[index : index + 1], num_top)
             for index, slot in enumerate(slots)
-            if slot.sampler.params.logprobs is not None
+            if (num_top := slot.sampler.params.logprobs) is not None
         }
         mx.async_eval(self._tokens, *self._logprobs.values())
 
@@ -203,9 +203,8 @@ class SamplerOutput:
 def choose(logits: mx.array, slots: Sequence[Slot]) -> mx.array:
     """Return a token for each row of logits."""
     if any(slot.sampler.adjusts or slot.mask is not None for slot in slots):
-        logits = mx.stack(
-            [_masked(slot.sampler.adjust(logits[i], slot.uncounted), slot.mask) for i, slot in enumerate(slots)]
-        )
+        rows = zip(logits, slots, strict=True)
+        logits = mx.stack([_masked(slot.sampler.adjust(row, slot.uncounted), slot.mask) for row, slot in rows])
     # On a GPU, a greedy batch needs only MLX's argmax.
     if (kernel := sampling.kernel()) and (mx.default_device() == mx.cpu or any(slot.sampler.filter for slot in slots)):
         return kernel(logits, b"".join(sampling.pack(slot.sampler.params, slot.key, logits.shape[1]) for slot in slots))
@@ -242,7 +241,7 @@ def _masked(logits: mx.array, allowed: Mask | None) -> mx.array:
 
 
 def _logprobs(logits: mx.array, token: mx.array, num_top: int) -> tuple[mx.array, mx.array, mx.array]:
-    values = logits.astype(mx.float32)
+    values = logits.astype(mx.float32).squeeze(0)
     values = values - mx.logsumexp(values)
     top = mx.argpartition(-values, num_top - 1)[:num_top] if num_top else mx.zeros((0,), mx.uint32)
-    return values[token], top, values[top]
+    return values[token.squeeze(0)], top, values[top]

@@ -79,11 +79,7 @@ def check_shard(shard: Path) -> None:
     say how much is missing, and reports a lack of file descriptors as a missing file.
     """
     try:
-        with shard.open("rb") as file:
-            size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
-            tensors: dict[str, Any] = json.loads(file.read(min(length, size) if length < _MAX_HEADER_BYTES else 0))
-        tensors.pop("__metadata__", None)
-        needed = 8 + length + max(tensor["data_offsets"][1] for tensor in tensors.values())
+        size, needed = shard.stat().st_size, max(end for _, end in tensor_spans(shard).values())
     except OSError as error:
         if is_shortage(error):
             raise
@@ -119,6 +115,16 @@ def tensor_specs(shard: Path) -> dict[str, tuple[str, list[int]]]:
             return {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
     except (OSError, SafetensorError) as error:
         raise ModelUnusable(f"{shard.name} cannot be read ({short_message(error)})") from None
+
+
+def tensor_spans(shard: Path) -> dict[str, tuple[int, int]]:
+    """Return where each tensor's bytes start and end in a shard."""
+    with shard.open("rb") as file:
+        size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
+        tensors: dict[str, Any] = json.loads(file.read(min(length, size) if length < _MAX_HEADER_BYTES else 0))
+    tensors.pop("__metadata__", None)
+    offsets = {name: tensor["data_offsets"] for name, tensor in tensors.items()}
+    return {name: (8 + length + start, 8 + length + end) for name, (start, end) in offsets.items()}
 
 
 def _size(file: Path) -> int:

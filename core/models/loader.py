@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.utils import infer_quant_config, load_model
+from mlx_lm.utils import _get_classes, infer_quant_config, load_model
 
 from omlx.core.errors import ModelUnusable, OmlxError, is_shortage, short_message
 from omlx.core.models import files
@@ -20,10 +20,13 @@ from omlx.core.models.info import ModelInfo, advice
 from omlx.core.models.smolvlm import load_smolvlm
 from omlx.core.models.vision import VISION_FAMILIES
 
+# Takes a config, and returns the classes of its model and of that model's arguments.
+GetClasses = Callable[[dict[str, Any]], tuple[Any, Any]]
+
 _DTYPES = {"U8": mx.uint8, "U32": mx.uint32, "F16": mx.float16, "BF16": mx.bfloat16, "F32": mx.float32}
 
 
-def load_lazily(info: ModelInfo, trust_remote_code: bool) -> nn.Module:
+def load_lazily(info: ModelInfo, trust_remote_code: bool, classes: GetClasses = _get_classes) -> nn.Module:
     """Read the headers and build the model. No weight is read until it is evaluated."""
     if info.config.get("model_file") and not trust_remote_code:
         raise ModelUnusable(
@@ -35,7 +38,7 @@ def load_lazily(info: ModelInfo, trust_remote_code: bool) -> nn.Module:
         if info.gguf and files.total_size(files.shards(info.path)) != info.weight_bytes:
             model = _outline(info.gguf)
         else:
-            model = load_model(folder, lazy=True, trust_remote_code=trust_remote_code)[0]
+            model = load_model(folder, lazy=True, get_model_classes=classes, trust_remote_code=trust_remote_code)[0]
     # A GPU computes in the type of the weights, and the CPU in float32.
     if info.config.get("overflows_float16") and mx.default_device() == mx.gpu:
         model.set_dtype(mx.bfloat16, lambda dtype: dtype == mx.float16)

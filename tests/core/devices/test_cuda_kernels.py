@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx import nn
-from mlx.utils import tree_map
+from mlx.utils import tree_flatten, tree_map
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.gated_delta import gated_delta_ops
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
@@ -21,7 +21,10 @@ from omlx.core.cache.layers import KVLayout
 from omlx.core.devices import attention, unmasked
 from omlx.core.devices.cuda import kernels, layers, nvrtc, transfer
 from omlx.core.devices.cuda.attention import CudaCache
+from omlx.core.engine import large_tensors
 from omlx.core.models.adapter import adapt
+from omlx.core.models.info import describe
+from omlx.core.models.loader import load_lazily, read_tensors
 from support import cuda as emulator
 from support import models, programs, ragged, samples
 
@@ -138,13 +141,19 @@ def test_a_program_computes_what_the_modules_do(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("kind", "mode", "num_tokens"), [(SwitchGLU, "affine", 41), (SwitchGLU, "mxfp4", 2), (SwitchMLP, "affine", 3)]
+    ("kind", "mode", "bits", "num_tokens"),
+    [
+        (SwitchGLU, "affine", 4, 41),
+        (SwitchGLU, "mxfp4", 4, 2),
+        (SwitchMLP, "affine", 6, 3),
+        (SwitchMLP, "affine", 4, 150),
+    ],
 )
-def test_experts_equal_mlxs_whether_or_not_they_are_sorted(dtype, kind, mode, num_tokens):
-    layer = kind(160, 96, 4, bias=True)
-    layer.update(tree_map(lambda array: (mx.random.normal(array.shape) / 8).astype(dtype), layer.parameters()))
-    nn.quantize(layer, 32, 4, mode=mode)
-    x, experts = mx.random.normal((1, num_tokens, 160)).astype(dtype), mx.random.randint(0, 4, (1, num_tokens, 2))
+def test_experts_equal_mlxs_whether_or_not_they_are_sorted(dtype, kind, mode, bits, num_tokens):
+    layer = kind(288, 96, 4, bias=True)
+    layer.update(tree_map(lambda array: (mx.random.normal(array.shape) / 12).astype(dtype), layer.parameters()))
+    nn.quantize(layer, 32, bits, mode=mode)
+    x, experts = mx.random.normal((1, num_tokens, 288)).astype(dtype), mx.random.randint(0, 4, (1, num_tokens, 2))
     found = layers.Experts(layer)(x, experts)
     layer.set_dtype(mx.float32)
     with mx.stream(mx.cpu):
@@ -171,27 +180,71 @@ def test_the_delta_rule_equals_mlx_lms():
         assert mx.allclose(found, expected, atol=1e-5)
 
 
-def test_another_thread_fills_an_array_and_fetches_it(monkeypatch):
-    pinned = ctypes.create_string_buffer(64)
+@pytest.fixture
+def small_transfers(monkeypatch):
+    """Transfers go through buffers of 64 bytes."""
+    pinned = []
 
     def driver(name, *arguments):
         if name == "cuMemHostAlloc":
-            ctypes.cast(arguments[0], ctypes.POINTER(ctypes.c_void_p))[0] = ctypes.addressof(pinned)
+            pinned.append(buffer := ctypes.create_string_buffer(arguments[1].value))
+            ctypes.cast(arguments[0], ctypes.POINTER(ctypes.c_void_p))[0] = ctypes.addressof(buffer)
         elif name == "cuMemcpyAsync":
             ctypes.memmove(*(each.value for each in arguments[:3]))
 
+    monkeypatch.setattr(transfer, "_STAGING_BYTES", 64)
+    monkeypatch.setattr(transfer, "_spare_channels", [])
+    if not mx.cuda.is_available():
+        monkeypatch.setattr(transfer, "_call", driver)
+
+
+def test_another_thread_fills_an_array_and_fetches_it(small_transfers):
     def read(staging, use):
         for start in range(0, 250, len(staging)):
             staging[:] = np.arange(start, start + len(staging))
             use(start)
 
-    monkeypatch.setattr(transfer, "_STAGING_BYTES", len(pinned))
-    monkeypatch.setattr(transfer, "_spare_channels", [])
-    if not mx.cuda.is_available():
-        monkeypatch.setattr(transfer, "_call", driver)
     transfer.open_channels(2)
     array = mx.zeros(150, mx.uint8)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(transfer.Upload(array), read).result()
-        assert pool.submit(transfer.Download(array + 1)).result().tolist() == [*range(1, 151)]
+        downloads = transfer.downloads([array + 1, array[:0], array[:2] + 7])
+        assert [pool.submit(each).result().tolist() for each in downloads] == [[*range(1, 151)], [], [7, 8]]
     assert len(transfer._spare_channels) == 2
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_a_cache_files_rows_are_those_that_mlx_gathers_and_come_back_in_place(tmp_path, small_transfers, bits):
+    """With quantised KV a row has columns of two bytes. The tokens lie in a shared block and in a tail."""
+    module = load_model(models.random_model(tmp_path, head_dim=64, num_key_value_heads=2))[0]
+    module.set_dtype(mx.bfloat16)
+    attention.install(module)
+    batch.probe(model := adapt(module), layout := KVLayout(model, bits), CudaCache)
+    data, row = mx.random.randint(0, 64, (9 * layout.token_bytes,)).astype(mx.uint8), layout.token_bytes
+    source = KV(layout)
+    source.import_rows(data[: 5 * row], 5)
+    kv = source.fork(5, 4, 10)
+    kv.import_rows(data[5 * row :], 4)
+    assert layout.row_copier and kv.export_rows(2, 8).flat().tolist() == data[2 * row : 8 * row].tolist()
+    layout.row_copier = None
+    assert kv.export_rows(0, 9).flat().tolist() == data.tolist()
+
+
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+def test_large_tensors_that_are_uploaded_in_pieces_equal_those_that_mlx_reads(
+    tmp_path, small_transfers, monkeypatch, family
+):
+    """The hybrid's tensors are renamed as they are loaded, and some are changed under the same name."""
+    info, uploaded = describe(models.random_model(tmp_path, family)), []
+    weights = read_tensors([tmp_path / "model.safetensors"])
+    mx.eval(weights := {name: w.swapaxes(1, 2) if "conv1d" in name else w for name, w in weights.items()})
+    for number in range(2):
+        mx.save_safetensors(str(tmp_path / f"model-{number}"), dict([*weights.items()][number::2]))
+    (tmp_path / "model.safetensors").unlink()
+    monkeypatch.setattr(large_tensors, "MIN_BYTES", 200)
+    monkeypatch.setattr(large_tensors, "Upload", lambda array: uploaded.append(array) or transfer.Upload(array))
+    model = large_tensors.load_with_large_tensors(info, False)
+    found, expected = (dict(tree_flatten(each.parameters())) for each in (model, load_lazily(info, False)))
+    assert found.keys() == expected.keys() and all(mx.array_equal(found[name], expected[name]) for name in found)
+    assert {id(array) for name, array in found.items() if name.endswith("up_proj.weight")} < set(map(id, uploaded))
+    assert "sanitize" not in vars(model)
