@@ -40,6 +40,8 @@ class Packing:
     only_windows_are_two_way: bool = False
     # The first layer that uses a kernel leaves its SpanTable here, for the others that have the same window.
     tables: dict[int, Any] = field(default_factory=dict)
+    # Whether each layer is started as soon as it is built, so that a GPU does not wait for the whole graph.
+    is_eager: bool = False
     # A device sets this if it ran the whole step in one call, which wrote all KV in place.
     is_fused: bool = False
 

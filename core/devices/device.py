@@ -42,7 +42,6 @@ class Traits:
     # Whether MLX's quantised product can read KV of any length. On CUDA it rejects most.
     reads_packed_kv: bool = True
     # Whether short chunks are too slow, so that a pause is kept short by running a long one a few layers at a time.
-    # Chunks then end on round positions too, since cuDNN plans for 40 ms or more for each new length of context.
     slices_chunks: bool = False
     # Whether kernels are compiled on first use, which takes so long that a model's loader does it by running the model.
     warms_up: bool = False
@@ -50,7 +49,18 @@ class Traits:
 
 TRAITS = {
     "metal": Traits(2048, 0.15, 2, (64, 72, 80, 96, 128), metal.MAX_VECTOR_QUERIES, 0.2, True, grows_at_once=True),
-    "cuda": Traits(4096, 0.025, 16, (64, 96, 128), 32, 0.1, reads_packed_kv=False, slices_chunks=True, warms_up=True),
+    "cuda": Traits(
+        4096,
+        0.025,
+        16,
+        (64, 96, 128),
+        32,
+        0.1,
+        grows_at_once=True,
+        reads_packed_kv=False,
+        slices_chunks=True,
+        warms_up=True,
+    ),
     "cpu": Traits(tuning.PREFILL_CHUNK, 0.13, 2, (), 0, 0.25),
 }
 # This is enough for the buffers of a decoding step, which Metal is slow to make anew.

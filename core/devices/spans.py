@@ -149,3 +149,5 @@ class InPlaceCache(RaggedCache):
         for tails in self._tails:
             for tail in tails:
                 tail.keys, tail.values = mx.depends([tail.keys, tail.values], output)
+        if self.packing.is_eager:
+            mx.async_eval([tail.keys for tails in self._tails for tail in tails])

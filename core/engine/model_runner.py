@@ -101,6 +101,8 @@ class ModelRunner:
         starts, lengths = [row.start for row in step.rows], [row.num_positions for row in step.rows]
         packing = Packing(starts, lengths, is_evaluated=step.samples, force_fused=step.force_fused)
         packing.shifts = [self._running[row.request_id].shift(row.start) for row in step.rows]
+        is_whole_chunk = step.is_prefill and step.num_slices == 1
+        packing.is_eager = is_whole_chunk and self._model.memory.can_slice and not self.cache.layout.is_on_host
         kvs = [sequence.kv for sequence in sequences]
         adapter = self._for_chunk(step.rows[0], packing) if step.is_prefill else self._adapter
         hidden = batch.forward(adapter, kvs, tokens, packing, step.grow_at_once)
@@ -119,7 +121,7 @@ class ModelRunner:
             self._end_slice(step)
         else:
             self._in_flight = output
-            self._free_leftovers(kvs)
+            self._free_leftovers(kvs, packing)
         return output
 
     def propose(self, step: Propose) -> list[Draft]:
@@ -193,11 +195,12 @@ class ModelRunner:
             for num_drafts in range(len(row.draft_tokens) + 1):
                 uncounted = None
                 if running.sampler.params.has_penalty and (num_drafts or in_flight is not None):
-                    uncounted = mx.array(row.draft_tokens[:num_drafts]) if in_flight is None else in_flight[number]
+                    drafts = row.draft_tokens[:num_drafts]
+                    uncounted = mx.array(drafts, mx.uint32) if in_flight is None else in_flight[number : number + 1]
                 slots.append(Slot(row.request_id, running.sampler, row.start + row.num_tokens + num_drafts, uncounted))
                 wanted.append(end - 1 - len(row.draft_tokens) + num_drafts)
         output = SamplerOutput(
-            self._adapter.head(hidden if len(wanted) == len(hidden) else hidden[mx.array(wanted)]), slots
+            self._adapter.head(hidden if len(wanted) == len(hidden) else hidden[mx.array(wanted, mx.uint32)]), slots
         )
         if step.is_prefill and not mx.isfinite(output.logits.max()).item():
             output.error = NotFinite(self._model.info.name)
@@ -231,12 +234,14 @@ class ModelRunner:
         for proposer in self.proposers:
             proposer.end_chunk(row)
 
-    def _free_leftovers(self, kvs: list[KV]) -> None:
+    def _free_leftovers(self, kvs: list[KV], packing: Packing) -> None:
         self._num_steps += 1
         if self._num_steps % BLOCK == 0:
             batch.evaluate_soon(kvs)
-            # Unfused attention frees buffers of a new size at each step, which the pool would never reuse.
-            mx.clear_cache()
+            # The pool would never reuse the buffers of unfused attention, which have a new size at each step, or those
+            # that the KV has outgrown. A card takes 20 ms to free the latter, so it leaves them to the pool's limit.
+            if not packing.is_fused or self.cache.layout.is_on_host:
+                mx.clear_cache()
 
 
 def _known_tokens(rows: Sequence[Row], sequences: Sequence[CachedSequence]) -> mx.array:

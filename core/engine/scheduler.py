@@ -104,6 +104,8 @@ class Scheduler:
             step: Step | None = self._release(leaving)
         elif expired := self._worker.pool.expired(self.queues.wanted_models):
             step = Unload(expired.id)
+        elif self.queues.batches and self.time_share.is_decode_overdue:
+            step = self._decode(self.queues.batches[0])
         else:
             step = self._admission.admit() or self._next_turn()
         if step:
@@ -137,7 +139,9 @@ class Scheduler:
         checkpoints = {images.boundary_from(at): plan for at, plan in (branches | request.checkpoints).items()}
         longest = affordable = self.time_share.chunk(request, bool(self.queues.batches or request.background))
         if self._worker.device.traits.slices_chunks and memory.can_slice and remaining > max(affordable, LAST_CHUNK):
-            longest = self.time_share.max_chunk - start % self.time_share.max_chunk
+            longest = self.time_share.max_chunk
+            # Without omlx's attention, cuDNN plans for 40 ms or more for each length of context that is new to it.
+            longest -= start % longest if memory.joins_prefix else 0
         score_rows = scoring = 0
         if request.is_scoring:
             longest, score_rows, scoring = self._scoring_shape(request, min(affordable, remaining))

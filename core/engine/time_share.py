@@ -29,7 +29,12 @@ class TimeShare:
 
     @property
     def is_decode_due(self) -> bool:
-        return self._owed_to_decode > 0 or self._paused > self._pause_seconds / 4
+        return self._owed_to_decode > 0 or self.is_decode_overdue
+
+    @property
+    def is_decode_overdue(self) -> bool:
+        """Whether one more step of another kind could make the pause too long."""
+        return self._paused > self._pause_seconds / 4
 
     def next_prefill(self, prefilling: list[Request]) -> Request:
         """Return the request to prefill now, and start to count how long the others are passed over."""

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from omlx.core.cache.checkpoints import CheckpointPlan
 from omlx.core.cache.counts import Restored
 from omlx.core.engine.memory_model import MemoryModel
 from omlx.core.engine.request import Model, Request
@@ -259,7 +260,7 @@ def test_a_chunk_grows_to_the_pause_that_is_allowed_even_if_most_of_its_time_is_
     assert 0.9 * PAUSE < max(pauses) + DECODE_SECONDS <= PAUSE
 
 
-def test_a_device_that_needs_long_chunks_runs_them_in_slices_and_ends_them_on_round_positions():
+def test_a_device_that_needs_long_chunks_runs_them_in_slices():
     desk = decoding(chunk=512, prefill_seconds=lambda chunk: chunk * 1e-3)
     desk.worker.device.traits.slices_chunks = True
     request = desk.add(range(1400), max_tokens=2)
@@ -268,6 +269,40 @@ def test_a_device_that_needs_long_chunks_runs_them_in_slices_and_ends_them_on_ro
     assert [step.rows[0].start for step in chunks if step.is_prefill and step.is_last_slice] == [0, 512, 1024, 1399]
     assert all(step.rows[0].num_tokens * 1e-3 / max(1, step.num_slices - 1) < PAUSE for step in chunks)
     assert counts_on(request) and [step.num_slices for step in chunks if step.rows[0].start == 512] == [5] * 5
+
+
+@pytest.mark.parametrize(
+    ("joins_prefix", "starts"), [(True, [0, 300, 512, 1024, 1399]), (False, [0, 300, 812, 1324, 1399])]
+)
+def test_its_chunks_end_on_round_positions_only_where_mlx_attends(joins_prefix, starts):
+    desk = Desk(chunk=512, joins_prefix=joins_prefix)
+    desk.worker.device.traits.slices_chunks = True
+    stream = desk.add([10**6])
+    desk.until(lambda: stream.num_output)
+    request = desk.add(range(1400), max_tokens=2)
+    desk.until(lambda: request.phase == "prefill")
+    request.checkpoints[300] = CheckpointPlan("grid")
+    desk.steps.clear()
+    desk.until(lambda: request.outcome)
+    assert [
+        each.rows[0].start for each in desk.steps if getattr(each, "is_prefill", 0) and each.is_last_slice
+    ] == starts
+
+
+def test_requests_that_arrive_together_are_admitted_between_a_streams_steps(monkeypatch):
+    desk = decoding()
+    usual = desk.worker.execute
+
+    def execute(step, model):
+        desk.now += PAUSE / 5 if isinstance(step, Restore) else 0
+        return usual(step, model)
+
+    monkeypatch.setattr(desk.worker, "execute", execute)
+    desk.steps.clear()
+    requests = [desk.add(range(100 * number, 100 * number + 10)) for number in range(6)]
+    desk.until(lambda: all(request.num_output for request in requests))
+    pauses = "".join("R" if isinstance(step, Restore) else " " for step in desk.steps).split()
+    assert len(pauses) > 1 and max(map(len, pauses)) * PAUSE / 5 < PAUSE
 
 
 def test_a_release_that_keeps_failing_ends_only_its_own_request(monkeypatch):
