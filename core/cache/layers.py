@@ -108,12 +108,13 @@ class KVLayout:
 
         MLX's own writes may leave a buffer that is not contiguous.
         """
-        # All layers' keys and values must be alike. Quantised ones have columns of words, and columns of floats.
-        if not issubclass(self.attention, CudaCache) or len(set(self.columns)) != (2 if self.bits else 1):
+        if self.batching < Batching.RAGGED or not issubclass(self.attention, CudaCache):
             return None
-        (_, width, _), (_, _, dtype) = self.columns[0], self.columns[-1]
-        head_size = width * 32 // self.bits if self.bits else width
-        return RowCopier(self.columns) if CudaCache.takes_chunks(head_size, dtype) else None
+        # A quantised layer's words give the size of its heads, and its scales their type.
+        words = [(width * 32 // self.bits) for _, width, dtype in self.columns if self.bits and dtype == mx.uint32]
+        head_sizes = set(words or (width for _, width, _ in self.columns))
+        is_in_place = len(head_sizes) == 1 and CudaCache.takes_chunks(head_sizes.pop(), self.columns[-1][2])
+        return RowCopier(self.columns) if is_in_place else None
 
     def make_layers(self) -> list[Any]:
         layers = copy.deepcopy(self._empty)

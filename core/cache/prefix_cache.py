@@ -22,6 +22,8 @@ from omlx.core.models.batching import Batching
 MIN_SHARED_TOKENS = 1024
 MAX_SHARED_BLOCKS = 16
 _PIECE_SECONDS = 0.01
+# The KV of this many tokens is copied or allocated within about that time.
+_QUICK_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -240,10 +242,9 @@ class PrefixCache:
             if 2 * match.num_in_ram > source.length:
                 source.used = time.monotonic()
             # A fork is one piece. So after a short copy, the room for a long prompt is made later, in several.
-            is_later = match.num_in_ram - match.num_shared < MIN_SHARED_TOKENS < capacity - match.num_in_ram
-            sequence.kv = source.kv.fork(
-                match.num_in_ram, match.num_shared, match.num_in_ram + 1 if is_later else capacity
-            )
+            num_copied, num_new = match.num_in_ram - match.num_shared, capacity - match.num_in_ram
+            capacity = match.num_in_ram + 1 if num_copied < _QUICK_TOKENS < num_new else capacity
+            sequence.kv = source.kv.fork(match.num_in_ram, match.num_shared, capacity)
             source.idle_bytes = source.kv.own_bytes if source.idle else 0
         else:
             sequence.kv = KV(self.layout)

@@ -5,7 +5,8 @@ That is a tenth of a second for a large embedding.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import io
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ from omlx.core.units import MB
 MIN_BYTES = 16 * MB
 _NUM_READERS = 4
 
+Weights = dict[str, mx.array]
+
 
 def load_with_large_tensors(info: ModelInfo, trust_remote_code: bool) -> nn.Module:
     """Build a model whose large tensors are on the card. The others are read when they are evaluated."""
@@ -32,16 +35,14 @@ def load_with_large_tensors(info: ModelInfo, trust_remote_code: bool) -> nn.Modu
 
 
 def _uploading_classes(shards: list[Path], config: dict[str, Any]) -> tuple[Any, Any]:
-    """Return mlx-lm's classes, but for a model whose `sanitize` also uploads the large tensors that it keeps."""
+    """Return mlx-lm's classes for a model. Its `sanitize` is replaced, as the only hook that is given the weights."""
     model_class, args_class = _get_classes(config)
 
     def build(args: Any) -> Any:
-        def sanitize(_: object) -> dict[str, mx.array]:
-            # Nothing may hold the model in a cycle, or an unload would not free it.
+        def sanitize(_: Weights) -> Weights:
+            # This function holds the model in a cycle, which an unload would not free.
             del model.sanitize
-            stored = read_tensors(shards)
-            wanted: dict[str, mx.array] = getattr(model, "sanitize", dict)(dict(stored))
-            return wanted | _upload(shards, stored, wanted)
+            return _read(shards, model.sanitize if hasattr(model, "sanitize") else dict)
 
         model = model_class(args)
         model.sanitize = sanitize
@@ -50,20 +51,28 @@ def _uploading_classes(shards: list[Path], config: dict[str, Any]) -> tuple[Any,
     return build, args_class
 
 
-def _upload(
-    shards: Iterable[Path], stored: Mapping[str, mx.array], wanted: Mapping[str, mx.array]
-) -> dict[str, mx.array]:
-    """Return evaluated copies of the large arrays in `wanted` that are tensors of `stored`, under whatever name.
-
-    `stored` has the shards' lazy tensors. An array that is computed from those is left for MLX to read.
-    """
-    places = {id(stored[name]): (shard, at) for shard in shards for name, (at, _) in files.tensor_spans(shard).items()}
-    large = {name: array for name, array in wanted.items() if array.nbytes >= MIN_BYTES and id(array) in places}
-    copies = {place: mx.zeros_like(array) for array in large.values() for place in [places[id(array)]]}
+def _read(shards: list[Path], sanitize: Callable[[Weights], Weights]) -> Weights:
+    """Return the sanitised weights. The large ones that are as a shard has them, under whatever name, are uploaded."""
+    stored = {shard: read_tensors([shard]) for shard in shards}
+    places = {
+        _graph(stored[shard][name]): (shard, start)
+        for shard in shards
+        for name, (start, end) in files.tensor_spans(shard).items()
+        if end - start >= MIN_BYTES
+    }
+    weights = sanitize({name: array for tensors in stored.values() for name, array in tensors.items()})
+    graphs = {name: graph for name, array in weights.items() if (graph := _graph(array)) in places}
+    copies = {graph: mx.zeros_like(weights[name]) for name, graph in graphs.items()}
     with ThreadPoolExecutor(_NUM_READERS, "omlx-weights") as readers:
-        for reading in [readers.submit(_fill, Upload(copy), *place) for place, copy in copies.items()]:
+        for reading in [readers.submit(_fill, Upload(copy), *places[graph]) for graph, copy in copies.items()]:
             reading.result()
-    return {name: copies[places[id(array)]] for name, array in large.items()}
+    return weights | {name: copies[graph] for name, graph in graphs.items()}
+
+
+def _graph(array: mx.array) -> str:
+    """Return a lazy array's operations, with their addresses. Unlike its `id`, this changes with `*=` and the like."""
+    mx.export_to_dot(text := io.StringIO(), array)
+    return text.getvalue()
 
 
 def _fill(upload: Upload, shard: Path, offset: int) -> None:

@@ -103,6 +103,8 @@ class ModelLoader:
             head = LazyHead(model.head, model.info, whole, self._device, self._layout)
             evaluate_arrays([head.module, *_vocabulary_modules(whole)])
             proposers.append(head.proposer(cache, functools.partial(PrefixCache, ram=self._ram, disk=self._disk)))
+        for each in filter(None, (cache, *(proposer.cache for proposer in proposers))):
+            _copy_a_row(each.layout)
         return ModelRunner(model, adapter, cache, proposers, self.is_split(model.info))
 
     def _whole(self, info: ModelInfo) -> ModelAdapter:
@@ -126,11 +128,8 @@ class ModelLoader:
         model.fingerprint, adapter = fingerprint, adapt(module)
         layout, name = self._layout(adapter, model.info), model.info.name
         if self._warms_up(model.info):
-            kv = KV(layout)
-            hidden = batch.forward(adapter, [kv], mx.zeros(1, mx.uint32), Packing([0], [1], is_evaluated=True))
+            hidden = batch.forward(adapter, [KV(layout)], mx.zeros(1, mx.uint32), Packing([0], [1], is_evaluated=True))
             mx.eval(adapter.head(hidden).argmax(axis=-1))
-            if copier := layout.row_copier:
-                mx.eval(copier.gather(kv.tail_buffers(), 0, 1))
         if self._device.traits.warms_up:
             _sample_once(layout)
         # Some layers keep arrays that they work out on their first call, which was the layout's probe.
@@ -209,6 +208,12 @@ def _base_id(info: ModelInfo) -> str:
 def _vocabulary_modules(model: ModelAdapter) -> list[nn.Module]:
     """Return a model's embedding and its output matrix."""
     return [module for name, module in model.module.named_modules() if name.endswith(("embed_tokens", "lm_head"))]
+
+
+def _copy_a_row(layout: KVLayout) -> None:
+    """Run the kernel that the cache's reads and writes use, if there is one."""
+    if copier := layout.row_copier:
+        mx.eval(copier.gather([mx.zeros((1, heads, 1, width), dtype) for heads, width, dtype in layout.columns], 0, 1))
 
 
 def _sample_once(layout: KVLayout) -> None:

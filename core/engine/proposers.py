@@ -161,7 +161,7 @@ class DraftModelProposer(Proposer):
     def _next_tokens(self, kvs: list[KV], tokens: mx.array, lengths: list[int]) -> mx.array:
         packing = Packing([kv.length for kv in kvs], lengths, is_evaluated=True)
         hidden = batch.forward(self._model, kvs, tokens, packing)
-        last = hidden if len(hidden) == len(kvs) else hidden[mx.array(packing.bounds[1:]) - 1]
+        last = hidden if len(hidden) == len(kvs) else hidden[mx.array(packing.bounds[1:], mx.uint32) - 1]
         return mx.argmax(self._model.head(last)[:, : self._vocab_size], axis=-1)
 
     def _is_behind(self, drafted: _Drafted) -> bool:

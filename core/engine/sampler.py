@@ -1,4 +1,8 @@
-"""From logits to tokens. Randomness depends on the request's seed and the token's position, and on nothing else."""
+"""From logits to tokens. Randomness depends on the request's seed and the token's position, and on nothing else.
+
+On CUDA, MLX compiles a kernel for each pair of types that it indexes with, and all streams would wait. So a step takes
+slices where it can, and otherwise indexes with uint32, as the model's loader has done.
+"""
 
 import functools
 from collections import defaultdict

@@ -79,7 +79,8 @@ def unpack(matrix: nn.Module, x: mx.array) -> mx.array:
 def multiply_experts(x: mx.array, matrices: nn.Module, experts: mx.array, order: mx.array | None) -> mx.array:
     """Return a row of the product for each of `experts`, which names the same number of matrices for each row of `x`.
 
-    With the `order` that sorts the experts, each is unpacked once for many rows.
+    With the `order` that sorts the experts, each is unpacked once for many rows. The matrices need a multiple of four
+    columns, which an MLP's have if `can_multiply` takes them all.
     """
     (bits, group, num_columns, depth), num_pairs = format_of(matrices), experts.size
     # A block takes its experts in turn. With about two for each, even a short chunk has enough blocks to fill the card.

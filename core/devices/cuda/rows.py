@@ -8,12 +8,14 @@ import mlx.core as mx
 
 from omlx.core.devices.cuda import kernels, nvrtc
 
+_MAX_UNIT = 16
+
 
 class RowCopier:
     """Made for the heads, the width and the type of each buffer. Those are contiguous, and have the same capacity."""
 
     def __init__(self, columns: Sequence[tuple[int, int, mx.Dtype]]) -> None:
-        self._unit = math.gcd(16, *(width * dtype.size for _, width, dtype in columns))
+        self._unit = math.gcd(_MAX_UNIT, *(width * dtype.size for _, width, dtype in columns))
         shapes = [(heads, width * dtype.size // self._unit) for heads, width, dtype in columns]
         *offsets, self._row_units = itertools.accumulate(map(math.prod, shapes), initial=0)
         self._columns = kernels.on_card([n for shape, at in zip(shapes, offsets, strict=True) for n in (*shape, at)])
@@ -23,22 +25,26 @@ class RowCopier:
 
     def gather(self, buffers: list[mx.array], first: int, num_tokens: int) -> mx.array:
         """Return the rows of the buffers' tokens from `first` on, as bytes."""
-        return self._launch(buffers, None, first, num_tokens)
+        # The kernel reads no old rows then, so any array can stand in for them.
+        return self._launch(buffers, first, num_tokens, self._columns, is_to_buffers=False)
 
     def scatter(self, rows: mx.array, buffers: list[mx.array], first: int, num_tokens: int) -> None:
         """Write rows of bytes into the buffers, from their token `first` on."""
-        mx.eval(self._launch(buffers, rows, first, num_tokens))
+        mx.eval(self._launch(buffers, first, num_tokens, rows, is_to_buffers=True))
 
-    def _launch(self, buffers: list[mx.array], rows: mx.array | None, first: int, num_tokens: int) -> mx.array:
-        (output,) = kernels.launch(
+    def _launch(
+        self, buffers: list[mx.array], first: int, num_tokens: int, old_rows: mx.array, is_to_buffers: bool
+    ) -> mx.array:
+        # A launch needs an output, even one that it does not write.
+        num_new_rows = 1 if is_to_buffers else num_tokens
+        (new_rows,) = kernels.launch(
             self._kernel,
-            inputs=[kernels.addresses(buffers), self._columns, self._columns if rows is None else rows],
-            shapes=[(num_tokens * self._row_units * self._unit if rows is None else 16,)],
+            inputs=[kernels.addresses(buffers), self._columns, old_rows],
+            shapes=[(num_new_rows * self._row_units * self._unit,)],
             dtypes=[mx.uint8],
-            scalars=[self._row_units, buffers[0].shape[2], first, int(rows is not None)],
+            scalars=[self._row_units, buffers[0].shape[2], first, int(is_to_buffers)],
             blocks=(num_tokens, len(buffers), 1),
-            num_threads=128,
         )
         # MLX cannot see that the kernel uses the buffers, and might free them first.
-        result: mx.array = mx.depends(output, buffers)
+        result: mx.array = mx.depends(new_rows, buffers)
         return result

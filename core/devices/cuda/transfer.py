@@ -23,17 +23,14 @@ _STAGING_BYTES = 8 * MB
 
 
 class _Transfer:
-    """Starts to compute a contiguous array. Any thread may then call it, which first waits for the array.
+    """A contiguous array that is being computed. Any thread may call it, which first waits for the array.
 
-    Arrays that are computed together can share `addresses`, of which this one's is at `index`.
+    The array's address is at `index` of `addresses`.
     """
 
-    def __init__(self, array: mx.array, addresses: mx.array | None = None, index: int = 0) -> None:
+    def __init__(self, array: mx.array, addresses: mx.array, index: int) -> None:
         self.nbytes = array.nbytes
-        self._array, self._index = array, index
-        self._addresses = kernels.addresses([array]) if addresses is None else addresses
-        if not index:
-            mx.async_eval(self._addresses)
+        self._array, self._addresses, self._index = array, addresses, index
 
     @property
     def address(self) -> int:
@@ -56,10 +53,15 @@ def downloads(arrays: list[mx.array]) -> list[Download]:
     """Start to compute some contiguous arrays, with one launch for all their addresses."""
     # MLX launches no kernel on an empty input.
     addresses = kernels.addresses([array if array.size else mx.zeros(1) for array in arrays])
+    mx.async_eval(addresses)
     return [Download(array, addresses, index) for index, array in enumerate(arrays)]
 
 
 class Upload(_Transfer):
+    def __init__(self, array: mx.array) -> None:
+        super().__init__(array, kernels.addresses([array]), 0)
+        mx.async_eval(self._addresses)
+
     def __call__(self, read: Read) -> None:
         """Overwrite the array from its start with as much of the data as it holds. No step may be reading it."""
         address = self.address

@@ -230,14 +230,14 @@ def test_a_cache_files_rows_are_those_that_mlx_gathers_and_come_back_in_place(tm
     assert kv.export_rows(0, 9).flat().tolist() == data.tolist()
 
 
-@pytest.mark.parametrize("family", ["dense", "hybrid"])
+@pytest.mark.parametrize("family", ["dense", "hybrid", "listed"])
 def test_large_tensors_that_are_uploaded_in_pieces_equal_those_that_mlx_reads(
     tmp_path, small_transfers, monkeypatch, family
 ):
-    """The hybrid's tensors are renamed as they are loaded, and some are changed under the same name."""
-    info, uploaded = describe(models.random_model(tmp_path, family)), []
+    """Loading renames the hybrid's tensors and replaces some. It scales many of Falcon-H1's in place."""
+    info, uploaded = describe(models.random_model(tmp_path, family, embedding_multiplier=3.0)), []
     weights = read_tensors([tmp_path / "model.safetensors"])
-    mx.eval(weights := {name: w.swapaxes(1, 2) if "conv1d" in name else w for name, w in weights.items()})
+    mx.eval(weights := {name: w.swapaxes(1, 2) if "conv1d.weight" in name else w for name, w in weights.items()})
     for number in range(2):
         mx.save_safetensors(str(tmp_path / f"model-{number}"), dict([*weights.items()][number::2]))
     (tmp_path / "model.safetensors").unlink()
