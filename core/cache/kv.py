@@ -103,12 +103,16 @@ class KV:
         keys, values = cast(list[mx.array], layers.get_state(leaf))
         return Part(keys, values, keys.shape[2])
 
+    def has_room(self, num_tokens: int) -> bool:
+        """Whether the full-attention layers take more tokens without growing."""
+        return not self.layout.full or self.length + num_tokens <= self._capacity()
+
     def reserve(self, num_tokens: int, at_once: bool = False) -> None:
         """Make room for more tokens, a few layers at a time. mlx-lm would grow all layers again for each chunk.
 
         With `at_once` the copies are left to the next step, so there is no wait, but every buffer may exist twice.
         """
-        if self.layout.full and self._capacity() < self.length + num_tokens:
+        if not self.has_room(num_tokens):
             self.leave_batch()
             copies = self._rebuild_tails(self.num_shared, self.length + num_tokens)
             layers.evaluate_in_pieces([] if at_once else grown for grown in copies)
@@ -122,11 +126,31 @@ class KV:
         It shares the first `num_shared` of them with this one, and copies the rest.
         """
         if num_shared > self.num_shared:
-            self._freeze(num_shared)
+            self.freeze(num_shared)
         new = self._sharing(num_shared)
         new.length = length
         layers.evaluate_in_pieces(new._rebuild_tails(num_shared, capacity, source=self))
         return new
+
+    def freeze(self, end: int, num_tokens: int = 0) -> None:
+        """Turn the tail's tokens before `end` into a shared block. The new tail has room for `num_tokens` more."""
+        self.leave_batch()
+        start, capacity, parts = self.num_shared, self._capacity(), []
+        must_copy = capacity - end > BLOCK + MAX_WASTE * (end - start)
+
+        def copies() -> Iterator[list[mx.array]]:
+            rebuilt = self._rebuild_tails(end, max(capacity, self.length + num_tokens))
+            for tail in self.tails():
+                part = Part(tail.keys, tail.values, end - start)
+                keys, values = map(mx.contiguous, part.used()) if must_copy else part[:2]
+                if self.layout.is_on_host:
+                    # The memory model counts one layer for the host's copies.
+                    mx.eval(keys, values)
+                parts.append(Part(keys, values, part.length))
+                yield [keys, values, *next(rebuilt)]
+
+        layers.evaluate_in_pieces(copies())
+        self.shared.append((SharedBlock(start, parts), end))
 
     def grow(self, capacity: int, unshare: bool) -> Iterator[None]:
         """Make room for `capacity` tokens, yielding after each few layers. Nothing else may use the KV meanwhile.
@@ -290,26 +314,6 @@ class KV:
             grown = [grow(old, *self.layout.columns[column]) for column, old in sides]
             ours.state = (*grown, length)
             yield grown
-
-    def _freeze(self, end: int) -> None:
-        """Turn the tail's tokens before `end` into a shared block."""
-        self.leave_batch()
-        start, capacity, parts = self.num_shared, self._capacity(), []
-        must_copy = capacity - end > BLOCK + MAX_WASTE * (end - start)
-
-        def copies() -> Iterator[list[mx.array]]:
-            rebuilt = self._rebuild_tails(end, capacity)
-            for tail in self.tails():
-                part = Part(tail.keys, tail.values, end - start)
-                keys, values = map(mx.contiguous, part.used()) if must_copy else part[:2]
-                if self.layout.is_on_host:
-                    # The memory model counts one layer for the host's copies.
-                    mx.eval(keys, values)
-                parts.append(Part(keys, values, part.length))
-                yield [keys, values, *next(rebuilt)]
-
-        layers.evaluate_in_pieces(copies())
-        self.shared.append((SharedBlock(start, parts), end))
 
 
 def export_state(state: State) -> dict[str, Tensor]:

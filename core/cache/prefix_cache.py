@@ -17,10 +17,14 @@ from omlx.core.cache.layers import KVLayout
 from omlx.core.cache.ram import RamTier
 from omlx.core.cache.sequence import CachedSequence, Checkpoint
 from omlx.core.models.batching import Batching
+from omlx.core.units import MB
 
 # Each shared block adds work to every step. So a shorter stretch is copied, and too many blocks are copied into one.
 MIN_SHARED_TOKENS = 1024
 MAX_SHARED_BLOCKS = 16
+# A stream would notice the copy of a longer tail. It becomes a block instead, while the sequence has only a few.
+MAX_GROWN_BYTES = 256 * MB
+_MAX_OWN_BLOCKS = 4
 _PIECE_SECONDS = 0.01
 # The KV of this many tokens is copied or allocated within about that time.
 _QUICK_TOKENS = 1024
@@ -174,6 +178,18 @@ class PrefixCache:
         if self._ram:
             self._ram.add(sequence)
         return Restored(num_from_ram, match.length - num_from_ram, match.matched, match.following, self.enabled)
+
+    def avoid_long_copy(self, sequence: CachedSequence, num_tokens: int) -> None:
+        """Freeze a long tail that has no room for more tokens, so that growing it copies only its last ones.
+
+        That is only for a kernel that reads KV in several parts as fast as in one.
+        """
+        kv, end = sequence.kv, sequence.length - 1
+        is_long = (end - kv.num_shared) * self.layout.token_bytes > MAX_GROWN_BYTES
+        may_freeze = self.can_share and len(kv.shared) < _MAX_OWN_BLOCKS
+        if self._ram and is_long and may_freeze and not kv.has_room(num_tokens):
+            kv.freeze(end, num_tokens)
+            self._ram.recount()
 
     def checkpoint(self, sequence: CachedSequence, plan: CheckpointPlan) -> None:
         """Save a sequence's state where it stands."""

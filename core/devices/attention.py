@@ -42,6 +42,8 @@ class Packing:
     tables: dict[int, Any] = field(default_factory=dict)
     # Whether each layer is started as soon as it is built, so that a GPU does not wait for the whole graph.
     is_eager: bool = False
+    # The KV of the last layer that was started so.
+    started: Sequence[mx.array] = ()
     # A device sets this if it ran the whole step in one call, which wrote all KV in place.
     is_fused: bool = False
 

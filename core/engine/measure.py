@@ -25,8 +25,11 @@ def weight_bytes(model: nn.Module) -> int:
 def measure(model: nn.Module, layout: KVLayout, info: ModelInfo, device: Device) -> MemoryModel:
     size, traits = layout.dtype.size, device.traits
 
+    # A config may leave out the sizes that are its architecture's defaults.
+    defaults = getattr(getattr(model, "language_model", model), "args", None)
+
     def stated(*keys: str) -> int:
-        values = (info.text_config.get(key) for key in keys)
+        values = (info.text_config.get(key, getattr(defaults, key, None)) for key in keys)
         return max((value for value in values if type(value) is int), default=0)
 
     hidden, num_heads = stated("hidden_size", "d_model", "n_embd"), stated("num_attention_heads", "n_head")
@@ -43,7 +46,9 @@ def measure(model: nn.Module, layout: KVLayout, info: ModelInfo, device: Device)
     in_place = bool(in_program) or has_kernel
     all_scores = _SCORE_COPIES * num_heads * size
     scores = all_scores if attends and not in_place else 0
-    experts = stated("num_experts_per_tok", "top_k_experts") * stated("moe_intermediate_size", "intermediate_size")
+    # Each of a token's experts has its own copy of the hidden state too.
+    expert_width = (stated("moe_intermediate_size") or stated("intermediate_size")) + hidden
+    experts = stated("num_experts_per_tok", "top_k_experts") * expert_width
     inner = max(stated("intermediate_size", "intermediate_size_mlp"), experts) or 4 * hidden
     num_kv_heads = stated("num_key_value_heads") or max(1, num_heads)
     unpacked = 4 * num_kv_heads * head_size * size * NUM_UNPACKED if layout.bits and not in_place else 0

@@ -14,6 +14,7 @@ from omlx.core.cache.prefix_cache import PrefixCache
 from omlx.core.cache.sequence import CachedSequence
 from omlx.core.devices.attention import Packing
 from omlx.core.devices.device import limit_run_ahead
+from omlx.core.engine.memory_model import LAST_CHUNK
 from omlx.core.engine.proposers import Proposer
 from omlx.core.engine.request import Model
 from omlx.core.engine.sampler import Sampler, SamplerOutput, Slot
@@ -94,6 +95,8 @@ class ModelRunner:
             return SamplerOutput(mx.zeros(0), [])
         for row, sequence in zip(step.rows, sequences, strict=True):
             sequence.advance(row.new_tokens, row.start)
+            if not (step.is_prefill or self._model.memory.joins_prefix):
+                self.cache.avoid_long_copy(sequence, row.num_positions)
             if row.draft_tokens and not self._model.memory.can_trim:
                 sequence.rollback = row.start, sequence.kv.state()
         previous = self._in_flight if step.rows[0].start == len(sequences[0].tokens) else None
@@ -118,7 +121,8 @@ class ModelRunner:
         output.can_draft = {each for proposer in self.proposers for each in proposer.observe(step, tokens, hidden)}
         del hidden
         if step.is_prefill or not step.samples:
-            self._end_slice(step)
+            # After a short program the state is as it is in decoding.
+            self._end_slice(step, is_compact=packing.is_fused and sum(lengths) <= LAST_CHUNK)
         else:
             self._in_flight = output
             self._free_leftovers(kvs, packing)
@@ -218,16 +222,17 @@ class ModelRunner:
         if any(math.isnan(each.value) for each in output.scores):
             output.error = NotFinite(self._model.info.name)
 
-    def _end_slice(self, step: Forward) -> None:
+    def _end_slice(self, step: Forward, is_compact: bool = False) -> None:
         running = self._running[step.rows[0].request_id]
         running.chunk, running.sequence.is_mid_chunk = step.rows[0], not step.is_last_slice
         if step.is_last_slice:
-            self._end_chunk(running.chunk, running.sequence)
+            self._end_chunk(running.chunk, running.sequence, is_compact)
         else:
             running.sequence.kv.evaluate(step.slice_index / (step.num_slices - 1))
 
-    def _end_chunk(self, row: Row, sequence: CachedSequence) -> None:
-        sequence.kv.compact()
+    def _end_chunk(self, row: Row, sequence: CachedSequence, is_compact: bool = False) -> None:
+        if not is_compact:
+            sequence.kv.compact()
         sequence.kv.evaluate()
         if row.checkpoint:
             self.cache.checkpoint(sequence, row.checkpoint)

@@ -121,11 +121,12 @@ def test_a_batch_computes_what_mlx_does_for_its_rows_alone(tmp_path, bits, toler
     batch.probe(model, layout := KVLayout(model, bits, stays_packed=False), CudaCache)
 
     def run(kvs, tokens):
-        packing = attention.Packing([kv.length for kv in kvs], [len(tokens) // len(kvs)] * len(kvs), is_evaluated=True)
+        packing = attention.Packing([kv.length for kv in kvs], [len(tokens) // len(kvs)] * len(kvs))
+        packing.is_evaluated, packing.is_eager = len(tokens) < 67, True
         # RoPE is relative, so a rotary shift that lasts for a whole sequence changes nothing.
         packing.shifts = [3] * len(kvs)
         mx.eval(hidden := batch.forward(model, kvs, tokens, packing))
-        assert packing.is_fused == (len(tokens) < 67)
+        assert packing.is_fused == (len(tokens) < 67) != bool(packing.started)
         return hidden
 
     kvs = [KV(layout), KV(layout)]

@@ -34,6 +34,7 @@ def assert_equal(run, expected, tolerance=2e-3):
 @pytest.fixture
 def eager_sharing(monkeypatch):
     monkeypatch.setattr("omlx.core.cache.prefix_cache.MIN_SHARED_TOKENS", 40)
+    monkeypatch.setattr("omlx.core.cache.prefix_cache.MAX_GROWN_BYTES", 0)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +88,29 @@ def test_a_sequence_that_is_cut_short_in_place_keeps_no_more_than_the_ledger_cou
     rig.step_until(lambda: run.request.phase == "prefill")
     (sequence,) = rig.worker.ram.sequences
     assert run.request.restored.num_tokens and sequence.kv.own_bytes == rig.memory.usage()["live_kv"]
+
+
+@pytest.mark.parametrize(("family", "kv_bits"), [("dense", None), ("hybrid", None), ("window", None), ("dense", "8")])
+def test_a_long_reply_grows_without_a_copy_of_its_prompt(tiny, rigs, monkeypatch, eager_sharing, family, kv_bits):
+    force_speculation(monkeypatch)
+    rig, sampling = rigs(tiny(family), kv_bits=kv_bits), {"logit_bias": FEW_TOKENS, "temperature": 3.0, "seed": 1}
+    run = rig.submit(words(500), 300, **sampling)
+    rig.step_until(lambda: run.tokens)
+    (sequence,) = rig.worker.ram.sequences
+    first = sequence.kv.tail_buffers()[0]
+    rig.step_until(lambda: len(run.tokens) > 280)
+    assert len(sequence.kv.shared) == 2 and sequence.kv.shared[0][0].parts[0].keys is first
+    held = sum(block.nbytes for block, _ in sequence.kv.shared) + sum(a.nbytes for a in sequence.kv.tail_buffers())
+    sizes = rig.model().memory
+    assert rig.memory.usage()["live_kv"] - sizes.logits_bytes([800]) - sizes.state_bytes(800) == held
+    rig.finish()
+    cold = rigs(tiny(family), kv_bits=kv_bits, no_cache=True, no_speculation=True)
+    assert run.tokens == cold.ask(words(500), 300, **sampling).tokens
+    following = [*run.request.tokens, 50, 60]
+    for _ in range(2):
+        assert_equal(resumed := rig.ask(following), cold.ask(following), 0.05 if kv_bits else 2e-3)
+        assert resumed.cached >= 799
+        rig.restart()
 
 
 def test_joining_and_leaving_a_batch_copies_no_kv(tiny, rigs, monkeypatch):
