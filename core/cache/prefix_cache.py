@@ -23,8 +23,8 @@ from omlx.core.units import MB
 MIN_SHARED_TOKENS = 1024
 MAX_SHARED_BLOCKS = 16
 # A stream would notice the copy of a longer tail. It becomes a block instead, while the sequence has only a few.
-MAX_GROWN_BYTES = 256 * MB
-_MAX_OWN_BLOCKS = 4
+MAX_GROWN_BYTES = {"host": 64 * MB, "card": 256 * MB}
+_MAX_OWN_BLOCKS = MAX_SHARED_BLOCKS // 2
 _PIECE_SECONDS = 0.01
 # The KV of this many tokens is copied or allocated within about that time.
 _QUICK_TOKENS = 1024
@@ -185,7 +185,8 @@ class PrefixCache:
         That is only for a kernel that reads KV in several parts as fast as in one.
         """
         kv, end = sequence.kv, sequence.length - 1
-        is_long = (end - kv.num_shared) * self.layout.token_bytes > MAX_GROWN_BYTES
+        limit = MAX_GROWN_BYTES["host" if self.layout.is_on_host else "card"]
+        is_long = (end - kv.num_shared) * self.layout.token_bytes > limit
         may_freeze = self.can_share and len(kv.shared) < _MAX_OWN_BLOCKS
         if self._ram and is_long and may_freeze and not kv.has_room(num_tokens):
             kv.freeze(end, num_tokens)

@@ -34,7 +34,7 @@ def assert_equal(run, expected, tolerance=2e-3):
 @pytest.fixture
 def eager_sharing(monkeypatch):
     monkeypatch.setattr("omlx.core.cache.prefix_cache.MIN_SHARED_TOKENS", 40)
-    monkeypatch.setattr("omlx.core.cache.prefix_cache.MAX_GROWN_BYTES", 0)
+    monkeypatch.setattr("omlx.core.cache.prefix_cache.MAX_GROWN_BYTES", {"host": 0, "card": 0})
 
 
 @pytest.mark.parametrize(
