@@ -30,10 +30,14 @@ _NOTHING = mx.array([])
 
 @dataclass(eq=False)
 class SharedBlock:
-    """Full-attention KV from position `start` on, which is never written again. There is a part for each layer."""
+    """Full-attention KV from position `start` on, which is never written again. There is a part for each layer.
+
+    A block that `is_outgrown` was made to spare its sequence a copy, and not because another wanted just these tokens.
+    """
 
     start: int
     parts: list[Part]
+    is_outgrown: bool = False
 
     def __post_init__(self) -> None:
         self.nbytes = sum(part.keys.nbytes + part.values.nbytes for part in self.parts)
@@ -66,6 +70,12 @@ class KV:
     @property
     def own_bytes(self) -> int:
         return sum(array.nbytes for array in layers.arrays(self.layers))
+
+    @property
+    def has_only_outgrown(self) -> bool:
+        """Whether all its blocks are outgrown ones, and it uses nearly all of each."""
+        unused = ((block, block.parts[0].length - (end - block.start)) for block, end in self.shared)
+        return all(block.is_outgrown and count <= BLOCK + MAX_WASTE * block.parts[0].length for block, count in unused)
 
     def leave_batch(self) -> None:
         if self.batch:
@@ -133,7 +143,7 @@ class KV:
         return new
 
     def freeze(self, end: int, num_tokens: int = 0) -> None:
-        """Turn the tail's tokens before `end` into a shared block. The new tail has room for `num_tokens` more."""
+        """Turn the tail's tokens before `end` into a shared block. It is outgrown if `num_tokens` need room."""
         self.leave_batch()
         start, capacity, parts = self.num_shared, self._capacity(), []
         must_copy = capacity - end > BLOCK + MAX_WASTE * (end - start)
@@ -147,10 +157,10 @@ class KV:
                     # The memory model counts one layer for the host's copies.
                     mx.eval(keys, values)
                 parts.append(Part(keys, values, part.length))
-                yield [keys, values, *next(rebuilt)]
+                yield [*((keys, values) if must_copy else ()), *next(rebuilt)]
 
         layers.evaluate_in_pieces(copies())
-        self.shared.append((SharedBlock(start, parts), end))
+        self.shared.append((SharedBlock(start, parts, is_outgrown=num_tokens > 0), end))
 
     def grow(self, capacity: int, unshare: bool) -> Iterator[None]:
         """Make room for `capacity` tokens, yielding after each few layers. Nothing else may use the KV meanwhile.

@@ -242,9 +242,12 @@ class PrefixCache:
             return 0
         if length - source.num_shared >= MIN_SHARED_TOKENS:
             return length if len(source.shared) < MAX_SHARED_BLOCKS else source.shared[0][1]
-        # A sequence that used less than half of a block would keep all of it in memory.
+        # A sequence that used less than half of a block would keep all of it in memory. An outgrown block has a whole
+        # conversation, though, whose opening its sub-agents should share.
         worthwhile = (
-            min(end, length) for block, end in source.shared if 2 * (length - block.start) >= end - block.start
+            min(end, length)
+            for block, end in source.shared
+            if block.start < length and (block.is_outgrown or 2 * (length - block.start) >= end - block.start)
         )
         return max(worthwhile, default=0)
 
@@ -275,9 +278,12 @@ class PrefixCache:
 
     def _make_room(self, sequence: CachedSequence, match: PrefixMatch) -> Iterator[None]:
         """Give a sequence buffers for its whole prompt. That may copy gigabytes, so other steps run in between."""
-        unshare = bool(self._ram and match.in_place and sequence.kv.shared and self._ram.is_sole_holder(sequence))
+        kv = sequence.kv
+        # Joining a few outgrown blocks would be the very copy that they spared.
+        is_scattered = len(kv.shared) > _MAX_OWN_BLOCKS // 2 or not kv.has_only_outgrown
+        unshare = bool(self._ram and match.in_place and is_scattered and self._ram.is_sole_holder(sequence))
         started = time.monotonic()
-        for _ in sequence.kv.grow(len(sequence.tokens) + 1, unshare):
+        for _ in kv.grow(len(sequence.tokens) + 1, unshare):
             if time.monotonic() - started > _PIECE_SECONDS:
                 yield
                 started = time.monotonic()

@@ -49,7 +49,18 @@ class Traits:
 
 TRAITS = {
     "metal": Traits(2048, 0.15, 2, (64, 72, 80, 96, 128), metal.MAX_VECTOR_QUERIES, 0.2, True, grows_at_once=True),
-    "cuda": Traits(4096, 0.025, 16, (64, 96, 128), 32, 0.1, reads_packed_kv=False, slices_chunks=True, warms_up=True),
+    "cuda": Traits(
+        4096,
+        0.025,
+        16,
+        (64, 96, 128),
+        32,
+        0.1,
+        grows_at_once=True,
+        reads_packed_kv=False,
+        slices_chunks=True,
+        warms_up=True,
+    ),
     "cpu": Traits(tuning.PREFILL_CHUNK, 0.13, 2, (), 0, 0.25),
 }
 # This is enough for the buffers of a decoding step, which Metal is slow to make anew.

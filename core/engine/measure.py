@@ -28,14 +28,16 @@ def measure(model: nn.Module, layout: KVLayout, info: ModelInfo, device: Device)
     # A config may leave out the sizes that are its architecture's defaults.
     defaults = getattr(getattr(model, "language_model", model), "args", None)
 
+    def setting(key: str) -> object:
+        return info.text_config.get(key, getattr(defaults, key, None))
+
     def stated(*keys: str) -> int:
-        values = (info.text_config.get(key, getattr(defaults, key, None)) for key in keys)
-        return max((value for value in values if type(value) is int), default=0)
+        return max((value for value in map(setting, keys) if type(value) is int), default=0)
 
     hidden, num_heads = stated("hidden_size", "d_model", "n_embd"), stated("num_attention_heads", "n_head")
     head_size = stated("head_dim", "global_head_dim") or hidden // max(1, num_heads)
     # Latent attention has wider keys than values, and capped scores must be written out to be capped.
-    is_plain = not any(map(info.text_config.get, _UNFUSED))
+    is_plain = not any(map(setting, _UNFUSED))
     is_fused = is_plain and device.fuses_attention(head_size, layout.dtype)
     attends = layout.token_bytes or layout.window or layout.growing_bytes or layout.unknown
     # A program never writes its attention scores out.

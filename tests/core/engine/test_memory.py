@@ -1,4 +1,5 @@
 import gc
+import json
 import math
 
 import mlx.core as mx
@@ -15,6 +16,7 @@ from omlx.core.types.events import Failed
 from omlx.core.units import GB, MB, Size
 from support.engine import conversation, portable, words
 from support.models import random_model
+from support.programs import EXPERTS
 from support.server import eventually
 
 
@@ -333,6 +335,18 @@ def test_scores_are_counted_where_a_model_goes_round_the_fused_kernel(rigs, tmp_
     rig = portable(rigs(random_model(tmp_path / "model", **config)))
     monkeypatch.setattr(rig.worker.device, "fuses_attention", lambda *_: True)
     assert (rig.model().memory.pair_scratch == 0) == is_fused
+
+
+def test_a_mixtures_scratch_follows_its_experts_and_the_sizes_that_its_config_leaves_out(rigs, tmp_path):
+    def scratch(name, left_out=(), **config):
+        folder = random_model(tmp_path / name, **config)
+        stated = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps({key: stated[key] for key in stated.keys() - left_out}))
+        return portable(rigs(folder)).model().memory.token_scratch
+
+    assert scratch("narrow", **EXPERTS, intermediate_size=96) == scratch("wide", **EXPERTS, intermediate_size=128)
+    gpt_oss = {"family": "window", "model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 4}
+    assert scratch("brief", {"num_experts_per_tok"}, **gpt_oss) == scratch("whole", **gpt_oss)
 
 
 def test_a_stream_of_requests_does_not_starve_a_job(tiny, rigs, monkeypatch):

@@ -113,6 +113,24 @@ def test_a_long_reply_grows_without_a_copy_of_its_prompt(tiny, rigs, monkeypatch
         rig.restart()
 
 
+def test_an_outgrown_prompt_is_copied_neither_for_the_next_turn_nor_for_sub_agents(tiny, rigs, eager_sharing):
+    rig = rigs(tiny())
+    parent = rig.ask(words(1270), 20, logit_bias=FEW_TOKENS)
+    ((block, _),) = rig.worker.ram.sequences[0].kv.shared
+    rig.ask([*parent.request.tokens, 50, 60], 2)
+    assert fan_out(rig, words(1270)[:500]) == [500] * 3
+    assert all(sequence.kv.shared[0][0] is block for sequence in rig.worker.ram.sequences)
+
+
+def test_a_conversation_that_is_cut_short_gives_up_its_outgrown_block(tiny, rigs, eager_sharing):
+    rig = rigs(tiny())
+    rig.ask(words(1270), 20, logit_bias=FEW_TOKENS)
+    rig.core.flush()
+    run = rig.submit([*rig.worker.ram.sequences[0].tokens[:500], *[50] * 20], max_tokens=0, background=True)
+    rig.finish()
+    assert run.request.restored.num_tokens == 500 and not any(each.kv.shared for each in rig.worker.ram.sequences)
+
+
 def test_joining_and_leaving_a_batch_copies_no_kv(tiny, rigs, monkeypatch):
     rig = rigs(tiny())
     long = rig.submit(words(1300), max_tokens=5000)
