@@ -106,8 +106,10 @@ def test_a_quantised_model_computes_what_it_does_without_the_kernels(tmp_path, f
     assert mx.linalg.norm(found - expected) < 0.05 * mx.linalg.norm(expected)
 
 
-@pytest.mark.parametrize(("bits", "tolerance"), [(None, 0.05), (8, 0.05), (4, 0.4)])
-def test_a_batch_computes_what_mlx_does_for_its_rows_alone(tmp_path, bits, tolerance):
+@pytest.mark.parametrize(
+    ("bits", "tolerance", "is_eager"), [(None, 0.05, False), (8, 0.05, False), (4, 0.4, False), (8, 0.05, True)]
+)
+def test_a_batch_computes_what_mlx_does_for_its_rows_alone(tmp_path, bits, tolerance, is_eager):
     """The long prompt goes through the modules, and the rest through the program. Both take float16 as bfloat16."""
     module = load_model(models.random_model(tmp_path, "window", head_dim=64, sliding_window=8))[0]
     # Rounding would decide between the random model's large scores.
@@ -122,11 +124,13 @@ def test_a_batch_computes_what_mlx_does_for_its_rows_alone(tmp_path, bits, toler
 
     def run(kvs, tokens):
         packing = attention.Packing([kv.length for kv in kvs], [len(tokens) // len(kvs)] * len(kvs))
-        packing.is_evaluated, packing.is_eager = len(tokens) < 67, True
+        packing.is_eager = is_eager and len(tokens) == 67
+        packing.is_evaluated = not packing.is_eager
         # RoPE is relative, so a rotary shift that lasts for a whole sequence changes nothing.
         packing.shifts = [3] * len(kvs)
         mx.eval(hidden := batch.forward(model, kvs, tokens, packing))
-        assert packing.is_fused == (len(tokens) < 67) != bool(packing.started)
+        assert packing.is_fused == (len(tokens) < 67)
+        assert bool(packing.started) == packing.is_eager
         return hidden
 
     kvs = [KV(layout), KV(layout)]
@@ -142,19 +146,20 @@ def test_a_program_computes_what_the_modules_do(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("kind", "mode", "bits", "num_tokens"),
+    ("kind", "mode", "bits", "num_tokens", "width"),
     [
-        (SwitchGLU, "affine", 4, 41),
-        (SwitchGLU, "mxfp4", 4, 2),
-        (SwitchMLP, "affine", 6, 3),
-        (SwitchMLP, "affine", 4, 150),
+        (SwitchGLU, "affine", 4, 41, 160),
+        (SwitchGLU, "mxfp4", 4, 2, 160),
+        (SwitchMLP, "affine", 4, 3, 160),
+        (SwitchMLP, "affine", 6, 3, 288),
+        (SwitchMLP, "affine", 4, 150, 288),
     ],
 )
-def test_experts_equal_mlxs_whether_or_not_they_are_sorted(dtype, kind, mode, bits, num_tokens):
-    layer = kind(288, 96, 4, bias=True)
-    layer.update(tree_map(lambda array: (mx.random.normal(array.shape) / 12).astype(dtype), layer.parameters()))
+def test_experts_equal_mlxs_whether_or_not_they_are_sorted(dtype, kind, mode, bits, num_tokens, width):
+    layer = kind(width, 96, 4, bias=True)
+    layer.update(tree_map(lambda array: (mx.random.normal(array.shape) / 8).astype(dtype), layer.parameters()))
     nn.quantize(layer, 32, bits, mode=mode)
-    x, experts = mx.random.normal((1, num_tokens, 288)).astype(dtype), mx.random.randint(0, 4, (1, num_tokens, 2))
+    x, experts = mx.random.normal((1, num_tokens, width)).astype(dtype), mx.random.randint(0, 4, (1, num_tokens, 2))
     found = layers.Experts(layer)(x, experts)
     layer.set_dtype(mx.float32)
     with mx.stream(mx.cpu):

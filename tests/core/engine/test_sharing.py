@@ -26,6 +26,11 @@ def native(rig):
     return rig
 
 
+def freezing(rig):
+    """The test gives this rig's replies a new block whenever their KV grows."""
+    return rig
+
+
 def assert_equal(run, expected, tolerance=2e-3):
     assert run.tokens == expected.tokens[: len(run.tokens)]
     assert run.logprobs == pytest.approx(expected.logprobs[: len(run.tokens)], abs=tolerance)
@@ -34,6 +39,10 @@ def assert_equal(run, expected, tolerance=2e-3):
 @pytest.fixture
 def eager_sharing(monkeypatch):
     monkeypatch.setattr("omlx.core.cache.prefix_cache.MIN_SHARED_TOKENS", 40)
+
+
+@pytest.fixture
+def eager_freezing(monkeypatch, eager_sharing):
     monkeypatch.setattr("omlx.core.cache.prefix_cache.MAX_GROWN_BYTES", {"host": 0, "card": 0})
 
 
@@ -91,7 +100,7 @@ def test_a_sequence_that_is_cut_short_in_place_keeps_no_more_than_the_ledger_cou
 
 
 @pytest.mark.parametrize(("family", "kv_bits"), [("dense", None), ("hybrid", None), ("window", None), ("dense", "8")])
-def test_a_long_reply_grows_without_a_copy_of_its_prompt(tiny, rigs, monkeypatch, eager_sharing, family, kv_bits):
+def test_a_long_reply_grows_without_a_copy_of_its_prompt(tiny, rigs, monkeypatch, eager_freezing, family, kv_bits):
     force_speculation(monkeypatch)
     rig, sampling = rigs(tiny(family), kv_bits=kv_bits), {"logit_bias": FEW_TOKENS, "temperature": 3.0, "seed": 1}
     run = rig.submit(words(500), 300, **sampling)
@@ -113,7 +122,7 @@ def test_a_long_reply_grows_without_a_copy_of_its_prompt(tiny, rigs, monkeypatch
         rig.restart()
 
 
-def test_an_outgrown_prompt_is_copied_neither_for_the_next_turn_nor_for_sub_agents(tiny, rigs, eager_sharing):
+def test_an_outgrown_prompt_is_copied_neither_for_the_next_turn_nor_for_sub_agents(tiny, rigs, eager_freezing):
     rig = rigs(tiny())
     parent = rig.ask(words(1270), 20, logit_bias=FEW_TOKENS)
     ((block, _),) = rig.worker.ram.sequences[0].kv.shared
@@ -122,7 +131,7 @@ def test_an_outgrown_prompt_is_copied_neither_for_the_next_turn_nor_for_sub_agen
     assert all(sequence.kv.shared[0][0] is block for sequence in rig.worker.ram.sequences)
 
 
-def test_a_conversation_that_is_cut_short_gives_up_its_outgrown_block(tiny, rigs, eager_sharing):
+def test_a_conversation_that_is_cut_short_gives_up_its_outgrown_block(tiny, rigs, eager_freezing):
     rig = rigs(tiny())
     rig.ask(words(1270), 20, logit_bias=FEW_TOKENS)
     rig.core.flush()
@@ -147,14 +156,17 @@ def test_joining_and_leaving_a_batch_copies_no_kv(tiny, rigs, monkeypatch):
     ("family", "choose", "settings"),
     [
         *((family, choose, {}) for family in ("dense", "window", "hybrid") for choose in (sliced, native)),
+        *((family, freezing, {}) for family in ("dense", "window", "hybrid")),
         ("listed", native, {}),
         ("dense", portable, {"kv_bits": "8"}),
         ("hybrid", native, {"kv_bits": "8"}),
     ],
 )
 def test_random_mixes_of_joins_branches_cancellations_preemption_and_drafts_change_no_token(
-    tiny, rigs, monkeypatch, eager_sharing, family, choose, settings
+    request, tiny, rigs, monkeypatch, eager_sharing, family, choose, settings
 ):
+    if choose is freezing:
+        request.getfixturevalue("eager_freezing")
     force_speculation(monkeypatch)
     pick, rig = (
         random.Random(f"{family} {settings} {choose.__name__}"),
