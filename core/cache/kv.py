@@ -23,9 +23,12 @@ from omlx.core.models.batching import Batching
 # The arrays of the stateful layers, by their names in a checkpoint's file.
 State = dict[str, mx.array]
 
-# A buffer becomes a shared block without a copy if no more than this part of it would go to waste.
-MAX_WASTE = 1 / 16
 _NOTHING = mx.array([])
+
+
+def max_waste(num_tokens: int) -> float:
+    """Return how many unused tokens a buffer of about this many may keep. More are worth a copy."""
+    return BLOCK + num_tokens / 16
 
 
 @dataclass(eq=False)
@@ -75,7 +78,7 @@ class KV:
     def has_only_outgrown(self) -> bool:
         """Whether all its blocks are outgrown ones, and it uses nearly all of each."""
         unused = ((block, block.parts[0].length - (end - block.start)) for block, end in self.shared)
-        return all(block.is_outgrown and count <= BLOCK + MAX_WASTE * block.parts[0].length for block, count in unused)
+        return all(block.is_outgrown and count <= max_waste(block.parts[0].length) for block, count in unused)
 
     def leave_batch(self) -> None:
         if self.batch:
@@ -146,7 +149,7 @@ class KV:
         """Turn the tail's tokens before `end` into a shared block. It is outgrown if `num_tokens` need room."""
         self.leave_batch()
         start, capacity, parts = self.num_shared, self._capacity(), []
-        must_copy = capacity - end > BLOCK + MAX_WASTE * (end - start)
+        must_copy = capacity - end > max_waste(end - start)
 
         def copies() -> Iterator[list[mx.array]]:
             rebuilt = self._rebuild_tails(end, max(capacity, self.length + num_tokens))
@@ -183,7 +186,7 @@ class KV:
 
     def shrink(self, capacity: int) -> None:
         """Give up the room beyond `capacity` tokens, if that is much. The memory manager does not count it."""
-        if self.layout.full and self._capacity() - capacity > BLOCK + MAX_WASTE * capacity:
+        if self.layout.full and self._capacity() - capacity > max_waste(capacity):
             layers.evaluate_in_pieces(self._rebuild_tails(self.num_shared, capacity))
 
     def cut(self, length: int) -> "KV":

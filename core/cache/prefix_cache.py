@@ -10,8 +10,8 @@ from omlx.core.cache.counts import Counts, Restored
 from omlx.core.cache.disk import DiskTier, PendingWrite, Unreadable
 from omlx.core.cache.files import Tensor
 from omlx.core.cache.index import Match
-from omlx.core.cache.keys import BLOCK, EXCERPT_TOKENS, CacheNamespace, Tokens, as_tokens
-from omlx.core.cache.kv import KV, MAX_WASTE, import_state
+from omlx.core.cache.keys import EXCERPT_TOKENS, CacheNamespace, Tokens, as_tokens
+from omlx.core.cache.kv import KV, import_state, max_waste
 from omlx.core.cache.labels import ConversationLabel
 from omlx.core.cache.layers import KVLayout
 from omlx.core.cache.ram import RamTier
@@ -57,7 +57,7 @@ class PrefixMatch:
         kv = self.source.kv
         if self.in_place:
             return self.source.idle_bytes + min(kv.num_shared, self.num_in_ram) * kv.layout.token_bytes
-        waste = BLOCK + MAX_WASTE * (self.num_shared - kv.num_shared) if self.num_shared > kv.num_shared else 0
+        waste = max_waste(self.num_shared - kv.num_shared) if self.num_shared > kv.num_shared else 0
         return int(self.num_shared - waste) * kv.layout.token_bytes
 
     @property

@@ -61,7 +61,8 @@ def _read(shards: list[Path], sanitize: Callable[[Weights], Weights]) -> Weights
         if end - start >= MIN_BYTES
     }
     weights = sanitize({name: array for tensors in stored.values() for name, array in tensors.items()})
-    graphs = {name: graph for name, array in weights.items() if (graph := _graph(array)) in places}
+    large = {name: array for name, array in weights.items() if array.nbytes >= MIN_BYTES}
+    graphs = {name: graph for name, array in large.items() if (graph := _graph(array)) in places}
     copies = {graph: mx.zeros_like(weights[name]) for name, graph in graphs.items()}
     with ThreadPoolExecutor(_NUM_READERS, "omlx-weights") as readers:
         for reading in [readers.submit(_fill, Upload(copy), *places[graph]) for graph, copy in copies.items()]:

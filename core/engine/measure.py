@@ -1,5 +1,7 @@
 """Works out a model's MemoryModel from a copy of the model that is never evaluated."""
 
+from typing import NamedTuple
+
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
@@ -22,9 +24,19 @@ def weight_bytes(model: nn.Module) -> int:
     return sum(array.nbytes for array in dict(tree_flatten(model.parameters())).values())
 
 
-def measure(model: nn.Module, layout: KVLayout, info: ModelInfo, device: Device) -> MemoryModel:
-    size, traits = layout.dtype.size, device.traits
+class _Shape(NamedTuple):
+    """A model's sizes as its config gives them. `inner` is the width of a token's widest MLP, or of all its experts."""
 
+    hidden: int
+    inner: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    has_experts: bool
+    has_plain_attention: bool
+
+
+def _read_shape(model: nn.Module, info: ModelInfo) -> _Shape:
     # A config may leave out the sizes that are its architecture's defaults.
     defaults = getattr(getattr(model, "language_model", model), "args", None)
 
@@ -35,9 +47,24 @@ def measure(model: nn.Module, layout: KVLayout, info: ModelInfo, device: Device)
         return max((value for value in map(setting, keys) if type(value) is int), default=0)
 
     hidden, num_heads = stated("hidden_size", "d_model", "n_embd"), stated("num_attention_heads", "n_head")
-    head_size = stated("head_dim", "global_head_dim") or hidden // max(1, num_heads)
-    # Latent attention has wider keys than values, and capped scores must be written out to be capped.
-    is_plain = not any(map(setting, _UNFUSED))
+    # Each of a token's experts has its own copy of the hidden state too.
+    expert_width = (stated("moe_intermediate_size") or stated("intermediate_size")) + hidden
+    experts = stated("num_experts_per_tok", "top_k_experts") * expert_width
+    return _Shape(
+        hidden=hidden,
+        inner=max(stated("intermediate_size", "intermediate_size_mlp"), experts) or 4 * hidden,
+        num_heads=num_heads,
+        num_kv_heads=stated("num_key_value_heads") or max(1, num_heads),
+        head_size=stated("head_dim", "global_head_dim") or hidden // max(1, num_heads),
+        has_experts=experts > 0,
+        # Latent attention has wider keys than values, and capped scores must be written out to be capped.
+        has_plain_attention=not any(map(setting, _UNFUSED)),
+    )
+
+
+def measure(model: nn.Module, layout: KVLayout, info: ModelInfo, device: Device) -> MemoryModel:
+    size, traits = layout.dtype.size, device.traits
+    hidden, inner, num_heads, num_kv_heads, head_size, has_experts, is_plain = _read_shape(model, info)
     is_fused = is_plain and device.fuses_attention(head_size, layout.dtype)
     attends = layout.token_bytes or layout.window or layout.growing_bytes or layout.unknown
     # A program never writes its attention scores out.
@@ -48,11 +75,6 @@ def measure(model: nn.Module, layout: KVLayout, info: ModelInfo, device: Device)
     in_place = bool(in_program) or has_kernel
     all_scores = _SCORE_COPIES * num_heads * size
     scores = all_scores if attends and not in_place else 0
-    # Each of a token's experts has its own copy of the hidden state too.
-    expert_width = (stated("moe_intermediate_size") or stated("intermediate_size")) + hidden
-    experts = stated("num_experts_per_tok", "top_k_experts") * expert_width
-    inner = max(stated("intermediate_size", "intermediate_size_mlp"), experts) or 4 * hidden
-    num_kv_heads = stated("num_key_value_heads") or max(1, num_heads)
     unpacked = 4 * num_kv_heads * head_size * size * NUM_UNPACKED if layout.bits and not in_place else 0
     is_causal = is_ragged and not (layout.bits or layout.window)
     in_modules = size * (4 * inner + 8 * hidden) * traits.layers_in_flight
@@ -83,7 +105,7 @@ def measure(model: nn.Module, layout: KVLayout, info: ModelInfo, device: Device)
         can_trim=layout.can_trim,
         max_positions=1 if layout.unknown else device.max_positions(max(1, num_heads // num_kv_heads)),
         # In a mixture, each token reads experts of its own.
-        position_cost=traits.position_cost * (2 if experts else 1),
+        position_cost=traits.position_cost * (2 if has_experts else 1),
         fuses_by_shape=traits.fuses_by_shape and not is_fused,
         can_force_fusion=is_causal and device.can_force_fusion(head_size, layout.dtype),
     )
