@@ -7,7 +7,6 @@ a token at a time, and a token at a time in each of eight sequences. The last tw
 """
 
 import argparse
-import os
 from pathlib import Path
 from typing import Any
 
@@ -74,8 +73,6 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--kv-bits", type=int, choices=(4, 8))
     args = parser.parse_args()
-    # On CUDA, MLX would otherwise round the inputs of the reference's products.
-    os.environ["MLX_ENABLE_TF32"] = "0"
     devices.prepare()
     import mlx.core as mx
     from mlx import nn

@@ -9,7 +9,7 @@ from omlx.core.models import discovery
 
 # Before any test module imports MLX.
 devices.prepare()
-# On a GPU, MLX would multiply float32 with ten bits of mantissa, which is outside the tests' tolerances.
+# On recent Macs, MLX would multiply float32 with ten bits of mantissa, which is outside the tests' tolerances.
 os.environ["MLX_ENABLE_TF32"] = "0"
 # A shell starts a background job with SIGINT ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

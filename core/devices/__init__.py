@@ -24,6 +24,8 @@ def prepare() -> None:
         os.environ.setdefault("MLX_USE_CUDA_GRAPHS", "0")
         # With this check on, MLX raises after a few hundred attention shapes, which a server sees within hours.
         os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
+        # MLX would multiply float32 with ten bits of mantissa, and a batch would then differ from a lone request.
+        os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
 
 def _check_open_files() -> None:
