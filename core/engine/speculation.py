@@ -10,7 +10,7 @@ Nothing that differs between two runs, such as the clock or the cache, then deci
 import statistics
 from collections import deque
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
+from itertools import cycle, islice, takewhile
 from weakref import WeakKeyDictionary
 
 from omlx.core.cache.keys import BLOCK, TOKEN_BYTES, Tokens
@@ -34,7 +34,10 @@ _MAX_BALANCE = 12
 
 
 def ngram_draft(tokens: Tokens, limit: int, lengths: Sequence[int] = _NGRAM_LENGTHS) -> list[int]:
-    """Find the latest earlier place where the last few tokens occur, and return what followed them there."""
+    """Find the latest earlier place where the last few tokens occur, and return what followed them there.
+
+    If that runs into the end of the text, the text is repeating itself, and the draft goes on repeating it.
+    """
     data, end = tokens.tobytes(), 0
     for length in lengths:
         suffix, stop = data[-length * TOKEN_BYTES :], len(data) - TOKEN_BYTES
@@ -44,7 +47,8 @@ def ngram_draft(tokens: Tokens, limit: int, lengths: Sequence[int] = _NGRAM_LENG
         if start < 0:
             break
         end = start // TOKEN_BYTES + length
-    return list(takewhile(lambda token: not is_image_id(token), tokens[end : end + limit])) if end else []
+    following = islice(cycle(tokens[end : end + limit]), limit) if end else ()
+    return list(takewhile(lambda token: not is_image_id(token), following))
 
 
 class SpeculationController:

@@ -32,6 +32,7 @@ def test_the_ngram_draft_is_what_followed_the_longest_match():
     assert ngram_draft(tokens, 2) == [80, 81]
     tokens.extend([1, 2, 3, 4, 5, 6])
     assert ngram_draft(tokens, 2) == [70, 71]
+    assert ngram_draft(as_tokens([9, 1, 2, 1, 2, 1]), 5) == [2, 1, 2, 1, 2]
     # These have the same bytes, but across the borders of tokens.
     assert ngram_draft(as_tokens([0x0100, 0x0200, 0x0300, 0x0400, 1, 2, 3]), 2) == []
 
