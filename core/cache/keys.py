@@ -21,9 +21,9 @@ READ_AHEAD = 8
 WRITE_AHEAD = 8
 # KV is copied in pieces of about this size, so that the old and new buffers never all coexist.
 COPY_BYTES = 32 * 2**20
-# The revision of omlx's own arithmetic on each device. Raise it with a fix to a kernel or to a layer that replaces
-# one of mlx-lm's, so that KV computed before the fix is a cache miss.
-REVISIONS = {"cpu": 2, "cuda": 2, "metal": 2}
+# The revision of omlx's own arithmetic: each device's kernels and layers, and the programs' portable form. Raise it
+# where results change, so that KV computed before is a cache miss. mlx-lm's own modules are always at revision 1.
+REVISIONS = {"cpu": 2, "cuda": 2, "portable": 1}
 
 
 def as_tokens(ids: Iterable[int] | bytes = ()) -> Tokens:
@@ -50,9 +50,14 @@ def _parse_version(text: str) -> list[int]:
     return [int(part) for part in text.split(".")]
 
 
+def _revision(numerics: str) -> int:
+    device, *words = numerics.split()
+    return 1 if "stock" in words else REVISIONS.get("portable" if "portable" in words else device, 1)
+
+
 def revised(numerics: str) -> str:
     """Append the revision to a description of numerics that starts with the kind of device. Revision 1 adds nothing."""
-    revision = REVISIONS[numerics.split()[0]]
+    revision = _revision(numerics)
     return numerics if revision == 1 else f"{numerics} revision {revision}"
 
 
@@ -76,7 +81,7 @@ class CacheNamespace:
         if _parse_version(self.runtime) < _parse_version(runtime()):
             return True
         _, has_revision, revision = self.numerics.rpartition(" revision ")
-        return int(revision if has_revision else 1) < REVISIONS.get(self.numerics.split()[0], 1)
+        return int(revision if has_revision else 1) < _revision(self.numerics)
 
     @property
     def is_head(self) -> bool:

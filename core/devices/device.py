@@ -112,10 +112,12 @@ class Device:
             cuda_layers.tune(model)
         elif self.is_portable:
             decoder.install(model, PortableLauncher)
+            # Without a program the arithmetic is mlx-lm's own, so no change of omlx's kernels makes its KV a miss.
+            numerics += " portable" if decoder.launcher_of(model) else " stock" if self.kind == "cpu" else ""
         if self.kind == "cpu":
             # MLX would run g++ for each compiled function on first use, and the result is still scalar code.
             mx.disable_compile()
-            numerics += " portable" if self.is_portable else f" {tuning.tune(model, self.capacity)}"
+            numerics += "" if self.is_portable else f" {tuning.tune(model, self.capacity)}"
         attention.install(model)
         recurrent.install(model)
         return numerics

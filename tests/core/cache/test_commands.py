@@ -122,7 +122,7 @@ def test_bare_prune_removes_what_can_never_be_used(rig, home, tmp_path):
 
 
 def test_prune_does_not_blame_the_weights_for_an_upgrade(rig, monkeypatch):
-    monkeypatch.setattr("omlx.core.cache.keys.REVISIONS", dict.fromkeys(("cpu", "cuda", "metal"), 99))
+    monkeypatch.setattr("omlx.core.cache.keys.REVISIONS", dict.fromkeys(("cpu", "cuda", "portable"), 99))
     assert set(cache("prune")["reasons"]) == {"computed by older code"}
 
 

@@ -9,13 +9,14 @@ import mlx.core as mx
 import pytest
 
 from omlx.core.cache import keys
+from omlx.core.cache.keys import CacheNamespace
 from omlx.core.cache.namespaces import StalenessCheck
 from omlx.core.errors import ModelUnusable, OmlxError, Unavailable
 from omlx.core.models.fingerprint import fingerprint
 from omlx.core.models.info import describe
 from omlx.server.client.http import Client, ResponseError
 from support import encoders
-from support.engine import words
+from support.engine import portable, words
 from support.models import puppet, random_model
 from support.server import eventually, serving
 
@@ -69,10 +70,21 @@ def test_a_new_numerics_revision_makes_older_kv_a_miss(tiny, rigs, monkeypatch):
     origin = rig.worker.pool.runner(rig.model()).cache.namespace
     assert StalenessCheck(())(dataclasses.replace(origin, numerics="cpu float32 mlx.core.float32")), "As format 1 began"
     assert not StalenessCheck(())(origin)
-    monkeypatch.setitem(keys.REVISIONS, rig.worker.device.kind, 99)
+    monkeypatch.setattr(keys, "REVISIONS", dict.fromkeys(keys.REVISIONS, 99))
     rig.restart()
     assert rig.ask(words(300)).cached == 0
     assert StalenessCheck(())(origin) and not StalenessCheck(())(rig.worker.pool.runner(rig.model()).cache.namespace)
+
+
+@pytest.mark.parametrize(("family", "has_program"), [("recurrent", False), ("listed", False), ("dense", True)])
+def test_mlx_lms_own_arithmetic_keeps_the_first_releases_key(tiny, rigs, family, has_program):
+    rig = portable(rigs(tiny(family)))
+    rig.ask("Hi")
+    origin = rig.worker.pool.runner(rig.model()).cache.namespace
+    device = {"cpu": "cpu stock", "metal": "metal"}.get(rig.worker.device.kind) or pytest.skip("CUDA has kernels")
+    released = CacheNamespace("", "", origin.weights, origin.runtime, f"{device} mlx.core.float32", origin.stateful)
+    assert (released.root == origin.root) != has_program
+    assert not origin.is_superseded
 
 
 def test_a_model_that_computes_nan_gives_an_error(tmp_path, rigs):
