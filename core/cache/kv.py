@@ -13,6 +13,7 @@ from omlx.core.cache import layers, rows
 from omlx.core.cache.files import Tensor
 from omlx.core.cache.keys import BLOCK
 from omlx.core.cache.layers import DTYPES, KVLayout
+from omlx.core.cache.pacing import LayerPacer
 from omlx.core.cache.quantized import unpack
 from omlx.core.devices.attention import Part
 from omlx.core.devices.buffers import host_bytes, host_zeros
@@ -87,7 +88,10 @@ class KV:
     def evaluate(self, share: float = 1.0) -> None:
         """Compute the layers, or only the first `share` of them."""
         self.leave_batch()
-        mx.eval(layers.arrays(self.layers[: round(share * len(self.layers))]))
+        count = round(share * len(self.layers))
+        if self.layout.is_paced:
+            LayerPacer(self.layers).start_first(count)
+        mx.eval(layers.arrays(self.layers[:count]))
 
     def tails(self) -> list[Any]:
         """Return the full-attention layers."""

@@ -52,6 +52,8 @@ class KVLayout:
         self.bits = bits
         self.batching = Batching.NONE
         self.attention = RaggedCache
+        # Whether a chunk's layers are run by a LayerPacer.
+        self.is_paced = False
         self._empty = quantize(model.make_cache(), bits, stays_packed) if bits else model.make_cache()
         layers = self.make_layers()
         logits = model.head(model.run(mx.zeros((1, _PROBE_TOKENS), mx.uint32), layers))

@@ -1,7 +1,7 @@
 """One model's prefix cache: match a prompt's longest cached prefix, restore it, and keep what a request computed."""
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from omlx.core.cache import checkpoints, files, segments
@@ -11,7 +11,7 @@ from omlx.core.cache.disk import DiskTier, PendingWrite, Unreadable
 from omlx.core.cache.files import Tensor
 from omlx.core.cache.index import Match
 from omlx.core.cache.keys import EXCERPT_TOKENS, CacheNamespace, Tokens, as_tokens
-from omlx.core.cache.kv import KV, import_state, max_waste
+from omlx.core.cache.kv import KV, State, import_state, max_waste
 from omlx.core.cache.labels import ConversationLabel
 from omlx.core.cache.layers import KVLayout
 from omlx.core.cache.ram import RamTier
@@ -86,6 +86,8 @@ class PrefixCache:
         self.stride = checkpoints.grid_stride(layout.state_bytes, layout.token_bytes)
         self.has_checkpoints = bool(ram and layout.stateful)
         self.can_share = bool(ram and layout.full) and layout.batching >= Batching.RAGGED
+        # Whether a kernel reads the KV in several parts as fast as in one. The model's loader sets it.
+        self.reads_parts = False
         self._ram = ram
         self._disk = disk if ram else None
         self._latest = _LookUp()
@@ -180,14 +182,11 @@ class PrefixCache:
         return Restored(num_from_ram, match.length - num_from_ram, match.matched, match.following, self.enabled)
 
     def avoid_long_copy(self, sequence: CachedSequence, num_tokens: int) -> None:
-        """Freeze a long tail that has no room for more tokens, so that growing it copies only its last ones.
-
-        That is only for a kernel that reads KV in several parts as fast as in one.
-        """
+        """Freeze a long tail that has no room for more tokens, so that growing it copies only its last ones."""
         kv, end = sequence.kv, sequence.length - 1
         limit = MAX_GROWN_BYTES["host" if self.layout.is_on_host else "card"]
         is_long = (end - kv.num_shared) * self.layout.token_bytes > limit
-        may_freeze = self.can_share and len(kv.shared) < _MAX_OWN_BLOCKS
+        may_freeze = self.can_share and self.reads_parts and len(kv.shared) < _MAX_OWN_BLOCKS
         if self._ram and is_long and may_freeze and not kv.has_room(num_tokens):
             kv.freeze(end, num_tokens)
             self._ram.recount()
@@ -282,24 +281,20 @@ class PrefixCache:
         # Joining a few outgrown blocks would be the very copy that they spared.
         is_scattered = len(kv.shared) > _MAX_OWN_BLOCKS // 2 or not kv.has_only_outgrown
         unshare = bool(self._ram and match.in_place and is_scattered and self._ram.is_sole_holder(sequence))
-        started = time.monotonic()
-        for _ in kv.grow(len(sequence.tokens) + 1, unshare):
-            if time.monotonic() - started > _PIECE_SECONDS:
-                yield
-                started = time.monotonic()
+        yield from _in_pieces(kv.grow(len(sequence.tokens) + 1, unshare))
 
     def _take_from_disk(self, sequence: CachedSequence, match: PrefixMatch) -> Iterator[None]:
         if not self._disk:
             return
-
-        def take_state(_: int, tensors: dict[str, Tensor]) -> None:
-            sequence.checkpoints[match.length] = Checkpoint(import_state(tensors), entry.kind, True, saved=True)
-
         yield from segments.read(self._disk, match.disk, sequence.kv, match.length)
         # This comes last, or a bad checkpoint would hide the bad segments under it, which would never be written again.
         if self.has_checkpoints and match.length and match.length not in sequence.checkpoints:
             entry = match.disk.checkpoints[match.length]
-            yield from self._disk.read([entry], lambda _, path: files.read(path), take_state)
+            tensors: dict[str, Tensor] = {}
+            state: State = {}
+            yield from self._disk.read([entry], lambda _, path: files.read(path), lambda _, read: tensors.update(read))
+            yield from _in_pieces(state.update(import_state({name: each})) for name, each in tensors.items())
+            sequence.checkpoints[match.length] = Checkpoint(state, entry.kind, True, saved=True)
 
     def _salvage(self, sequence: CachedSequence, failed: PrefixMatch) -> PrefixMatch:
         """Match again without the bad file. What was taken from RAM may be nowhere else, so it is offered again."""
@@ -314,6 +309,15 @@ class PrefixCache:
         match = self.match_prefix(sequence.tokens)
         self._ram.remove(partial)
         return match
+
+
+def _in_pieces(work: Iterable[object]) -> Iterator[None]:
+    """Run through some work, and yield whenever it has taken the time of one piece."""
+    started = time.monotonic()
+    for _ in work:
+        if time.monotonic() - started > _PIECE_SECONDS:
+            yield
+            started = time.monotonic()
 
 
 def _following(sequence: CachedSequence, start: int) -> Tokens:

@@ -40,10 +40,8 @@ class Packing:
     only_windows_are_two_way: bool = False
     # The first layer that uses a kernel leaves its SpanTable here, for the others that have the same window.
     tables: dict[int, Any] = field(default_factory=dict)
-    # Whether each layer is started as soon as it is built, so that a GPU does not wait for the whole graph.
-    is_eager: bool = False
-    # The KV of the last layer that was started so.
-    started: Sequence[mx.array] = ()
+    # Called with a layer's cache once its kernel is in the graph, so that a GPU need not wait for the whole graph.
+    start_layer: Callable[[Any], None] | None = None
     # A device sets this if it ran the whole step in one call, which wrote all KV in place.
     is_fused: bool = False
 

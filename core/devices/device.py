@@ -45,6 +45,8 @@ class Traits:
     slices_chunks: bool = False
     # Whether kernels are compiled on first use, which takes so long that a model's loader does it by running the model.
     warms_up: bool = False
+    # Whether the host must wait for each layer of a chunk, since it would run far ahead of the device.
+    paces_layers: bool = False
 
 
 TRAITS = {
@@ -60,6 +62,7 @@ TRAITS = {
         reads_packed_kv=False,
         slices_chunks=True,
         warms_up=True,
+        paces_layers=True,
     ),
     "cpu": Traits(tuning.PREFILL_CHUNK, 0.13, 2, (), 0, 0.25),
 }

@@ -149,14 +149,5 @@ class InPlaceCache(RaggedCache):
         for tails in self._tails:
             for tail in tails:
                 tail.keys, tail.values = mx.depends([tail.keys, tail.values], output)
-        if self.packing.is_eager:
-            self._start_layer()
-
-    def _start_layer(self) -> None:
-        """Start this layer, and wait for the one before it, or for this one too if memory is over MLX's limit.
-
-        MLX holds the host back only within one long graph. Without a wait, half a model's scratch would pile up.
-        """
-        previous, self.packing.started = self.packing.started, [tail.keys for tails in self._tails for tail in tails]
-        mx.async_eval(self.packing.started)
-        mx.eval(self.packing.started if mx.get_active_memory() > mx.get_memory_limit() else previous)
+        if self.packing.start_layer:
+            self.packing.start_layer(self._tails[0][0])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from omlx.core.cache import pacing
 from omlx.core.cache.layers import KVLayout
 from omlx.core.cache.quantized import NUM_UNPACKED
 from omlx.core.devices import decoder
@@ -80,6 +81,8 @@ def measure(model: nn.Module, layout: KVLayout, info: ModelInfo, device: Device)
     in_modules = size * (4 * inner + 8 * hidden) * traits.layers_in_flight
     # No kernel takes the mask of an image whose tokens see each other. Only Gemma 3 has that outside its windows.
     has_scores = info.architecture == "gemma3" or not (has_kernel or is_fused)
+    # Without the kernel, the pacer cannot start on a chunk whose hidden states are needed.
+    in_flight = pacing.NUM_IN_FLIGHT if layout.is_paced and has_kernel else traits.layers_in_flight
     return MemoryModel(
         weights=weight_bytes(model),
         token_bytes=layout.token_bytes + layout.unknown_bytes,
@@ -88,10 +91,11 @@ def measure(model: nn.Module, layout: KVLayout, info: ModelInfo, device: Device)
         window=layout.window,
         window_token_bytes=layout.window_token_bytes,
         token_scratch=in_program or in_modules,
+        chunk_share=in_flight / traits.layers_in_flight,
         pair_scratch=0 if is_fused else scores,
         context_scratch=unpacked + traits.max_unfused_queries * scores,
         row_scratch=unpacked + (scores if is_fused else 0),
-        unpacking_scratch=cuda_layers.unpacking_scratch(model) if device.kind == "cuda" else 0,
+        unpacking_scratch=cuda_layers.unpacking_scratch(model, in_flight) if device.kind == "cuda" else 0,
         max_packed_chunk=cuda_layers.MAX_PACKED_ROWS,
         max_chunk_by_context=max(2048, traits.prefill_chunk) * 32768,
         copies_on_host=layout.is_on_host and in_place,

@@ -63,6 +63,8 @@ class MemoryModel:
     pair_scratch: int = 0
     context_scratch: int = 0
     row_scratch: int = 0
+    # The share of `token_scratch` that a long chunk needs. It is less than all where the host waits for each layer.
+    chunk_share: float = 1.0
     # A chunk of more than `max_packed_chunk` tokens unpacks some quantised weights, which takes this much.
     unpacking_scratch: int = 0
     max_packed_chunk: int = 0
@@ -108,6 +110,7 @@ class MemoryModel:
         return dataclasses.replace(
             self,
             token_scratch=token_scratch,
+            chunk_share=1.0,
             pair_scratch=pair_scratch,
             joins_prefix=True,
             copies_on_host=False,
@@ -236,11 +239,12 @@ class MemoryModel:
         return [max(lengths, default=0)] * len(lengths) if self.batching == Batching.PADDED else lengths
 
     def _estimate(self, chunk: int, context: int) -> int:
-        per_token = self.token_scratch + self.window_token_bytes + context * self.pair_scratch
+        activations = int(self.token_scratch * max(min(chunk, LAST_CHUNK), chunk * self.chunk_share))
+        per_token = self.window_token_bytes + context * self.pair_scratch
         logits = (4 * min(chunk, LAST_CHUNK) + _LOGIT_BYTES) * self.vocab_size
         # A step builds the new state while the old one is still there, and may then copy it to a checkpoint.
         fixed = 2 * self.state_bytes(context) + self.unpacking_scratch * (chunk > self.max_packed_chunk)
-        return chunk * per_token + context * self.context_scratch + logits + fixed
+        return activations + chunk * per_token + context * self.context_scratch + logits + fixed
 
 
 def _shape(chunk: int, context: int) -> tuple[bool, bool]:

@@ -142,7 +142,9 @@ class ModelLoader:
         numerics += " alone" if layout.can_merge and not is_known_to_batch(module) else ""
         folder, is_stateful = str(model.info.folder), bool(layout.stateful)
         namespace = CacheNamespace(name, folder, fingerprint, runtime(), revised(numerics), is_stateful)
-        return adapter, self._cache(model.info, namespace, layout, None if layout.unknown else self._ram)
+        cache = self._cache(model.info, namespace, layout, None if layout.unknown else self._ram)
+        cache.reads_parts = not model.memory.joins_prefix
+        return adapter, cache
 
     def _tuned(self, info: ModelInfo) -> tuple[nn.Module, str]:
         """Return a model's modules and the name of their numerics. The weights of a loaded base are not read again."""
@@ -171,6 +173,7 @@ class ModelLoader:
     def _layout(self, adapter: ModelAdapter, info: ModelInfo) -> KVLayout:
         layout = self._quantized_layout(adapter, info) if self._settings.kv_bits else KVLayout(adapter)
         batch.probe(adapter, layout, self._attention(info))
+        layout.is_paced = self._device.traits.paces_layers and not self.is_split(info)
         return layout
 
     def _quantized_layout(self, adapter: ModelAdapter, info: ModelInfo) -> KVLayout:

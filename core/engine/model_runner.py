@@ -10,6 +10,7 @@ from omlx.core.cache import batch, checkpoints
 from omlx.core.cache.counts import Restored
 from omlx.core.cache.keys import BLOCK, CacheNamespace, as_tokens
 from omlx.core.cache.kv import KV
+from omlx.core.cache.pacing import LayerPacer
 from omlx.core.cache.prefix_cache import PrefixCache
 from omlx.core.cache.sequence import CachedSequence
 from omlx.core.devices.attention import Packing
@@ -95,7 +96,7 @@ class ModelRunner:
             return SamplerOutput(mx.zeros(0), [])
         for row, sequence in zip(step.rows, sequences, strict=True):
             sequence.advance(row.new_tokens, row.start)
-            if not (step.is_prefill or self._model.memory.joins_prefix):
+            if not step.is_prefill:
                 self.cache.avoid_long_copy(sequence, row.num_positions)
             if row.draft_tokens and not self._model.memory.can_trim:
                 sequence.rollback = row.start, sequence.kv.state()
@@ -104,9 +105,9 @@ class ModelRunner:
         starts, lengths = [row.start for row in step.rows], [row.num_positions for row in step.rows]
         packing = Packing(starts, lengths, is_evaluated=step.samples, force_fused=step.force_fused)
         packing.shifts = [self._running[row.request_id].shift(row.start) for row in step.rows]
-        is_whole_chunk = step.is_prefill and step.num_slices == 1
-        packing.is_eager = is_whole_chunk and self._model.memory.can_slice and not self.cache.layout.is_on_host
         kvs = [sequence.kv for sequence in sequences]
+        if step.is_prefill and step.num_slices == 1 and self.cache.layout.is_paced:
+            packing.start_layer = LayerPacer(kvs[0].layers).start_through
         adapter = self._for_chunk(step.rows[0], packing) if step.is_prefill else self._adapter
         hidden = batch.forward(adapter, kvs, tokens, packing, step.grow_at_once)
         if self._evaluates_hidden:

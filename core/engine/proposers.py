@@ -140,13 +140,15 @@ class DraftModelProposer(Proposer):
 
     def _draft(self, requests: list[DraftRequest]) -> dict[str, Draft]:
         sequences = [self._requests[each.request_id].sequence for each in requests]
+        num_drafts = max(each.limit for each in requests)
         for each, sequence in zip(requests, sequences, strict=True):
             sequence.tokens += each.tokens[len(sequence.tokens) :]
+            self.cache.avoid_long_copy(sequence, len(sequence.tokens) - sequence.length + num_drafts - 1)
         unread = [sequence.tokens[sequence.length :].tolist() for sequence in sequences]
         kvs, tokens = [sequence.kv for sequence in sequences], [token for each in unread for token in each]
         drafts = [self._next_tokens(kvs, self._known(tokens), list(map(len, unread)))]
         known = [(kv.length, kv.state()) for kv in kvs]
-        for _ in range(max(each.limit for each in requests) - 1):
+        for _ in range(num_drafts - 1):
             mx.async_eval(drafts[-1])
             drafts.append(self._next_tokens(kvs, drafts[-1], [1] * len(kvs)))
             limit_run_ahead(drafts[-2])

@@ -114,7 +114,7 @@ def tune(model: nn.Module) -> None:
     swap(model, lambda module: _REPLACEMENTS[type(module)](module) if type(module) in _REPLACEMENTS else module)
 
 
-def unpacking_scratch(model: nn.Module) -> int:
+def unpacking_scratch(model: nn.Module, layers_in_flight: int) -> int:
     """Return the bytes of the unpacked matrices that a long chunk holds at one time."""
-    layers = getattr(model, "layers", [model])[:_NUM_UNPACKED_LAYERS]
+    layers = getattr(model, "layers", [model])[: min(layers_in_flight, _NUM_UNPACKED_LAYERS)]
     return sum(getattr(each, "unpacked_bytes", 0) for layer in layers if layer for each in layer.modules())

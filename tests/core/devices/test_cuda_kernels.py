@@ -18,6 +18,7 @@ from mlx_lm.utils import load_model
 from omlx.core.cache import batch
 from omlx.core.cache.kv import KV
 from omlx.core.cache.layers import KVLayout
+from omlx.core.cache.pacing import LayerPacer
 from omlx.core.devices import attention, unmasked
 from omlx.core.devices.cuda import kernels, layers, nvrtc, transfer
 from omlx.core.devices.cuda.attention import CudaCache
@@ -124,13 +125,14 @@ def test_a_batch_computes_what_mlx_does_for_its_rows_alone(tmp_path, bits, toler
 
     def run(kvs, tokens):
         packing = attention.Packing([kv.length for kv in kvs], [len(tokens) // len(kvs)] * len(kvs))
-        packing.is_eager = is_eager and len(tokens) == 67
-        packing.is_evaluated = not packing.is_eager
+        pacer = LayerPacer(kvs[0].layers)
+        packing.start_layer = pacer.start_through if is_eager and len(tokens) == 67 else None
+        packing.is_evaluated = not packing.start_layer
         # RoPE is relative, so a rotary shift that lasts for a whole sequence changes nothing.
         packing.shifts = [3] * len(kvs)
         mx.eval(hidden := batch.forward(model, kvs, tokens, packing))
         assert packing.is_fused == (len(tokens) < 67)
-        assert bool(packing.started) == packing.is_eager
+        assert pacer.num_started == (len(kvs[0].layers) if packing.start_layer else 0)
         return hidden
 
     kvs = [KV(layout), KV(layout)]

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import random
+import shutil
 
 import mlx.core as mx
 import pytest
@@ -120,6 +121,19 @@ def test_a_long_reply_grows_without_a_copy_of_its_prompt(tiny, rigs, monkeypatch
         assert_equal(resumed := rig.ask(following), cold.ask(following), 0.05 if kv_bits else 2e-3)
         assert resumed.cached >= 799
         rig.restart()
+
+
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+def test_a_draft_models_kv_grows_without_a_copy_too(tiny, rigs, monkeypatch, tmp_path, eager_freezing, family):
+    force_speculation(monkeypatch)
+    draft = shutil.copytree(tiny(family), tmp_path / "draft")
+    # The same model under another fingerprint, so that the two have KV of their own.
+    (draft / "config.json").write_text((draft / "config.json").read_text().replace("{", '{"copy": true,', 1))
+    rig = rigs(tiny(family), draft_model=draft)
+    run = rig.ask(words(500), 80)
+    assert [len(sequence.kv.shared) for sequence in rig.worker.ram.sequences] == [1, 1]
+    assert run.final.usage.acceptance_rate > 0.7
+    assert run.tokens == rigs(tiny(family), no_cache=True, no_speculation=True).ask(words(500), 80).tokens
 
 
 def test_an_outgrown_prompt_is_copied_neither_for_the_next_turn_nor_for_sub_agents(tiny, rigs, eager_freezing):
