@@ -19,7 +19,7 @@ from omlx.core.models.batching import Batching, is_known_to_batch
 
 
 def forward(
-    model: ModelAdapter, kvs: Sequence[KV], tokens: mx.array, packing: Packing, grow_at_once: bool = False
+    model: ModelAdapter, kvs: Sequence[KV], tokens: mx.array, packing: Packing, at_once_bytes: int = 0
 ) -> mx.array:
     """Run the sequences' next tokens, which follow one another in `tokens`, and return a hidden state for each."""
     layout = kvs[0].layout
@@ -29,7 +29,7 @@ def forward(
         cache = batch.layers
     else:
         for kv, length in zip(kvs, packing.lengths, strict=True):
-            kv.reserve(length, grow_at_once)
+            kv.reserve(length, at_once_bytes)
         cache = _ragged(kvs).layers_for(packing) if layout.batching >= Batching.RAGGED else _alone(*kvs)
     hidden = model.run(tokens[None] if len(kvs) == 1 else tokens[:, None], cache)
     for kv, length in zip(kvs, packing.lengths, strict=True):

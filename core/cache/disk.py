@@ -28,8 +28,8 @@ CheckpointThinner = Callable[[Mapping[int, str]], list[int]]
 
 QUEUE_BYTES = 128 * MB
 _SHORTAGE_SECONDS = 1.0
-# The engine thread waits this long for the disk, which is usually enough, and then runs another step.
-_PATIENCE_SECONDS = 0.01
+# The engine thread waits this long for the disk, and then runs another step.
+_PATIENCE_SECONDS = 0.002
 # A match that was not collected within this time is looked up again.
 _STALE_SECONDS = 1.0
 

@@ -13,7 +13,6 @@ from omlx.core.cache import layers, rows
 from omlx.core.cache.files import Tensor
 from omlx.core.cache.keys import BLOCK
 from omlx.core.cache.layers import DTYPES, KVLayout
-from omlx.core.cache.pacing import LayerPacer
 from omlx.core.cache.quantized import unpack
 from omlx.core.devices.attention import Part
 from omlx.core.devices.buffers import host_bytes, host_zeros
@@ -88,10 +87,7 @@ class KV:
     def evaluate(self, share: float = 1.0) -> None:
         """Compute the layers, or only the first `share` of them."""
         self.leave_batch()
-        count = round(share * len(self.layers))
-        if self.layout.is_paced:
-            LayerPacer(self.layers).start_first(count)
-        mx.eval(layers.arrays(self.layers[:count]))
+        mx.eval(layers.arrays(self.layers[: round(share * len(self.layers))]))
 
     def tails(self) -> list[Any]:
         """Return the full-attention layers."""
@@ -124,13 +120,14 @@ class KV:
         """Whether the full-attention layers take more tokens without growing."""
         return not self.layout.full or self.length + num_tokens <= self._capacity()
 
-    def reserve(self, num_tokens: int, at_once: bool = False) -> None:
+    def reserve(self, num_tokens: int, at_once_bytes: int = 0) -> None:
         """Make room for more tokens, a few layers at a time. mlx-lm would grow all layers again for each chunk.
 
-        With `at_once` the copies are left to the next step, so there is no wait, but every buffer may exist twice.
+        A copy of up to `at_once_bytes` is left to the next step, so there is no wait, but its buffers may exist twice.
         """
         if not self.has_room(num_tokens):
             self.leave_batch()
+            at_once = (self.length - self.num_shared) * self.layout.token_bytes < at_once_bytes
             copies = self._rebuild_tails(self.num_shared, self.length + num_tokens)
             layers.evaluate_in_pieces([] if at_once else grown for grown in copies)
         if full := [each for each in self._windows if not each.has_room(num_tokens)]:

@@ -52,7 +52,7 @@ class KVLayout:
         self.bits = bits
         self.batching = Batching.NONE
         self.attention = RaggedCache
-        # Whether a chunk's layers are run by a LayerPacer.
+        # Whether even a chunk that is not sliced is run by a LayerPacer.
         self.is_paced = False
         self._empty = quantize(model.make_cache(), bits, stays_packed) if bits else model.make_cache()
         layers = self.make_layers()

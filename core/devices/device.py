@@ -37,8 +37,8 @@ class Traits:
     position_cost: float
     # Whether the choice of attention kernel depends on the chunk's shape.
     fuses_by_shape: bool = False
-    # Whether to grow all KV buffers within a step when there is room, since waiting after each few would show.
-    grows_at_once: bool = False
+    # Up to this size, a sequence's KV grows within a step if there is room, since a wait after each layer would show.
+    at_once_bytes: int = 0
     # Whether MLX's quantised product can read KV of any length. On CUDA it rejects most.
     reads_packed_kv: bool = True
     # Whether short chunks are too slow, so that a pause is kept short by running a long one a few layers at a time.
@@ -50,7 +50,7 @@ class Traits:
 
 
 TRAITS = {
-    "metal": Traits(2048, 0.15, 2, (64, 72, 80, 96, 128), metal.MAX_VECTOR_QUERIES, 0.2, True, grows_at_once=True),
+    "metal": Traits(2048, 0.15, 2, (64, 72, 80, 96, 128), metal.MAX_VECTOR_QUERIES, 0.2, True, at_once_bytes=1024 * GB),
     "cuda": Traits(
         4096,
         0.025,
@@ -58,7 +58,7 @@ TRAITS = {
         (64, 96, 128),
         32,
         0.1,
-        grows_at_once=True,
+        at_once_bytes=256 * MB,
         reads_packed_kv=False,
         slices_chunks=True,
         warms_up=True,

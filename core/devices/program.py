@@ -143,5 +143,5 @@ class Program:
 
 def shape_of(matrix: nn.Module) -> tuple[int, int]:
     """Return a matrix's numbers of outputs and of inputs, whether or not it is quantised or a stack of experts."""
-    num_outputs, num_words = matrix.weight.shape[-2:]
+    num_outputs, num_words = matrix["weight"].shape[-2:]
     return num_outputs, num_words * 32 // matrix.bits if "scales" in matrix else num_words

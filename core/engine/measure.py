@@ -82,7 +82,7 @@ def measure(model: nn.Module, layout: KVLayout, info: ModelInfo, device: Device)
     # No kernel takes the mask of an image whose tokens see each other. Only Gemma 3 has that outside its windows.
     has_scores = info.architecture == "gemma3" or not (has_kernel or is_fused)
     # Without the kernel, the pacer cannot start on a chunk whose hidden states are needed.
-    in_flight = pacing.NUM_IN_FLIGHT if layout.is_paced and has_kernel else traits.layers_in_flight
+    in_flight = pacing.LAYERS_OF_SCRATCH if layout.is_paced and has_kernel else traits.layers_in_flight
     return MemoryModel(
         weights=weight_bytes(model),
         token_bytes=layout.token_bytes + layout.unknown_bytes,

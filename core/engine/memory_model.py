@@ -217,7 +217,7 @@ class MemoryModel:
         """Return the sizes of this model together with its draft model, whose scratch is counted as always held."""
         return dataclasses.replace(
             self,
-            weights=self.weights + draft.weights + draft._estimate(DRAFT_CHUNK, 0),
+            weights=self.weights + draft.weights + dataclasses.replace(draft, chunk_share=1)._estimate(DRAFT_CHUNK, 0),
             token_bytes=self.token_bytes + draft.token_bytes,
             context_scratch=self.context_scratch + draft.context_scratch + DRAFT_CHUNK * draft.pair_scratch,
             copies_on_host=self.copies_on_host and draft.copies_on_host,

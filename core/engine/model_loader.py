@@ -128,8 +128,7 @@ class ModelLoader:
         model.fingerprint, adapter = fingerprint, adapt(module)
         layout, name = self._layout(adapter, model.info), model.info.name
         if self._warms_up(model.info):
-            hidden = batch.forward(adapter, [KV(layout)], mx.zeros(1, mx.uint32), Packing([0], [1], is_evaluated=True))
-            mx.eval(adapter.head(hidden).argmax(axis=-1))
+            _decode_and_grow(adapter, layout)
         if self._device.traits.warms_up:
             _sample_once(layout)
         # Some layers keep arrays that they work out on their first call, which was the layout's probe.
@@ -211,6 +210,14 @@ def _base_id(info: ModelInfo) -> str:
 def _vocabulary_modules(model: ModelAdapter) -> list[nn.Module]:
     """Return a model's embedding and its output matrix."""
     return [module for name, module in model.module.named_modules() if name.endswith(("embed_tokens", "lm_head"))]
+
+
+def _decode_and_grow(adapter: ModelAdapter, layout: KVLayout) -> None:
+    """Run a short step, and then copy its KV. MLX takes 80 ms to load the kernels that copy strided arrays."""
+    kv = KV(layout)
+    hidden = batch.forward(adapter, [kv], mx.zeros(1, mx.uint32), Packing([0], [1], is_evaluated=True))
+    mx.eval(adapter.head(hidden).argmax(axis=-1))
+    kv.reserve(BLOCK)
 
 
 def _copy_a_row(layout: KVLayout) -> None:

@@ -1,5 +1,6 @@
 """Executes the steps of one loaded model."""
 
+import functools
 import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from omlx.core.cache import batch, checkpoints
 from omlx.core.cache.counts import Restored
 from omlx.core.cache.keys import BLOCK, CacheNamespace, as_tokens
 from omlx.core.cache.kv import KV
-from omlx.core.cache.pacing import LayerPacer
+from omlx.core.cache.pacing import LayerPacer, Slices
 from omlx.core.cache.prefix_cache import PrefixCache
 from omlx.core.cache.sequence import CachedSequence
 from omlx.core.devices.attention import Packing
@@ -36,13 +37,23 @@ class _Running:
     sequence: CachedSequence
     sampler: Sampler
     restoring: Generator[None, None, Restored] | None
-    # Its latest chunk of prefill.
-    chunk: Row | None = None
+    # The chunk of prefill that it is in the middle of.
+    slices: Slices[SamplerOutput] | None = None
     # The image that is being prefilled, and its features.
     image: tuple[ImageSpan, mx.array] | None = None
 
     def shift(self, position: int) -> int:
         return rotary_shift(images, position) if (images := self.request.prompt.images) else 0
+
+    def run_slice(self, seconds: float) -> SamplerOutput:
+        assert self.slices
+        self.sequence.is_mid_chunk = True
+        if output := self.slices.run(seconds):
+            self.slices, self.sequence.is_mid_chunk = None, False
+            return output
+        output = SamplerOutput(mx.zeros(0), [])
+        output.is_mid_chunk = True
+        return output
 
 
 class ModelRunner:
@@ -90,44 +101,11 @@ class ModelRunner:
 
     def forward(self, step: Forward) -> SamplerOutput:
         """Start a step. A plain decoding step returns while the device is still running it."""
-        sequences = [self._running[row.request_id].sequence for row in step.rows]
-        if step.slice_index:
-            self._end_slice(step)
-            return SamplerOutput(mx.zeros(0), [])
-        for row, sequence in zip(step.rows, sequences, strict=True):
-            sequence.advance(row.new_tokens, row.start)
-            if not step.is_prefill:
-                self.cache.avoid_long_copy(sequence, row.num_positions)
-            if row.draft_tokens and not self._model.memory.can_trim:
-                sequence.rollback = row.start, sequence.kv.state()
-        previous = self._in_flight if step.rows[0].start == len(sequences[0].tokens) else None
-        tokens = previous.tokens if previous else _known_tokens(step.rows, sequences)
-        starts, lengths = [row.start for row in step.rows], [row.num_positions for row in step.rows]
-        packing = Packing(starts, lengths, is_evaluated=step.samples, force_fused=step.force_fused)
-        packing.shifts = [self._running[row.request_id].shift(row.start) for row in step.rows]
-        kvs = [sequence.kv for sequence in sequences]
-        if step.is_prefill and step.num_slices == 1 and self.cache.layout.is_paced:
-            packing.start_layer = LayerPacer(kvs[0].layers).start_through
-        adapter = self._for_chunk(step.rows[0], packing) if step.is_prefill else self._adapter
-        hidden = batch.forward(adapter, kvs, tokens, packing, step.grow_at_once)
-        if self._evaluates_hidden:
-            # Only rank 0 has a prediction head to read these, but every rank must help to compute them.
-            mx.eval(hidden)
-        if previous and not packing.is_fused:
-            # MLX writes KV in place only if no unfinished step reads it, and otherwise copies it.
-            limit_run_ahead(previous.tokens)
-        output = self._sample(step, hidden, packing, tokens if previous else None)
-        if step.score_rows:
-            self._score(step, hidden, output)
-        output.can_draft = {each for proposer in self.proposers for each in proposer.observe(step, tokens, hidden)}
-        del hidden
-        if step.is_prefill or not step.samples:
-            # After a short program the state is as it is in decoding.
-            self._end_slice(step, is_compact=packing.is_fused and sum(lengths) <= LAST_CHUNK)
-        else:
-            self._in_flight = output
-            self._free_leftovers(kvs, packing)
-        return output
+        if step.slice_seconds is None:
+            return self._forward(step)
+        running = self._running[step.rows[0].request_id]
+        running.slices = running.slices or Slices(functools.partial(self._forward, step))
+        return running.run_slice(step.slice_seconds)
 
     def propose(self, step: Propose) -> list[Draft]:
         drafts: dict[str, Draft] = {}
@@ -139,10 +117,11 @@ class ModelRunner:
         if not (running := self._running.get(step.request_id)):
             return
         sequence, running.restoring = running.sequence, None
-        if step.keep and sequence.is_mid_chunk and running.chunk:
+        if running.slices and not step.keep:
+            running.slices.close()
+        elif running.slices:
             # The graph of a chunk cannot be taken back, so the rest of it is computed.
-            sequence.is_mid_chunk = False
-            self._end_chunk(running.chunk, sequence)
+            running.run_slice(math.inf)
         elif step.keep:
             is_lagging = sequence.rollback and step.num_computed < sequence.kv.length
             sequence.advance(step.new_tokens, sequence.kv.length if not step.num_computed else step.num_computed)
@@ -157,6 +136,43 @@ class ModelRunner:
             self.cache.record(sequence.tokens, step.counts)
         del self._running[step.request_id]
         self._in_flight = self._in_flight if self._running else None
+
+    def _forward(self, step: Forward, slices: Slices[SamplerOutput] | None = None) -> SamplerOutput:
+        sequences = [self._running[row.request_id].sequence for row in step.rows]
+        for row, sequence in zip(step.rows, sequences, strict=True):
+            sequence.advance(row.new_tokens, row.start)
+            if not step.is_prefill:
+                self.cache.avoid_long_copy(sequence, row.num_positions)
+            if row.draft_tokens and not self._model.memory.can_trim:
+                sequence.rollback = row.start, sequence.kv.state()
+        previous = self._in_flight if step.rows[0].start == len(sequences[0].tokens) else None
+        tokens = previous.tokens if previous else _known_tokens(step.rows, sequences)
+        starts, lengths = [row.start for row in step.rows], [row.num_positions for row in step.rows]
+        packing = Packing(starts, lengths, is_evaluated=step.samples, force_fused=step.force_fused)
+        packing.shifts = [self._running[row.request_id].shift(row.start) for row in step.rows]
+        kvs = [sequence.kv for sequence in sequences]
+        is_paced = slices or (step.is_prefill and not step.samples and self.cache.layout.is_paced)
+        pacer = LayerPacer(kvs[0].layers, slices) if is_paced else None
+        packing.start_layer = pacer.start_through if pacer else None
+        adapter = self._for_chunk(step.rows[0], packing) if step.is_prefill else self._adapter
+        hidden = batch.forward(adapter, kvs, tokens, packing, step.at_once_bytes)
+        if self._evaluates_hidden:
+            # Only rank 0 has a prediction head to read these, but every rank must help to compute them.
+            mx.eval(hidden)
+        if previous and not packing.is_fused:
+            # MLX writes KV in place only if no unfinished step reads it, and otherwise copies it.
+            limit_run_ahead(previous.tokens)
+        output = self._sample(step, hidden, packing, tokens if previous else None)
+        if step.score_rows:
+            self._score(step, hidden, output)
+        output.can_draft = {each for proposer in self.proposers for each in proposer.observe(step, tokens, hidden)}
+        del hidden
+        if step.is_prefill or not step.samples:
+            self._end_chunk(step.rows[0], packing, pacer)
+        else:
+            self._in_flight = output
+            self._free_leftovers(kvs, packing)
+        return output
 
     def _begin(self, request_id: str, request: NewRequest) -> _Running:
         prompt = as_tokens(request.prompt.tokens)
@@ -223,17 +239,13 @@ class ModelRunner:
         if any(math.isnan(each.value) for each in output.scores):
             output.error = NotFinite(self._model.info.name)
 
-    def _end_slice(self, step: Forward, is_compact: bool = False) -> None:
-        running = self._running[step.rows[0].request_id]
-        running.chunk, running.sequence.is_mid_chunk = step.rows[0], not step.is_last_slice
-        if step.is_last_slice:
-            self._end_chunk(running.chunk, running.sequence, is_compact)
-        else:
-            running.sequence.kv.evaluate(step.slice_index / (step.num_slices - 1))
-
-    def _end_chunk(self, row: Row, sequence: CachedSequence, is_compact: bool = False) -> None:
-        if not is_compact:
+    def _end_chunk(self, row: Row, packing: Packing, pacer: LayerPacer | None) -> None:
+        sequence = self._running[row.request_id].sequence
+        # A program has run all layers already, and after a short one the state is as it is in decoding.
+        if not packing.is_fused or row.num_tokens > LAST_CHUNK:
             sequence.kv.compact()
+        if pacer and not packing.is_fused:
+            pacer.start_rest()
         sequence.kv.evaluate()
         if row.checkpoint:
             self.cache.checkpoint(sequence, row.checkpoint)

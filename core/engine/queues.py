@@ -86,7 +86,9 @@ class Queues:
         return next((batch for batch in self.batches if request in batch.requests), None)
 
     def must_leave(self, request: Request) -> bool:
-        return request.outcome is not None or request.has_invalid_kv or request in self.aborted
+        # Releasing a request in the middle of a chunk computes the rest of it at once, which would pause the streams.
+        is_cancelled = request in self.aborted and not (request in self.mid_chunk and self.batches)
+        return request.outcome is not None or request.has_invalid_kv or is_cancelled
 
     def abort(self, work: Request | Job, outcome: Outcome) -> None:
         """End a job now, or mark a request to be released."""

@@ -155,6 +155,7 @@ class SamplerOutput:
     def __init__(self, logits: mx.array, slots: Sequence[Slot]) -> None:
         self.logits = logits
         self.can_draft: set[str] = set()
+        self.is_mid_chunk = False
         # A failure that belongs to the request and not to the step, such as logits that are not finite.
         self.error: Exception | None = None
         self.scores: Sequence[Logprob] = ()

@@ -18,7 +18,7 @@ from omlx.core.engine.admission import Admission
 from omlx.core.engine.history import History
 from omlx.core.engine.image_chunks import ImagesAhead
 from omlx.core.engine.memory_manager import MemoryManager
-from omlx.core.engine.memory_model import LAST_CHUNK, SCORING_SHAPES
+from omlx.core.engine.memory_model import LAST_CHUNK, MIN_CHUNK, SCORING_SHAPES
 from omlx.core.engine.output import Emit, OutputProcessor
 from omlx.core.engine.queues import Batch, Queues
 from omlx.core.engine.request import Job, Outcome, Request
@@ -121,9 +121,11 @@ class Scheduler:
         if job and not (prefilling and self.time_share.job_went_last):
             return RunJob(job.model.id, job.id)
         if prefilling:
-            request = self.time_share.next_prefill(prefilling)
-            if started := queues.mid_chunk.get(request):
-                return dataclasses.replace(started, slice_index=started.slice_index + 1)
+            # A cancelled request is still here only to end its chunk.
+            cancelled = next(filter(queues.aborted.__contains__, prefilling), None)
+            request = cancelled or self.time_share.next_prefill(prefilling)
+            if last := queues.mid_chunk.get(request):
+                return dataclasses.replace(last, slice_seconds=self.time_share.budget)
             return Restore(request.model.id, request.id) if request.phase == "restore" else self._prefill(request)
         self.memory.make_room(0)
         return None
@@ -131,14 +133,18 @@ class Scheduler:
     def _prefill(self, request: Request) -> Step | None:
         """Return the request's next chunk, which ends on a checkpoint and fits the free memory, or first its image."""
         memory, start, remaining = request.model.memory, request.num_computed, request.num_remaining
+        is_waited_for = bool(self.queues.batches or request.background)
+        prefers_slices = self._worker.device.traits.slices_chunks and memory.can_slice
+        # The last chunk cannot be sliced, and after a long context only a short one is quick.
+        longest_last = MIN_CHUNK if prefers_slices and is_waited_for else LAST_CHUNK
         # A prompt that is sent again runs only its last token, which rounds differently alone than in a chunk.
-        if request.max_tokens and remaining > (1 if request.sampling.is_seeded else LAST_CHUNK):
+        if request.max_tokens and remaining > (1 if request.sampling.is_seeded else longest_last):
             remaining -= 1
         branches = dict.fromkeys(self.queues.branches.get(request, ()), CheckpointPlan("branch", eager=False))
         images = ImagesAhead(request)
         checkpoints = {images.boundary_from(at): plan for at, plan in (branches | request.checkpoints).items()}
-        longest = affordable = self.time_share.chunk(request, bool(self.queues.batches or request.background))
-        if self._worker.device.traits.slices_chunks and memory.can_slice and remaining > max(affordable, LAST_CHUNK):
+        longest = affordable = self.time_share.chunk(request, is_waited_for)
+        if prefers_slices and remaining > affordable:
             longest = self.time_share.max_chunk
             # Without omlx's attention, cuDNN plans for 40 ms or more for each length of context that is new to it.
             longest -= start % longest if memory.joins_prefix else 0
@@ -151,8 +157,6 @@ class Scheduler:
             return self._encode(request, image)
         if on_modules := bool(image and images.need_modules):
             memory = memory.on_modules
-            # The modules are slower than the program that was timed, but their chunk can be cut into slices.
-            affordable //= 2 if self.queues.batches else 1
         is_joined = memory.joins_prefix and self._worker.ram and self._worker.ram.shared_bytes
         extra = scoring + (memory.copy_bytes([start]) if is_joined else 0)
         fits = self.memory.make_room(memory.scratch(chunk, start + chunk) + extra)
@@ -165,14 +169,16 @@ class Scheduler:
             request.id, start, chunk, checkpoint=checkpoints.get(start + chunk), is_constrained=_is_masked(request)
         )
         samples = chunk == request.num_remaining and request.max_tokens > 0
-        num_slices = 1 if samples or chunk <= affordable else 1 + -(-chunk // affordable)
+        # Neither a GPU's short chunk nor an image's on the modules is as quick as the chunks that were timed.
+        may_be_slow = chunk > affordable or (is_waited_for and (prefers_slices or on_modules))
+        is_sliced = may_be_slow and not (samples or score_rows)
         return Forward(
             request.model.id,
             [row],
             True,
             samples,
             force_fused,
-            num_slices=num_slices,
+            slice_seconds=self.time_share.budget if is_sliced else None,
             on_modules=on_modules,
             score_rows=score_rows,
         )
@@ -208,7 +214,7 @@ class Scheduler:
             return None if is_ahead else Propose(batch.model.id, wanted)
         lengths = [length + is_ahead for length in batch.lengths]
         ends = [len(request.tokens) + is_ahead for request in requests]
-        grow_at_once = False
+        at_once_bytes = 0
         if num_growing := sum(
             (end - 1) // BLOCK > (start - 1) // BLOCK for start, end in zip(lengths, ends, strict=True)
         ):
@@ -216,9 +222,9 @@ class Scheduler:
             need = num_growing * BLOCK * memory.token_bytes + memory.copy_bytes(lengths) + memory.decode_bytes(lengths)
             if not self.memory.make_room(need):
                 return self._preempt()
-            whole = need + num_growing * memory.kv_bytes([max(lengths)])
-            grow_at_once = self._worker.device.traits.grows_at_once and self.memory.free_bytes() >= whole
-            self.memory.record_peak(whole if grow_at_once else need)
+            copied = min(self._worker.device.traits.at_once_bytes, memory.kv_bytes([max(lengths)]))
+            at_once_bytes = copied if self.memory.free_bytes() >= need + num_growing * copied else 0
+            self.memory.record_peak(need + num_growing * at_once_bytes)
         rows = [
             Row(
                 request.id,
@@ -233,7 +239,7 @@ class Scheduler:
         ]
         self.time_share.start_decode()
         self.queues.batches.append(self.queues.batches.pop(0))
-        return Forward(batch.model.id, rows, grow_at_once=grow_at_once)
+        return Forward(batch.model.id, rows, at_once_bytes=at_once_bytes)
 
     def _draft_requests(self, batch: Batch) -> list[DraftRequest]:
         limits, memory = batch.speculation.choose(batch.requests), batch.model.memory

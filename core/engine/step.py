@@ -88,7 +88,7 @@ class Forward:
     """Run the model once. Prefill is one long row, and decode is a token for each row with any draft tokens.
 
     If the step `samples`, its output has a token after each row and after each draft token. A chunk of prefill may be
-    cut into slices, each a step of its own: the first builds the graph, and each other computes some of the layers.
+    cut into slices, each a step of its own that runs layers for about `slice_seconds`.
     """
 
     model: str
@@ -96,17 +96,13 @@ class Forward:
     is_prefill: bool = False
     samples: bool = True
     force_fused: bool = False
-    grow_at_once: bool = False
-    slice_index: int = 0
-    num_slices: int = 1
+    # The most KV that a row may copy within the step in order to grow. More is copied first, in pieces.
+    at_once_bytes: int = 0
+    slice_seconds: float | None = None
     # Whether the chunk holds image tokens that the model's modules must run, although the device has a program.
     on_modules: bool = False
     # If the chunk's tokens are to be scored, how many of them the head may run at a time.
     score_rows: int = 0
-
-    @property
-    def is_last_slice(self) -> bool:
-        return self.slice_index == self.num_slices - 1
 
     @property
     def can_overlap(self) -> bool:
@@ -177,6 +173,8 @@ class ForwardOutput(Protocol):
 
     # The requests for which a draft model or a prediction head is ready to propose.
     can_draft: set[str]
+    # Whether the chunk needs another slice.
+    is_mid_chunk: bool
 
     def sample(self, masks: Mapping[str, Mask]) -> None:
         """Start sampling, unless that has begun. `masks` gives the allowed tokens of the constrained requests."""

@@ -36,6 +36,11 @@ class TimeShare:
         """Whether one more step of another kind could make the pause too long."""
         return self._paused > self._pause_seconds / 4
 
+    @property
+    def budget(self) -> float:
+        """The seconds that the next step of another kind may take."""
+        return self._pause_seconds - self._paused - self._decode_seconds
+
     def next_prefill(self, prefilling: list[Request]) -> Request:
         """Return the request to prefill now, and start to count how long the others are passed over."""
         self._passed_over = WeakKeyDictionary({request: self._passed_over.get(request, 0.0) for request in prefilling})
@@ -51,8 +56,7 @@ class TimeShare:
         if not is_waited_for:
             return self.max_chunk
         seconds_per_token = self._seconds_per_token.get(request.model.id)
-        budget = self._pause_seconds - self._paused - self._decode_seconds
-        affordable = max(MIN_CHUNK, int(budget / seconds_per_token) if seconds_per_token else 0)
+        affordable = max(MIN_CHUNK, int(self.budget / seconds_per_token) if seconds_per_token else 0)
         # Round lengths suit a GPU. The steps are small, or a chunk whose time is mostly fixed could never grow.
         step = 1 << affordable.bit_length() - 5
         affordable = affordable // step * step

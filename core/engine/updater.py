@@ -98,7 +98,7 @@ class Updater:
     def _prefill(self, step: Forward, output: ForwardOutput, seconds: float) -> None:
         (row,) = step.rows
         request = self._queues.by_id[row.request_id]
-        num_tokens = row.num_tokens if step.is_last_slice else 0
+        num_tokens = 0 if output.is_mid_chunk else row.num_tokens
         request.num_computed += num_tokens
         request.num_prefilled += num_tokens
         request.seconds["prefill"] += seconds
@@ -106,7 +106,7 @@ class Updater:
         self._time_share.record_other(seconds, request, bool(self._queues.batches))
         self._time_share.record_speed(request, seconds, num_tokens)
         self._queues.mid_chunk[request] = step
-        if step.is_last_slice:
+        if not output.is_mid_chunk:
             del self._queues.mid_chunk[request]
         if step.score_rows:
             # After a preemption, the first scores are computed again.

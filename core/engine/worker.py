@@ -129,7 +129,8 @@ class Worker:
         with self.device.watching_memory(memory.sync_threshold(*shape)) as rise:
             output = self.pool.runner(model).forward(step)
         # Another model's weights, the copy of a shared prefix or the logits of scoring would be taken for scratch.
-        if step.num_slices == 1 and not (step.score_rows or was_loading or (self.ram and self.ram.shared_bytes)):
+        is_disturbed = step.score_rows or was_loading or (self.ram and self.ram.shared_bytes)
+        if step.slice_seconds is None and not is_disturbed:
             memory.observe(*shape, rise())
         return output
 

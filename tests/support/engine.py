@@ -48,6 +48,13 @@ def portable(rig):
     return rig
 
 
+def in_slices(rig):
+    """Make a rig run its chunks a layer at a time, as CUDA does beside a stream."""
+    rig.worker.device.traits = dataclasses.replace(rig.worker.device.traits, slices_chunks=True, paces_layers=True)
+    rig.scheduler.time_share._pause_seconds = 0
+    return rig
+
+
 def reference(folder, tokens, max_tokens):
     """mlx-lm's greedy tokens and their log-probabilities, on its own unmodified modules."""
     steps = generate_step(mx.array(tokens), load_model(folder)[0], max_tokens=max_tokens)

@@ -13,11 +13,15 @@ from omlx.core.devices.cuda.attention import HEAD_SIZES, SHORT, CudaCache, numbe
 from omlx.core.devices.cuda.items import Items
 from omlx.core.devices.decoder import KernelLauncher, KernelStep
 from omlx.core.devices.program import NONE, Instruction, Program, Unsupported
+from omlx.core.units import MB
 
 # A longer step is done sooner by products that unpack each weight for more rows.
 _MAX_TOKENS = 64
 # The program reads the KV once for every few tokens, and a layer's own kernel for long steps far less often.
 _MAX_TOKENS_BY_CONTEXT = 2**20
+# MLX may hand out a buffer that has become managed memory. A small one shares its page with arrays that the host reads,
+# and the driver then keeps that page on the host, where a step's atomics take 100 ms. One this large has its own pages.
+_COUNTER_BYTES = 2 * MB
 # The sizes of the blocks that a model lacks.
 _ABSENT = dict.fromkeys(("KEY_DIM", "WINDOW", "WINDOW_DIMS", "WINDOW_ROTARY_DIMS", "WINDOW_NUM_KV_HEADS"), 0)
 _ABSENT |= {"ACTIVATION": 0, "NUM_LAYERS": 0, "NUM_EXPERTS": 1, "TOP_K": 1, "NORMALIZES_TOP_K": 1}
@@ -51,8 +55,8 @@ class CudaLauncher(KernelLauncher):
     def launch(self, step: KernelStep) -> Sequence[mx.array]:
         x, sizes, table = step.x, self._sizes, step.full.table
         # The kernel reads nothing of a block that the model lacks, so any array can stand in for that.
-        windows, counters = step.windows or step.full, mx.zeros(128, mx.int32)
-        history, state = map(mx.concatenate, step.states) if step.states else (counters, counters)
+        windows, counters = step.windows or step.full, mx.zeros(_COUNTER_BYTES, mx.uint8)
+        history, state = map(mx.concatenate, step.states) if step.states else (x, x)
         layer_inputs = x if step.layer_inputs is None else step.layer_inputs.astype(self.dtype)
         kv_heads = sizes["NUM_KV_HEADS"], sizes["WINDOW_NUM_KV_HEADS"] or sizes["NUM_KV_HEADS"]
         tiling, kinds = SHORT._replace(num_warps=self._num_warps), (step.full, windows)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import subprocess
 import sys
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,7 @@ from omlx.core.types.sampling import SamplingParams
 from omlx.core.units import GB, MB
 
 PAUSE, DECODE_SECONDS = 0.15, 0.01
+NUM_SLICES = 5
 
 
 def returning(value):
@@ -35,7 +37,7 @@ class PaperWorker:
     overlaps_steps, ram, disk = True, None, None
 
     def __init__(self, capacity, chunk):
-        traits = SimpleNamespace(prefill_chunk=chunk, pause_seconds=PAUSE, grows_at_once=False)
+        traits = SimpleNamespace(prefill_chunk=chunk, pause_seconds=PAUSE, at_once_bytes=0)
         traits.slices_chunks = False
         self.device = SimpleNamespace(
             capacity=capacity, ceiling=returning(capacity), can_overcommit=False, traits=traits
@@ -48,7 +50,7 @@ class PaperWorker:
         self.pool.idle, self.pool.bytes_added_by, self.pool.bytes_freed_by = returning([]), returning(0), returning(0)
         self.towers = SimpleNamespace(resident={}, nbytes=0, is_waiting=returning(False))
         self.tokens, self.kv, self.sampled = {}, {}, {}
-        self.poisoned = None
+        self.poisoned, self.num_slices = None, Counter()
 
     def execute(self, step, model):
         match step:
@@ -67,6 +69,8 @@ class PaperWorker:
         return None
 
     def _forward(self, step):
+        self.num_slices[step.rows[0].request_id] += step.slice_seconds is not None
+        is_mid_chunk = self.num_slices[step.rows[0].request_id] % NUM_SLICES > 0
         for row in step.rows:
             if row.request_id == self.poisoned and not step.is_prefill:
                 return RuntimeError("poisoned")
@@ -78,7 +82,11 @@ class PaperWorker:
             ) + row.draft_tokens
             self.sampled[row.request_id] = [token + 1 for token in kv[-1 - len(row.draft_tokens) :]]
         sampled = dict(self.sampled)
-        return SimpleNamespace(can_draft=set(), read=lambda request_id, index, mask: (sampled[request_id][index], None))
+        return SimpleNamespace(
+            can_draft=set(),
+            is_mid_chunk=is_mid_chunk,
+            read=lambda request_id, index, mask: (sampled[request_id][index], None),
+        )
 
 
 class Desk:
@@ -131,7 +139,7 @@ class Desk:
 
     def _update(self, step, output):
         if isinstance(step, Forward):
-            seconds = self._prefill_seconds(step.rows[0].num_tokens) / step.num_slices
+            seconds = self._prefill_seconds(step.rows[0].num_tokens) / (1 if step.slice_seconds is None else NUM_SLICES)
             self.now += seconds if step.is_prefill else DECODE_SECONDS
         self.scheduler.update(step, output)
 
@@ -266,9 +274,36 @@ def test_a_device_that_needs_long_chunks_runs_them_in_slices():
     request = desk.add(range(1400), max_tokens=2)
     desk.until(lambda: request.outcome)
     chunks = [step for step in desk.steps if isinstance(step, Forward) and step.rows[0].request_id == request.id]
-    assert [step.rows[0].start for step in chunks if step.is_prefill and step.is_last_slice] == [0, 512, 1024, 1399]
-    assert all(step.rows[0].num_tokens * 1e-3 / max(1, step.num_slices - 1) < PAUSE for step in chunks)
-    assert counts_on(request) and [step.num_slices for step in chunks if step.rows[0].start == 512] == [5] * 5
+    assert Counter(step.rows[0].start for step in chunks if step.is_prefill) == {0: 5, 512: 5, 1024: 5, 1399: 1}
+    assert all(0 < step.slice_seconds < PAUSE for step in chunks if step.rows[0].num_tokens > 1)
+    assert counts_on(request)
+
+
+@pytest.mark.parametrize(("length", "sliced"), [(16, []), (17, [16]), (100, [99])])
+def test_it_slices_even_a_chunk_that_should_be_quick(length, sliced):
+    desk = decoding(chunk=512, prefill_seconds=lambda chunk: chunk * 1e-6)
+    desk.worker.device.traits.slices_chunks = True
+    for _ in range(2):
+        desk.steps.clear()
+        request = desk.add(range(length), max_tokens=2)
+        desk.until(lambda request=request: request.outcome)
+    assert [step.rows[0].num_tokens for step in desk.steps if getattr(step, "slice_seconds", 0)] == sliced * NUM_SLICES
+
+
+@pytest.mark.parametrize("stream_ends", [False, True])
+def test_a_cancelled_request_ends_its_chunk_in_slices_while_a_stream_runs(stream_ends):
+    desk = decoding(chunk=512, prefill_seconds=lambda chunk: chunk * 1e-3)
+    desk.worker.device.traits.slices_chunks = True
+    request, queues = desk.add(range(1400)), desk.scheduler.queues
+    desk.until(lambda: request in queues.mid_chunk)
+    desk.add(range(2000, 2100))
+    for each in (request, *queues.batches[0].requests[:stream_ends]):
+        desk.scheduler.abort(each)
+    desk.steps.clear()
+    desk.until(lambda: request.outcome)
+    slices = [step.rows[0].request_id for step in desk.steps if getattr(step, "is_prefill", 0)]
+    assert slices == ([] if stream_ends else [request.id] * (NUM_SLICES - 1))
+    assert [event.reason for event in desk.events[request]] == ["cancelled"]
 
 
 @pytest.mark.parametrize(
@@ -284,9 +319,7 @@ def test_its_chunks_end_on_round_positions_only_where_mlx_attends(joins_prefix, 
     request.checkpoints[300] = CheckpointPlan("grid")
     desk.steps.clear()
     desk.until(lambda: request.outcome)
-    assert [
-        each.rows[0].start for each in desk.steps if getattr(each, "is_prefill", 0) and each.is_last_slice
-    ] == starts
+    assert sorted({each.rows[0].start for each in desk.steps if getattr(each, "is_prefill", 0)}) == starts
 
 
 def test_requests_that_arrive_together_are_admitted_between_a_streams_steps(monkeypatch):

@@ -1,6 +1,5 @@
 """Sequences hold a common prefix once, and whatever they do beside one another, each gets the answer it would alone."""
 
-import dataclasses
 import gc
 import random
 import shutil
@@ -12,15 +11,12 @@ from omlx.core.cache.kv import KV
 from omlx.core.models.batching import Batching
 from omlx.core.types.events import Failed
 from omlx.core.units import GB
-from support.engine import conversation, force_speculation, portable, words
+from support.engine import conversation, force_speculation, in_slices, portable, words
 from support.models import FEW_TOKENS
 
 
 def sliced(rig):
-    """Chunks run a layer at a time, as on CUDA beside a stream."""
-    rig.worker.device.traits = dataclasses.replace(rig.worker.device.traits, slices_chunks=True)
-    rig.scheduler.time_share.chunk = lambda *_: 32
-    return portable(rig)
+    return portable(in_slices(rig))
 
 
 def native(rig):
@@ -172,6 +168,7 @@ def test_joining_and_leaving_a_batch_copies_no_kv(tiny, rigs, monkeypatch):
         *((family, choose, {}) for family in ("dense", "window", "hybrid") for choose in (sliced, native)),
         *((family, freezing, {}) for family in ("dense", "window", "hybrid")),
         ("listed", native, {}),
+        ("listed", in_slices, {}),
         ("dense", portable, {"kv_bits": "8"}),
         ("hybrid", native, {"kv_bits": "8"}),
     ],
