@@ -1,46 +1,16 @@
 """Runs a chunk's layers one after another. That bounds the scratch on a GPU, and lets other steps run in between."""
 
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
-from greenlet import getcurrent, greenlet
 
 from omlx.core.cache.layers import arrays, leaves
-
-T = TypeVar("T")
+from omlx.core.devices.slices import Slices
 
 # Two layers are in flight, and a recurrent layer or a mixture needs about twice the scratch of a plain one.
 LAYERS_OF_SCRATCH = 4
-
-
-class Slices(Generic[T]):
-    """A call that runs a slice at a time, on the caller's thread. It is suspended only in `pause_if_due`.
-
-    The pauses fall inside a model's own code, since building a whole graph takes up to 40 ms. A generator cannot be
-    suspended there, and MLX lets only the thread that builds a graph evaluate it. So this is a greenlet.
-    """
-
-    def __init__(self, function: Callable[["Slices[T]"], T]) -> None:
-        self._greenlet = greenlet(lambda: function(self))
-        self._caller, self._deadline = getcurrent(), 0.0
-
-    def run(self, seconds: float) -> T | None:
-        """Go on for about so long. Returns the function's result, or None if it has yet to end."""
-        # The layers that are in flight at the deadline take the rest of the time.
-        self._deadline = time.monotonic() + seconds / 2
-        result: T | None = self._greenlet.switch()
-        return result
-
-    def pause_if_due(self, in_flight: list[mx.array]) -> None:
-        if time.monotonic() > self._deadline:
-            mx.eval(in_flight)
-            self._caller.switch(None)
-
-    def close(self) -> None:
-        """Abandon the call. The garbage collector would never free a suspended one."""
-        self._greenlet.throw()
 
 
 class LayerPacer:
@@ -65,5 +35,7 @@ class LayerPacer:
             self.num_started += 1
             mx.async_eval(self._latest)
             mx.eval(self._latest if mx.get_active_memory() > mx.get_memory_limit() else previous)
-            if self._slices:
-                self._slices.pause_if_due(self._latest)
+            # The two layers that may be in flight get the second half of a slice.
+            if self._slices and self._slices.deadline - time.monotonic() < self._slices.seconds / 2:
+                mx.eval(self._latest)
+                self._slices.pause()

@@ -17,6 +17,8 @@ import mlx.nn as nn
 from mlx_lm.models import base
 from mlx_lm.models.cache import KVCache
 
+from omlx.core.devices.slices import Slices
+
 # Beyond this many queries, copying a shared prefix next to its tail costs less than writing the scores out.
 _MAX_SPLIT_QUERIES = 16
 
@@ -42,6 +44,8 @@ class Packing:
     tables: dict[int, Any] = field(default_factory=dict)
     # Called with a layer's cache once its kernel is in the graph, so that a GPU need not wait for the whole graph.
     start_layer: Callable[[Any], None] | None = None
+    # If the step is sliced, a program that can pause does so when a slice's time is up.
+    slices: Slices[Any] | None = None
     # A device sets this if it ran the whole step in one call, which wrote all KV in place.
     is_fused: bool = False
 

@@ -15,6 +15,7 @@ from omlx.core.devices.attention import RaggedCache
 from omlx.core.devices.ceiling import Reading
 from omlx.core.devices.cpu import kernels, tuning
 from omlx.core.devices.cpu.attention import CpuCache
+from omlx.core.devices.cuda import launcher as cuda_launcher
 from omlx.core.devices.cuda import layers as cuda_layers
 from omlx.core.devices.cuda.attention import CudaCache
 from omlx.core.devices.portable.launcher import PortableLauncher
@@ -43,6 +44,8 @@ class Traits:
     reads_packed_kv: bool = True
     # Whether short chunks are too slow, so that a pause is kept short by running a long one a few layers at a time.
     slices_chunks: bool = False
+    # A chunk of up to this many tokens runs as one kernel, which cannot pause.
+    max_unsliced: int = 0
     # Whether kernels are compiled on first use, which takes so long that a model's loader does it by running the model.
     warms_up: bool = False
     # Whether the host must wait for each layer of a chunk, since it would run far ahead of the device.
@@ -61,10 +64,11 @@ TRAITS = {
         at_once_bytes=256 * MB,
         reads_packed_kv=False,
         slices_chunks=True,
+        max_unsliced=cuda_launcher.MAX_TOKENS,
         warms_up=True,
         paces_layers=True,
     ),
-    "cpu": Traits(tuning.PREFILL_CHUNK, 0.13, 2, (), 0, 0.25),
+    "cpu": Traits(tuning.PREFILL_CHUNK, 0.11, 2, (), 0, 0.25, slices_chunks=True),
 }
 # This is enough for the buffers of a decoding step, which Metal is slow to make anew.
 _MIN_METAL_POOL = 256 * MB

@@ -11,11 +11,12 @@ from omlx.core.cache import batch, checkpoints
 from omlx.core.cache.counts import Restored
 from omlx.core.cache.keys import BLOCK, CacheNamespace, as_tokens
 from omlx.core.cache.kv import KV
-from omlx.core.cache.pacing import LayerPacer, Slices
+from omlx.core.cache.pacing import LayerPacer
 from omlx.core.cache.prefix_cache import PrefixCache
 from omlx.core.cache.sequence import CachedSequence
 from omlx.core.devices.attention import Packing
 from omlx.core.devices.device import limit_run_ahead
+from omlx.core.devices.slices import Slices
 from omlx.core.engine.memory_model import LAST_CHUNK
 from omlx.core.engine.proposers import Proposer
 from omlx.core.engine.request import Model
@@ -151,9 +152,9 @@ class ModelRunner:
         packing = Packing(starts, lengths, is_evaluated=step.samples, force_fused=step.force_fused)
         packing.shifts = [self._running[row.request_id].shift(row.start) for row in step.rows]
         kvs = [sequence.kv for sequence in sequences]
-        is_paced = slices or (step.is_prefill and not step.samples and self.cache.layout.is_paced)
+        is_paced = step.is_prefill and not step.samples and (slices or self.cache.layout.is_paced)
         pacer = LayerPacer(kvs[0].layers, slices) if is_paced else None
-        packing.start_layer = pacer.start_through if pacer else None
+        packing.slices, packing.start_layer = slices, pacer.start_through if pacer else None
         adapter = self._for_chunk(step.rows[0], packing) if step.is_prefill else self._adapter
         hidden = batch.forward(adapter, kvs, tokens, packing, step.at_once_bytes)
         if self._evaluates_hidden:

@@ -45,6 +45,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# A GPU cannot pause in a prompt's last chunk, and after this many tokens only a short one is quick.
+_LONG_CONTEXT = 32768
+
 
 class Scheduler:
     """One plain decoding step may be in flight while the next is scheduled. Every step gets one `update`, in order."""
@@ -125,7 +128,7 @@ class Scheduler:
             cancelled = next(filter(queues.aborted.__contains__, prefilling), None)
             request = cancelled or self.time_share.next_prefill(prefilling)
             if last := queues.mid_chunk.get(request):
-                return dataclasses.replace(last, slice_seconds=self.time_share.budget)
+                return dataclasses.replace(last, slice_seconds=self.time_share.slice_seconds)
             return Restore(request.model.id, request.id) if request.phase == "restore" else self._prefill(request)
         self.memory.make_room(0)
         return None
@@ -133,17 +136,16 @@ class Scheduler:
     def _prefill(self, request: Request) -> Step | None:
         """Return the request's next chunk, which ends on a checkpoint and fits the free memory, or first its image."""
         memory, start, remaining = request.model.memory, request.num_computed, request.num_remaining
-        is_waited_for = bool(self.queues.batches or request.background)
-        prefers_slices = self._worker.device.traits.slices_chunks and memory.can_slice
-        # The last chunk cannot be sliced, and after a long context only a short one is quick.
-        longest_last = MIN_CHUNK if prefers_slices and is_waited_for else LAST_CHUNK
+        traits, has_streams = self._worker.device.traits, bool(self.queues.batches)
+        prefers_slices = traits.slices_chunks and memory.can_slice and not request.background
+        longest_last = MIN_CHUNK if prefers_slices and has_streams and start > _LONG_CONTEXT else LAST_CHUNK
         # A prompt that is sent again runs only its last token, which rounds differently alone than in a chunk.
         if request.max_tokens and remaining > (1 if request.sampling.is_seeded else longest_last):
             remaining -= 1
         branches = dict.fromkeys(self.queues.branches.get(request, ()), CheckpointPlan("branch", eager=False))
         images = ImagesAhead(request)
         checkpoints = {images.boundary_from(at): plan for at, plan in (branches | request.checkpoints).items()}
-        longest = affordable = self.time_share.chunk(request, is_waited_for)
+        longest = affordable = self.time_share.chunk(request, has_streams)
         if prefers_slices and remaining > affordable:
             longest = self.time_share.max_chunk
             # Without omlx's attention, cuDNN plans for 40 ms or more for each length of context that is new to it.
@@ -152,6 +154,8 @@ class Scheduler:
         if request.is_scoring:
             longest, score_rows, scoring = self._scoring_shape(request, min(affordable, remaining))
         chunk = min(longest, remaining, *(at - start for at in checkpoints if at > start))
+        if has_streams and chunk <= traits.max_unsliced:
+            chunk = min(chunk, LAST_CHUNK)
         chunk = memory.fit_chunk(images.limit(chunk), start, math.inf)
         if (image := images.within(chunk)) and image is not request.encoded:
             return self._encode(request, image)
@@ -169,16 +173,15 @@ class Scheduler:
             request.id, start, chunk, checkpoint=checkpoints.get(start + chunk), is_constrained=_is_masked(request)
         )
         samples = chunk == request.num_remaining and request.max_tokens > 0
-        # Neither a GPU's short chunk nor an image's on the modules is as quick as the chunks that were timed.
-        may_be_slow = chunk > affordable or (is_waited_for and (prefers_slices or on_modules))
-        is_sliced = may_be_slow and not (samples or score_rows)
+        # An image's chunk may have to be whole, and on the modules it is slower than the chunks that were timed.
+        is_sliced = has_streams and (prefers_slices or on_modules or chunk > affordable) and not score_rows
         return Forward(
             request.model.id,
             [row],
             True,
             samples,
             force_fused,
-            slice_seconds=self.time_share.budget if is_sliced else None,
+            slice_seconds=self.time_share.slice_seconds if is_sliced else None,
             on_modules=on_modules,
             score_rows=score_rows,
         )

@@ -12,6 +12,8 @@ AGEING_SECONDS = 5.0
 _ENDING_TOKENS = 4 * MIN_CHUNK
 # So few tokens at a prompt's end join the chunk before them, since a chunk of their own would read all weights again.
 _STUB_TOKENS = MIN_CHUNK // 2
+# A request that arrives during a prefetch waits for the end of its chunk.
+_PREFETCH_SECONDS = 0.2
 
 
 class TimeShare:
@@ -37,9 +39,15 @@ class TimeShare:
         return self._paused > self._pause_seconds / 4
 
     @property
-    def budget(self) -> float:
+    def _budget(self) -> float:
         """The seconds that the next step of another kind may take."""
         return self._pause_seconds - self._paused - self._decode_seconds
+
+    @property
+    def slice_seconds(self) -> float:
+        """The length of a chunk's next slice. It is never shorter than a decoding step, or prefill would starve."""
+        # Where decoding alone takes longer than a pause should, longer slices spare it some steps of a small batch.
+        return max(self._budget, self._decode_seconds * (1 if self._decode_seconds < self._pause_seconds else 2))
 
     def next_prefill(self, prefilling: list[Request]) -> Request:
         """Return the request to prefill now, and start to count how long the others are passed over."""
@@ -51,12 +59,13 @@ class TimeShare:
         waits = {request: self._passed_over.get(request, 0.0) for request in prefilling}
         return min(prefilling, key=lambda request: request.num_remaining * 0.5 ** (waits[request] / AGEING_SECONDS))
 
-    def chunk(self, request: Request, is_waited_for: bool) -> int:
+    def chunk(self, request: Request, has_streams: bool) -> int:
         """Return the longest chunk of a request's prefill to run now."""
-        if not is_waited_for:
+        if not (has_streams or request.background):
             return self.max_chunk
         seconds_per_token = self._seconds_per_token.get(request.model.id)
-        affordable = max(MIN_CHUNK, int(self.budget / seconds_per_token) if seconds_per_token else 0)
+        budget = self._budget if has_streams else _PREFETCH_SECONDS
+        affordable = max(MIN_CHUNK, int(budget / seconds_per_token) if seconds_per_token else 0)
         # Round lengths suit a GPU. The steps are small, or a chunk whose time is mostly fixed could never grow.
         step = 1 << affordable.bit_length() - 5
         affordable = affordable // step * step

@@ -105,9 +105,10 @@ class Updater:
         self._history.num_prefilled += num_tokens
         self._time_share.record_other(seconds, request, bool(self._queues.batches))
         self._time_share.record_speed(request, seconds, num_tokens)
-        self._queues.mid_chunk[request] = step
-        if not output.is_mid_chunk:
-            del self._queues.mid_chunk[request]
+        if output.is_mid_chunk:
+            self._queues.mid_chunk[request] = step
+            return
+        self._queues.mid_chunk.pop(request, None)
         if step.score_rows:
             # After a preemption, the first scores are computed again.
             self._outputs.append_scores(request, output.read_scores()[request.num_scored - row.start :])

@@ -49,9 +49,11 @@ def portable(rig):
 
 
 def in_slices(rig):
-    """Make a rig run its chunks a layer at a time, as CUDA does beside a stream."""
+    """Make a rig run its chunks in the shortest slices: a layer, or a stage of the CPU's program."""
     rig.worker.device.traits = dataclasses.replace(rig.worker.device.traits, slices_chunks=True, paces_layers=True)
-    rig.scheduler.time_share._pause_seconds = 0
+    share = rig.scheduler.time_share
+    share._pause_seconds = share._decode_seconds = 0
+    share.record_decode = lambda seconds: None
     return rig
 
 

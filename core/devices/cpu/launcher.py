@@ -5,6 +5,7 @@ import itertools
 import math
 import struct
 from collections.abc import Sequence
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -12,11 +13,13 @@ import numpy as np
 from omlx.core.devices.cpu import kernels
 from omlx.core.devices.decoder import KernelLauncher, KernelStep
 from omlx.core.devices.program import MATRIX_PARTS, NONE, Instruction, Kind, Program, Unsupported, shape_of
+from omlx.core.devices.slices import Slices
 
-# These two are `struct sizes` and `struct instruction` in csrc/program.h.
+# These three are `struct sizes`, `struct instruction` and `struct progress` in csrc/program.h.
 _SIZES = """HIDDEN NUM_HEADS IS_GATED WINDOW ACTIVATION NUM_LAYERS KEY_HEADS KEY_DIM VALUE_HEADS VALUE_DIM TAPS
 NUM_EXPERTS TOP_K NORMALIZES_TOP_K DIMS NUM_KV_HEADS ROTARY_DIMS WINDOW_DIMS WINDOW_NUM_KV_HEADS WINDOW_ROTARY_DIMS"""
 _INSTRUCTION = struct.Struct("9q2d" + 2 * "12q" + "4q")
+_PROGRESS = np.dtype([("deadline", np.float64), ("next", np.int64), ("out", np.int64)])
 # The floats that may be skipped so that the scratch starts on a cache line.
 _ALIGNMENT = 16
 
@@ -62,11 +65,32 @@ class CpuLauncher(KernelLauncher):
         arrays = self._encoded, step.full.buffers, step.windows and kvs[1].buffers, x, layer_inputs, histories, states
         numbers = mx.concatenate([mx.array(step.packing.bounds, mx.int32), full.numbers, windows.numbers])
         size = ends[-1] + _ALIGNMENT + full.num_tokens * (self.program.width + self._spare_width)
-        result = kernels.run_program(arguments, arrays, numbers, size)
+        result = self._run(arguments, arrays, numbers, size, step.packing.slices)
         result = mx.depends(result, [piece for each in pieces for piece in each.arrays])
         output, *stacked = (part.reshape(shape) for part, shape in zip(mx.split(result, ends), shapes, strict=False))
         # This is a copy, or whoever keeps the hidden states would keep the scratch alive.
         return mx.contiguous(output), *stacked
+
+    def _run(
+        self,
+        arguments: tuple[int, ...],
+        arrays: Sequence[mx.array | None],
+        numbers: mx.array,
+        size: int,
+        slices: Slices[Any] | None,
+    ) -> mx.array:
+        """Return the program's lazy result, or else compute it in slices."""
+        if not slices:
+            return kernels.run_program(arguments, (*arrays, None), numbers, size)
+        buffer = mx.zeros(_PROGRESS.itemsize // 4)
+        (progress,) = np.frombuffer(memoryview(cast(Any, buffer)), _PROGRESS)
+        progress["deadline"] = slices.deadline
+        mx.eval(result := kernels.run_program(arguments, (*arrays, buffer), numbers, size))
+        while progress["next"] < len(self.program.instructions):
+            slices.pause()
+            progress["deadline"] = slices.deadline
+            mx.eval(kernels.run_program(arguments, (*arrays, buffer), numbers, 2))
+        return result
 
     @functools.cached_property
     def _encoded(self) -> mx.array:

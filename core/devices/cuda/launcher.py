@@ -16,7 +16,7 @@ from omlx.core.devices.program import NONE, Instruction, Program, Unsupported
 from omlx.core.units import MB
 
 # A longer step is done sooner by products that unpack each weight for more rows.
-_MAX_TOKENS = 64
+MAX_TOKENS = 64
 # The program reads the KV once for every few tokens, and a layer's own kernel for long steps far less often.
 _MAX_TOKENS_BY_CONTEXT = 2**20
 # MLX may hand out a buffer that has become managed memory. A small one shares its page with arrays that the host reads,
@@ -44,7 +44,7 @@ class CudaLauncher(KernelLauncher):
         self._kernels: dict[int, tuple[str, bytes]] = {}
 
     def accepts(self, num_tokens: int, cache: list[Any] | None) -> bool:
-        if not (cache and num_tokens <= _MAX_TOKENS and super().accepts(num_tokens, cache)):
+        if not (cache and num_tokens <= MAX_TOKENS and super().accepts(num_tokens, cache)):
             return False
         packing = cache[self.program.cache_kinds.index("full")].packing
         return len(packing.starts) > 1 or num_tokens <= 16 or num_tokens * packing.offset <= _MAX_TOKENS_BY_CONTEXT

@@ -16,6 +16,7 @@ from omlx.core.engine.request import Model, Request
 from omlx.core.engine.scheduler import Scheduler
 from omlx.core.engine.speculation import ngram_draft
 from omlx.core.engine.step import Draft, Forward, Load, Propose, Release, Restore, RestoreOutput
+from omlx.core.engine.time_share import TimeShare
 from omlx.core.errors import Unavailable
 from omlx.core.models.batching import Batching
 from omlx.core.types.conversation import Prompt
@@ -38,7 +39,7 @@ class PaperWorker:
 
     def __init__(self, capacity, chunk):
         traits = SimpleNamespace(prefill_chunk=chunk, pause_seconds=PAUSE, at_once_bytes=0)
-        traits.slices_chunks = False
+        traits.slices_chunks, traits.max_unsliced = False, 0
         self.device = SimpleNamespace(
             capacity=capacity, ceiling=returning(capacity), can_overcommit=False, traits=traits
         )
@@ -274,20 +275,31 @@ def test_a_device_that_needs_long_chunks_runs_them_in_slices():
     request = desk.add(range(1400), max_tokens=2)
     desk.until(lambda: request.outcome)
     chunks = [step for step in desk.steps if isinstance(step, Forward) and step.rows[0].request_id == request.id]
-    assert Counter(step.rows[0].start for step in chunks if step.is_prefill) == {0: 5, 512: 5, 1024: 5, 1399: 1}
+    assert Counter(step.rows[0].start for step in chunks if step.is_prefill) == {0: 5, 512: 5, 1024: 5, 1399: 5}
     assert all(0 < step.slice_seconds < PAUSE for step in chunks if step.rows[0].num_tokens > 1)
     assert counts_on(request)
 
 
-@pytest.mark.parametrize(("length", "sliced"), [(16, []), (17, [16]), (100, [99])])
-def test_it_slices_even_a_chunk_that_should_be_quick(length, sliced):
-    desk = decoding(chunk=512, prefill_seconds=lambda chunk: chunk * 1e-6)
-    desk.worker.device.traits.slices_chunks = True
+@pytest.mark.parametrize(
+    ("length", "chunks"), [(32, [32]), (33, [32, 1]), (60, [32, 28]), (100, [99, 1]), (2**15 + 542, [29, 1])]
+)
+def test_a_chunk_that_cannot_pause_is_kept_short(length, chunks):
+    desk = decoding(chunk=512, prefill_seconds=lambda chunk: chunk * 1e-6, token_bytes=1)
+    desk.worker.device.traits.slices_chunks, desk.worker.device.traits.max_unsliced = True, 64
     for _ in range(2):
         desk.steps.clear()
         request = desk.add(range(length), max_tokens=2)
         desk.until(lambda request=request: request.outcome)
-    assert [step.rows[0].num_tokens for step in desk.steps if getattr(step, "slice_seconds", 0)] == sliced * NUM_SLICES
+    prefills = [step for step in desk.steps if getattr(step, "is_prefill", False)]
+    assert all(step.slice_seconds for step in prefills)
+    assert [step.rows[0].num_tokens for step in prefills[::NUM_SLICES]][-len(chunks) :] == chunks
+
+
+@pytest.mark.parametrize(("decode_seconds", "expected"), [(0.01, 0.14), (0.1, 0.1), (0.3, 0.6)])
+def test_slow_decoding_does_not_starve_a_sliced_chunk(decode_seconds, expected):
+    share = TimeShare(512, PAUSE)
+    share.record_decode(decode_seconds)
+    assert share.slice_seconds == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("stream_ends", [False, True])

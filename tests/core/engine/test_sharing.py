@@ -165,7 +165,7 @@ def test_joining_and_leaving_a_batch_copies_no_kv(tiny, rigs, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "choose", "settings"),
     [
-        *((family, choose, {}) for family in ("dense", "window", "hybrid") for choose in (sliced, native)),
+        *((family, choose, {}) for family in ("dense", "window", "hybrid") for choose in (sliced, in_slices, native)),
         *((family, freezing, {}) for family in ("dense", "window", "hybrid")),
         ("listed", native, {}),
         ("listed", in_slices, {}),

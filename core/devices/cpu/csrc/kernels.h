@@ -19,6 +19,8 @@ INLINE void release(void *aligned) { free((char *)aligned - ((char *)aligned)[-1
 void parallel(void (*run)(const void *job, long index), const void *job, long count, long cost);
 void start_threads(int count);
 extern int num_threads;
+/* The nanoseconds of the clock that Python's time.monotonic reads. */
+long now(void);
 
 /* weights.c: a matrix as MLX stores it, with one row for each output. kernels.py fills it in. */
 struct storage {

@@ -36,7 +36,7 @@ static struct ALIGNED {
     atomic_long count;
 } unfinished, callers;
 
-static long now(void) {
+long now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec * 1000000000L + time.tv_nsec;

@@ -160,19 +160,22 @@ static void run(const struct job *job) {
 void run_program(struct step_shape shape, const void *inputs, float *out) {
     const struct inputs *in = inputs;
     const struct program *program = in->program;
+    struct progress whole = {INFINITY}, *progress = in->progress ? in->progress : &whole;
+    out = progress->out = progress->next ? progress->out : out;
     float *scratch = (float *)(blocks((uintptr_t)(out + shape.ends[2]), 64) * 64);
     struct job job = {NULL, program->sizes, shape, in, .out = out, .spare = scratch + shape.tokens * program->width};
     job.spans[0] = (const struct span *)(in->numbers + shape.sequences + 1);
     job.spans[1] = (const struct span *)((const int32_t *)(job.spans[0] + shape.spans[0]) + shape.tokens);
     /* The products of a stage run as one job, when the stage ends. The last instruction is not a product. */
     struct linear products[MAX_PRODUCTS];
-    for (long index = 0, count = 0; index < program->count; index++) {
-        const struct instruction *op = job.op = program->instructions + index;
+    for (long first = progress->next, count = 0; progress->next < program->count; progress->next++) {
+        const struct instruction *op = job.op = program->instructions + progress->next;
         const long slots[] = {op->x, op->y, op->operands[0], op->operands[1], op->operands[2]};
         float **found[] = {&job.x, &job.y, job.operands, job.operands + 1, job.operands + 2};
         for (int i = 0; i < 5; i++)
             *found[i] = slots[i] >= 0 ? scratch + slots[i] * shape.tokens : slots[i] == INPUT ? in->x : slots[i] == OUTPUT ? out : NULL;
         if (count && (count == MAX_PRODUCTS || op->stage != op[-1].stage)) run_linears(products, count), count = 0;
+        if (progress->next > first && op->stage != op[-1].stage && now() * 1e-9 > progress->deadline) return;
         if (op->kind == PRODUCT) products[count++] = linear_of(&job);
         else run(&job);
     }

@@ -27,6 +27,14 @@ struct program {
     struct instruction instructions[];
 };
 
+/* How far a step has come that runs in slices. A call stops at the first end of a stage after `deadline`, which is in
+ * seconds. The next call goes on in the first one's output. */
+struct progress {
+    double deadline;
+    long next;
+    float *out;
+};
+
 /* The recurrent layers' histories are [layers, sequences, taps - 1, channels], and their states [layers, sequences,
  * value heads, value_dim, key_dim]. Both lie in pieces, each with `piece_rows` of the first two axes.
  * `numbers` has the bounds of the sequences, and then the numbers of each table. */
@@ -35,6 +43,7 @@ struct inputs {
     char *const *buffers[2];
     float *x, *layer_inputs;
     const float *const *histories, *const *states;
+    struct progress *progress;
     int32_t numbers[];
 };
 
