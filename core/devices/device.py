@@ -68,7 +68,7 @@ TRAITS = {
         warms_up=True,
         paces_layers=True,
     ),
-    "cpu": Traits(tuning.PREFILL_CHUNK, 0.11, 2, (), 0, 0.25, slices_chunks=True),
+    "cpu": Traits(tuning.PREFILL_CHUNK, 0.1, 2, (), 0, 0.25, slices_chunks=True),
 }
 # This is enough for the buffers of a decoding step, which Metal is slow to make anew.
 _MIN_METAL_POOL = 256 * MB
