@@ -98,14 +98,18 @@ class DiskTier:
         usable = {end: entry for end, entry in found.checkpoints.items() if end <= length and entry.name not in skipped}
         return Match(length, segments, usable, found.following if length == found.length else as_tokens())
 
-    def look_up(self, namespace: CacheNamespace, tokens: Tokens) -> Generator[None, None, Match]:
-        """Run `match` on another thread, since another process may hold the index's lock for seconds."""
+    def look_up(self, namespace: CacheNamespace, tokens: Tokens, polls: bool = False) -> Generator[None, None, Match]:
+        """Run `match` on another thread, since another process may hold the index's lock for seconds.
+
+        A caller that `polls` sleeps until it is woken, so after the first wait this yields without waiting.
+        """
         while True:
             future = self._matcher.submit(lambda: (self.match(namespace, tokens), time.monotonic()))
             if wait([future], self._patience).not_done:
                 future.add_done_callback(lambda _: self._wake())
                 yield
-                yield from self._await(future)
+                while wait([future], 0 if polls else self._patience).not_done:
+                    yield
             found, ended = future.result()
             if time.monotonic() - ended < _STALE_SECONDS:
                 return found

@@ -96,11 +96,11 @@ class PrefixCache:
     def enabled(self) -> bool:
         return self._ram is not None
 
-    def look_up(self, tokens: Tokens) -> Iterator[None]:
+    def look_up(self, tokens: Tokens, polls: bool = False) -> Iterator[None]:
         """Yield until the disk's index has been searched, so that matching these tokens next need not wait for it."""
         if self._disk:
             tokens, queued = tokens[:], self._disk.queued(self.namespace)
-            self._latest = _LookUp(tokens, (yield from self._disk.look_up(self.namespace, tokens)), queued)
+            self._latest = _LookUp(tokens, (yield from self._disk.look_up(self.namespace, tokens, polls)), queued)
 
     def match_prefix(self, tokens: Tokens, allow_truncate: bool = False) -> PrefixMatch:
         """Find the longest cached prefix that leaves at least one token to compute.
@@ -132,6 +132,13 @@ class PrefixCache:
         best = max(found, key=merit)
         (num_in_ram, in_place, num_shared, *_), source = merit(best), best[1]
         return PrefixMatch(matched, length, source, num_in_ram, in_place, num_shared, in_ram, disk, following)
+
+    def is_worth_borrowing(self, tokens: Tokens, length: int) -> bool:
+        """Whether to wait for a sequence in the middle of a chunk, which has the first `length` of these tokens."""
+        if not self._ram:
+            return False
+        at_hand = max((n for n, _ in self._ram.matches(self.namespace, tokens)), default=0)
+        return length - at_hand >= MIN_SHARED_TOKENS
 
     def is_being_written(self, tokens: Tokens) -> bool:
         """Whether KV that has left RAM and has not reached the disk would save more than a message's header."""

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -53,7 +54,9 @@ class Traits:
 
 
 TRAITS = {
-    "metal": Traits(2048, 0.15, 2, (64, 72, 80, 96, 128), metal.MAX_VECTOR_QUERIES, 0.2, True, at_once_bytes=1024 * GB),
+    "metal": Traits(
+        2048, 0.15, 2, (64, 72, 80, 96, 128), metal.MAX_VECTOR_QUERIES, 0.2, True, at_once_bytes=sys.maxsize
+    ),
     "cuda": Traits(
         4096,
         0.025,
@@ -70,6 +73,8 @@ TRAITS = {
     ),
     "cpu": Traits(tuning.PREFILL_CHUNK, 0.1, 2, (), 0, 0.25, slices_chunks=True),
 }
+# The cache's names for mlx-lm's own arithmetic, which no change of omlx's makes a miss.
+_STOCK_NUMERICS = {"metal": "metal", "cpu": "cpu stock"}
 # This is enough for the buffers of a decoding step, which Metal is slow to make anew.
 _MIN_METAL_POOL = 256 * MB
 # Unloading runs the garbage collector between two steps, and it need not go through the libraries each time.
@@ -114,17 +119,17 @@ class Device:
 
     def tune(self, model: nn.Module) -> str:
         """Fit a lazily loaded model to the device, and return the name of the numerics that it will then have."""
-        numerics: str = self.kind
-        if self.kind == "cuda":
-            cuda_layers.tune(model)
-        elif self.is_portable:
-            decoder.install(model, PortableLauncher)
-            # Without a program the arithmetic is mlx-lm's own, so no change of omlx's kernels makes its KV a miss.
-            numerics += " portable" if decoder.launcher_of(model) else " stock" if self.kind == "cpu" else ""
         if self.kind == "cpu":
             # MLX would run g++ for each compiled function on first use, and the result is still scalar code.
             mx.disable_compile()
-            numerics += "" if self.is_portable else f" {tuning.tune(model, self.capacity)}"
+        if self.is_portable:
+            decoder.install(model, PortableLauncher)
+            numerics = f"{self.kind} portable" if decoder.launcher_of(model) else _STOCK_NUMERICS[self.kind]
+        elif self.kind == "cuda":
+            cuda_layers.tune(model)
+            numerics = "cuda"
+        else:
+            numerics = f"cpu {tuning.tune(model, self.capacity)}"
         attention.install(model)
         recurrent.install(model)
         return numerics

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from omlx.core.cache.keys import BLOCK, common_prefix
+from omlx.core.cache.keys import common_prefix
 from omlx.core.engine.memory_manager import MemoryManager
 from omlx.core.engine.queues import Queues
 from omlx.core.engine.request import Job, Request
@@ -27,6 +27,8 @@ MIN_COMMON_PREFIX = 16
 # While no request comes or goes, planning again for those that wait may take this share of decoding's time.
 _PLANNING_SHARE = 0.02
 _MAX_PLANNING_GAP = 0.25
+# How long a prefill puts off its next chunk for a request that is about to take its prefix.
+_LENDING_SECONDS = 0.25
 
 
 class Admission:
@@ -36,21 +38,33 @@ class Admission:
         self._queues, self._pool, self._memory = queues, pool, memory
         self._planned_for: object = None
         self._next_plan = 0.0
+        # The request at whose search of the index the last plan stopped, and when that search began.
+        self._searching: tuple[Request, float] | None = None
 
     def admit(self) -> Load | Restore | None:
         """Return the step that starts a waiting request, or that loads a model for waiting work."""
         if model := self._pool.finished_loading():
             return Load(model.id)
-        queues, started = self._queues, time.monotonic()
+        queues, started, was_searching = self._queues, time.monotonic(), self._searching
+        self._searching = None
         if not (queues.waiting or queues.jobs):
             return None
         state = [each.id for each in queues.work], [(each.phase, each.num_computed) for each in queues.prefilling]
         if queues.batches and state == self._planned_for and started < self._next_plan:
             return None
         step = self._plan()
-        self._planned_for = None if step else state
+        if self._searching and was_searching and self._searching[0] is was_searching[0]:
+            self._searching = was_searching
+        self._planned_for = None if step or self._searching else state
         self._next_plan = started + min((time.monotonic() - started) / _PLANNING_SHARE, _MAX_PLANNING_GAP)
         return step
+
+    @property
+    def lender(self) -> Request | None:
+        """The prefill that should not start a sliced chunk now, since a request is about to take its prefix."""
+        if not self._searching or time.monotonic() - self._searching[1] > _LENDING_SECONDS:
+            return None
+        return self._queues.owners.get(self._searching[0], (None, 0))[0]
 
     def _plan(self) -> Load | Restore | None:
         for job in list(self._queues.jobs):
@@ -64,6 +78,7 @@ class Admission:
             if self._waits_for_owner(request):
                 continue
             if not self._is_looked_up(request):
+                self._searching = request, time.monotonic()
                 break
             if request.model in self._pool.loading or self._waits_for_prefix(request):
                 continue
@@ -130,16 +145,21 @@ class Admission:
     def _waits_for_owner(self, request: Request) -> bool:
         """Whether a prefill has yet to compute the prefix that the request waits for, or cannot lend its KV now."""
         owner, length = self._queues.owners.get(request, (None, 0))
-        if owner and owner in self._queues.prefilling and owner.num_computed < length:
-            return True
-        lenders = (other for other in self._queues.mid_chunk if other.model is request.model)
-        return any(common_prefix(other.tokens, request.tokens) >= BLOCK for other in lenders)
+        if owner and owner in self._queues.prefilling:
+            return owner.num_computed < length or owner in self._queues.mid_chunk
+        for other in self._queues.mid_chunk:
+            if other.model is request.model and not request.is_scoring:
+                length = min(common_prefix(other.tokens, request.tokens), other.num_computed)
+                if self._pool.runner(other.model).cache.is_worth_borrowing(request.tokens, length):
+                    self._queues.owners[request] = other, length
+                    return True
+        return False
 
     def _is_looked_up(self, request: Request) -> bool:
         """Start or continue the search for a request's prefix in the disk's index, and return whether it has ended."""
         if request.model in self._pool.loaded:
-            search = self._queues.look_ups.pop(request, None)
-            for _ in (search := search or self._pool.runner(request.model).cache.look_up(request.tokens)):
+            search, cache = self._queues.look_ups.pop(request, None), self._pool.runner(request.model).cache
+            for _ in (search := search or cache.look_up(request.tokens, polls=True)):
                 self._queues.look_ups[request] = search
                 return False
         return True

@@ -49,7 +49,7 @@ class _Running:
     def run_slice(self, seconds: float) -> SamplerOutput:
         assert self.slices
         self.sequence.is_mid_chunk = True
-        if output := self.slices.run(seconds):
+        if (output := self.slices.run(seconds)) is not None:
             self.slices, self.sequence.is_mid_chunk = None, False
             return output
         output = SamplerOutput(mx.zeros(0), [])
@@ -152,8 +152,8 @@ class ModelRunner:
         packing = Packing(starts, lengths, is_evaluated=step.samples, force_fused=step.force_fused)
         packing.shifts = [self._running[row.request_id].shift(row.start) for row in step.rows]
         kvs = [sequence.kv for sequence in sequences]
-        is_paced = step.is_prefill and not step.samples and (slices or self.cache.layout.is_paced)
-        pacer = LayerPacer(kvs[0].layers, slices) if is_paced else None
+        has_pacer = step.is_prefill and not step.samples and (slices or self.cache.layout.is_paced)
+        pacer = LayerPacer(kvs[0].layers, slices) if has_pacer else None
         packing.slices, packing.start_layer = slices, pacer.start_through if pacer else None
         adapter = self._for_chunk(step.rows[0], packing) if step.is_prefill else self._adapter
         hidden = batch.forward(adapter, kvs, tokens, packing, step.at_once_bytes)

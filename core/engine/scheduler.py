@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# A GPU cannot pause in a prompt's last chunk, and after this many tokens only a short one is quick.
+# Only the CPU's program can pause in a prompt's last chunk. After this many tokens, only a short one is quick.
 _LONG_CONTEXT = 32768
 
 
@@ -119,6 +119,8 @@ class Scheduler:
     def _next_turn(self) -> Step | None:
         queues, job = self.queues, self.queues.running_job
         prefilling = [request for request in queues.prefilling if not self._worker.towers.is_waiting(request.id)]
+        if queues.batches and (lender := self._admission.lender) in prefilling and lender not in queues.mid_chunk:
+            prefilling.remove(lender)
         if queues.batches and (self.time_share.is_decode_due or not (prefilling or job)):
             return self._decode(queues.batches[0])
         if job and not (prefilling and self.time_share.job_went_last):
@@ -127,11 +129,14 @@ class Scheduler:
             # A cancelled request is still here only to end its chunk.
             cancelled = next(filter(queues.aborted.__contains__, prefilling), None)
             request = cancelled or self.time_share.next_prefill(prefilling)
-            if last := queues.mid_chunk.get(request):
-                return dataclasses.replace(last, slice_seconds=self.time_share.slice_seconds)
+            if request in queues.mid_chunk:
+                return self._next_slice(request)
             return Restore(request.model.id, request.id) if request.phase == "restore" else self._prefill(request)
         self.memory.make_room(0)
         return None
+
+    def _next_slice(self, request: Request) -> Forward:
+        return dataclasses.replace(self.queues.mid_chunk[request], slice_seconds=self.time_share.slice_seconds(request))
 
     def _prefill(self, request: Request) -> Step | None:
         """Return the request's next chunk, which ends on a checkpoint and fits the free memory, or first its image."""
@@ -155,6 +160,7 @@ class Scheduler:
             longest, score_rows, scoring = self._scoring_shape(request, min(affordable, remaining))
         chunk = min(longest, remaining, *(at - start for at in checkpoints if at > start))
         if has_streams and chunk <= traits.max_unsliced:
+            # This chunk cannot pause, so it must be short.
             chunk = min(chunk, LAST_CHUNK)
         chunk = memory.fit_chunk(images.limit(chunk), start, math.inf)
         if (image := images.within(chunk)) and image is not request.encoded:
@@ -163,25 +169,29 @@ class Scheduler:
             memory = memory.on_modules
         is_joined = memory.joins_prefix and self._worker.ram and self._worker.ram.shared_bytes
         extra = scoring + (memory.copy_bytes([start]) if is_joined else 0)
-        fits = self.memory.make_room(memory.scratch(chunk, start + chunk) + extra)
+        # An image's chunk may have to be whole, and on the modules it is slower than the chunks that were timed.
+        is_slow = prefers_slices or on_modules or chunk > affordable
+        may_slice = has_streams and is_slow and memory.can_slice and not score_rows
+        # A paused chunk keeps its scratch, so it must leave the room that the other requests' steps need.
+        spare = self.memory.reserved() if may_slice else 0
+        fits = self.memory.make_room(memory.scratch(chunk, start + chunk) + extra + spare)
         if force_fused := memory.can_force_fusion and not fits:
             memory = memory.fused
-        chunk = memory.fit_chunk(chunk, start, self.memory.free_bytes() - extra)
-        chunk = images.whole(chunk)
+        room = self.memory.free_bytes() - extra - spare
+        chunk = images.whole(memory.fit_chunk(chunk, start, room))
+        is_sliced = may_slice and memory.scratch(chunk, start + chunk) <= room
         self.memory.record_peak(memory.scratch(chunk, start + chunk) + extra)
         row = Row(
             request.id, start, chunk, checkpoint=checkpoints.get(start + chunk), is_constrained=_is_masked(request)
         )
         samples = chunk == request.num_remaining and request.max_tokens > 0
-        # An image's chunk may have to be whole, and on the modules it is slower than the chunks that were timed.
-        is_sliced = has_streams and (prefers_slices or on_modules or chunk > affordable) and not score_rows
         return Forward(
             request.model.id,
             [row],
             True,
             samples,
             force_fused,
-            slice_seconds=self.time_share.slice_seconds if is_sliced else None,
+            slice_seconds=self.time_share.slice_seconds(request) if is_sliced else None,
             on_modules=on_modules,
             score_rows=score_rows,
         )
@@ -254,10 +264,12 @@ class Scheduler:
             self.memory.record_peak(need)
         return [DraftRequest(request.id, request.tokens, limit) for request, limit in limits.items()]
 
-    def _preempt(self) -> Release | None:
-        """Free memory for a batch that must grow: wait for the cache's writer, or else preempt the newest request."""
+    def _preempt(self) -> Step | None:
+        """Free memory for a batch that must grow: wait for the writer or a chunk, or preempt the newest request."""
         if self.memory.is_draining or self._in_flight:
             return None
+        if self.queues.mid_chunk:
+            return self._next_slice(next(iter(self.queues.mid_chunk)))
         newest = max(self.queues.running, key=lambda request: request.arrived)
         log.info("Preempting request %s until there is memory for it", newest.id)
         return self._release(newest)

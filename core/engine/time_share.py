@@ -23,7 +23,7 @@ class TimeShare:
         self.max_chunk = max_chunk
         self.job_went_last = False
         self._pause_seconds = pause_seconds
-        self._owed_to_decode = self._paused = self._decode_seconds = 0.0
+        self._owed_to_decode = self._paused = self._decode_seconds = self._plain_seconds = 0.0
         self._seconds_per_token: dict[str, float] = {}
         self._passed_over: WeakKeyDictionary[Request, float] = WeakKeyDictionary()
         # The time of the slices so far of each request's chunk.
@@ -43,11 +43,11 @@ class TimeShare:
         """The seconds that the next step of another kind may take."""
         return self._pause_seconds - self._paused - self._decode_seconds
 
-    @property
-    def slice_seconds(self) -> float:
-        """The length of a chunk's next slice. It is never shorter than a decoding step, or prefill would starve."""
-        # Where decoding alone takes longer than a pause should, longer slices spare it some steps of a small batch.
-        return max(self._budget, self._decode_seconds * (1 if self._decode_seconds < self._pause_seconds else 2))
+    def slice_seconds(self, request: Request) -> float:
+        """Return the length of a chunk's next slice. It is never under a plain step's, or prefill would starve."""
+        # Where a step alone is too long a pause, a request that is about to join spares the batch some of its steps.
+        is_hurried = self._plain_seconds > self._pause_seconds and request.num_remaining <= _ENDING_TOKENS
+        return max(self._budget, self._plain_seconds * (2 if is_hurried else 1))
 
     def next_prefill(self, prefilling: list[Request]) -> Request:
         """Return the request to prefill now, and start to count how long the others are passed over."""
@@ -77,8 +77,10 @@ class TimeShare:
         """Count a decoding step as it is scheduled, since the next choice may be made before it ends."""
         self._owed_to_decode, self._paused = self._owed_to_decode - (self._decode_seconds or self._owed_to_decode), 0
 
-    def record_decode(self, seconds: float) -> None:
+    def record_decode(self, seconds: float, is_plain: bool) -> None:
+        """Time a decoding step. A plain one has a single token for each request."""
         self._decode_seconds = seconds
+        self._plain_seconds = seconds if is_plain else self._plain_seconds
 
     def record_other(self, seconds: float, request: Request | None, is_decoding: bool) -> None:
         """Count a piece of a request's prefill or restore, or a piece of a job if there is no request."""

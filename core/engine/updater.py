@@ -109,6 +109,8 @@ class Updater:
             self._queues.mid_chunk[request] = step
             return
         self._queues.mid_chunk.pop(request, None)
+        if request in self._queues.aborted:
+            return
         if step.score_rows:
             # After a preemption, the first scores are computed again.
             self._outputs.append_scores(request, output.read_scores()[request.num_scored - row.start :])
@@ -132,7 +134,7 @@ class Updater:
             self._history.add_decoded(is_live + num_accepted, is_live * len(row.draft_tokens), num_accepted)
             results[request] = row, num_accepted
         if step.samples and (batch := self._queues.batch_of(request)):
-            self._time_share.record_decode(seconds := elapsed())
+            self._time_share.record_decode(seconds := elapsed(), step.can_overlap)
             batch.speculation.record(results, seconds, was_overlapped)
         for request in results:
             request.draft = None

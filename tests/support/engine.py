@@ -1,7 +1,10 @@
 """The real step loop, run by hand, so that a test decides what happens between two steps."""
 
+import contextlib
 import dataclasses
 import functools
+import threading
+import time
 
 import mlx.core as mx
 import pytest
@@ -52,9 +55,27 @@ def in_slices(rig):
     """Make a rig run its chunks in the shortest slices: a layer, or a stage of the CPU's program."""
     rig.worker.device.traits = dataclasses.replace(rig.worker.device.traits, slices_chunks=True, paces_layers=True)
     share = rig.scheduler.time_share
-    share._pause_seconds = share._decode_seconds = 0
-    share.record_decode = lambda seconds: None
+    share._pause_seconds = share._decode_seconds = share._plain_seconds = 0
+    share.record_decode = lambda *_: None
     return rig
+
+
+@contextlib.contextmanager
+def stalled(monkeypatch, owner, name):
+    """Hold every call of a function until the block ends."""
+    gate, usual = threading.Event(), getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: gate.wait() and usual(*args))
+    try:
+        yield
+    finally:
+        gate.set()
+
+
+def step_until(rig, is_done):
+    """Unlike the rig's own method, this never waits for the disk."""
+    while not is_done():
+        if not rig.core.step():
+            time.sleep(0.001)
 
 
 def reference(folder, tokens, max_tokens):
@@ -111,6 +132,8 @@ class Rig:
             self.core.scheduler.queues,
             self.core.scheduler.memory,
         )
+        # A busy machine would otherwise pause chunks and put decoding first, at different steps on each run.
+        self.scheduler.time_share._pause_seconds = 3600
         if self.chunk:
             self.scheduler.time_share.max_chunk = self.chunk
 

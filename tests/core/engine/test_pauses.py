@@ -2,11 +2,7 @@
 
 import contextlib
 import dataclasses
-import gc
 import sqlite3
-import threading
-import time
-import weakref
 
 import pytest
 
@@ -14,7 +10,7 @@ from omlx.core.cache import batch, files
 from omlx.core.cache.disk import DiskTier
 from omlx.core.cache.kv import KV
 from omlx.core.engine.admission import Admission
-from support.engine import in_slices, reference, words
+from support.engine import reference, stalled, step_until, words
 from support.models import random_model
 from support.server import eventually
 
@@ -33,24 +29,6 @@ def streaming(tiny, rigs):
 
     go_on()
     return rig, stored, go_on
-
-
-@contextlib.contextmanager
-def stalled(monkeypatch, owner, name):
-    """Hold every call of a function until the block ends."""
-    gate, usual = threading.Event(), getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: gate.wait() and usual(*args))
-    try:
-        yield
-    finally:
-        gate.set()
-
-
-def step_until(rig, is_done):
-    """Unlike the rig's own method, this never waits for the disk."""
-    while not is_done():
-        if not rig.core.step():
-            time.sleep(0.001)
 
 
 def finish(rig, run):
@@ -159,33 +137,3 @@ def test_branches_of_an_unwritten_prefix_copy_it_for_the_writer_once_and_a_littl
     rig.crash()
     assert sorted(starts) == [*range(0, 2560, 256), 2560, 2560, 2560]
     assert [rig.ask(run.request.prompt.tokens, 1).cached for run in runs] == [2619] * 3
-
-
-@pytest.mark.parametrize("ending", ["finished", "cancelled", "preempted", "discarded", "failed"])
-def test_a_stream_goes_on_while_a_chunks_graph_is_half_built(tmp_path, rigs, ending):
-    folder = random_model(tmp_path / "model", "listed", num_hidden_layers=4)
-    rig, prompt = in_slices(rigs(folder, no_speculation=True)), list(range(50, 150))
-    stream = rig.submit([50, 60, 70], 40)
-    rig.step_until(lambda: stream.tokens)
-    run = rig.submit(prompt)
-    rig.step_until(lambda: run.request in rig.queues.mid_chunk)
-    kv, num_streamed = weakref.ref(rig.worker.ram.sequences[-1].kv), len(stream.tokens)
-    rig.step_until(lambda: kv().tails()[1].offset)
-    assert [tail.offset for tail in kv().tails()] == [99, 99, 0, 0]
-    assert len(stream.tokens) > num_streamed
-    if ending == "cancelled":
-        rig.abort(run)
-    elif ending == "preempted":
-        rig.preempt()
-    elif ending == "discarded":
-        run.request.has_invalid_kv = True
-    elif ending == "failed":
-        kv().tails()[2].offset = None
-    rig.finish()
-    gc.collect()
-    # An error's traceback holds the frames.
-    assert (kv() is None) == (ending != "failed")
-    assert stream.tokens == reference(folder, [50, 60, 70], 40)[0]
-    expected, again = reference(folder, prompt, 6)[0], rig.ask(prompt)
-    assert run.tokens == ([] if ending in ("cancelled", "failed") else expected)
-    assert again.tokens == expected and again.cached == (0 if ending == "failed" else 99)

@@ -45,7 +45,7 @@ class PaperWorker:
         )
         match = SimpleNamespace(length=0, num_in_ram=0, reused_bytes=0, split_length=0, source=None)
         cache = SimpleNamespace(enabled=False, is_being_written=returning(False), match_prefix=returning(match))
-        cache.look_up = returning(())
+        cache.look_up, cache.is_worth_borrowing = returning(()), returning(False)
         self.pool = SimpleNamespace(loaded={}, loading={}, nbytes=0, runner=returning(SimpleNamespace(cache=cache)))
         self.pool.register = self.pool.finished_loading = self.pool.expired = self.set_limits = returning(None)
         self.pool.idle, self.pool.bytes_added_by, self.pool.bytes_freed_by = returning([]), returning(0), returning(0)
@@ -295,11 +295,15 @@ def test_a_chunk_that_cannot_pause_is_kept_short(length, chunks):
     assert [step.rows[0].num_tokens for step in prefills[::NUM_SLICES]][-len(chunks) :] == chunks
 
 
-@pytest.mark.parametrize(("decode_seconds", "expected"), [(0.01, 0.14), (0.1, 0.1), (0.3, 0.6)])
-def test_slow_decoding_does_not_starve_a_sliced_chunk(decode_seconds, expected):
-    share = TimeShare(512, PAUSE)
-    share.record_decode(decode_seconds)
-    assert share.slice_seconds == pytest.approx(expected)
+@pytest.mark.parametrize(
+    ("plain_seconds", "num_remaining", "expected"), [(0.01, 9, 0.14), (0.1, 9, 0.1), (0.3, 900, 0.3), (0.3, 9, 0.6)]
+)
+def test_slow_decoding_does_not_starve_a_sliced_chunk(plain_seconds, num_remaining, expected):
+    share, request = TimeShare(512, PAUSE), SimpleNamespace(num_remaining=num_remaining)
+    share.record_decode(plain_seconds, is_plain=True)
+    assert share.slice_seconds(request) == pytest.approx(expected)
+    share.record_decode(5, is_plain=False)
+    assert share.slice_seconds(request) <= expected
 
 
 @pytest.mark.parametrize("stream_ends", [False, True])
