@@ -100,7 +100,7 @@ def test_threads_follow_a_container_quota(tmp_path, monkeypatch, text, cores):
     assert blas.num_threads() == (cores or unlimited)
 
 
-def test_without_the_libraries_the_user_is_told_and_models_run_the_portable_form():
+def test_without_the_libraries_the_user_is_told_and_models_run_on_mlxs_operations():
     code = """
 import sys
 from omlx.core.devices.cpu import blas
@@ -113,7 +113,7 @@ print(Device(Settings()).tune(nn.Sequential(nn.Linear(64, 64))))
 """
     told, tag = python(code).splitlines()
     assert told.startswith("False") and "C compiler" in told and told.endswith("False")
-    assert tag == "cpu portable"
+    assert tag == "cpu stock"
 
 
 def test_a_stale_library_is_left_unused_with_advice_to_rebuild(tmp_path, monkeypatch):
