@@ -23,7 +23,7 @@ from omlx.core.units import MB
 MIN_SHARED_TOKENS = 1024
 MAX_SHARED_BLOCKS = 16
 # A stream would notice the copy of a longer tail. It becomes a block instead, while the sequence has only a few.
-MAX_GROWN_BYTES = {"host": 64 * MB, "card": 256 * MB}
+MAX_GROWN_BYTES = {"host": 32 * MB, "card": 256 * MB}
 _MAX_OWN_BLOCKS = MAX_SHARED_BLOCKS // 2
 _PIECE_SECONDS = 0.01
 # The KV of this many tokens is copied or allocated within about that time.
