@@ -189,8 +189,11 @@ class ModelLoader:
     # A cluster overrides the next four for the model that it splits.
 
     def _modules(self, info: ModelInfo) -> nn.Module:
-        load = load_with_large_tensors if self._device.kind == "cuda" else load_lazily
-        return load(info, self._settings.trust_remote_code)
+        on_card = self._device.kind == "cuda"
+        # The CPU's first model has no stream to pause, and may as well be read by all cores.
+        if self._device.is_portable or not (on_card or self._bases):
+            return load_lazily(info, self._settings.trust_remote_code)
+        return load_with_large_tensors(info, self._settings.trust_remote_code, on_card)
 
     def _attention(self, info: ModelInfo) -> type[RaggedCache] | None:
         return self._device.attention

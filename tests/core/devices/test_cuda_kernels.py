@@ -251,7 +251,7 @@ def test_large_tensors_that_are_uploaded_in_pieces_equal_those_that_mlx_reads(
     (tmp_path / "model.safetensors").unlink()
     monkeypatch.setattr(large_tensors, "MIN_BYTES", 200)
     monkeypatch.setattr(large_tensors, "Upload", lambda array: uploaded.append(array) or transfer.Upload(array))
-    model = large_tensors.load_with_large_tensors(info, False)
+    model = large_tensors.load_with_large_tensors(info, False, on_card=True)
     found, expected = (dict(tree_flatten(each.parameters())) for each in (model, load_lazily(info, False)))
     assert found.keys() == expected.keys() and all(mx.array_equal(found[name], expected[name]) for name in found)
     assert {id(array) for name, array in found.items() if name.endswith("up_proj.weight")} < set(map(id, uploaded))

@@ -9,6 +9,7 @@ import pytest
 from omlx.core.cache import batch, files
 from omlx.core.cache.disk import DiskTier
 from omlx.core.cache.kv import KV
+from omlx.core.engine import large_tensors
 from omlx.core.engine.admission import Admission
 from support.engine import reference, stalled, step_until, words
 from support.models import random_model
@@ -124,6 +125,17 @@ def test_a_loader_that_compiles_kernels_runs_the_model_and_changes_no_reply(tmp_
     monkeypatch.setattr(batch, "forward", lambda *args: lengths.append(len(args[2])) or forward(*args))
     assert rig.ask([50, 60, 70], 3).tokens == reference(folder, [50, 60, 70], 3)[0]
     assert lengths[:3] == [256, 1, 3]
+
+
+@pytest.mark.parametrize("family", ["dense", "hybrid", "listed"])
+def test_large_tensors_that_are_read_beside_another_model_change_no_reply(tiny, rigs, monkeypatch, family):
+    expected, filled, fill = rigs(tiny(family), no_cache=True).ask(words(40)), [], large_tensors._fill
+    (rig := rigs(tiny("window"), no_cache=True)).ask("Load the first model.")
+    monkeypatch.setattr(large_tensors, "MIN_BYTES", 200)
+    monkeypatch.setattr(large_tensors, "_fill", lambda *args: filled.append(fill(*args)))
+    run = rig.ask(words(40), folder=tiny(family))
+    assert (run.tokens, run.logprobs) == (expected.tokens, expected.logprobs)
+    assert bool(filled) != rig.worker.device.is_portable
 
 
 def test_branches_of_an_unwritten_prefix_copy_it_for_the_writer_once_and_a_little_at_a_time(tiny, rigs, monkeypatch):
