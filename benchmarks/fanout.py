@@ -62,7 +62,7 @@ def speculation(args: argparse.Namespace) -> None:
         for name, chats in batches.items():
             # Sampling keeps a small model from repeating itself, which would make the stories a copying task.
             # An edit ends with its code, before any remarks on it.
-            fields = {"temperature": 1, "ignore_eos": True} if "stories" in name else {"stop": "\n```"}
+            fields = {"temperature": 1, "ignore_eos": True} if "stories" in name else {"stop": "\n```\n"}
             rounds = [
                 [rate(each, chats, seed=n, **fields) for each in (drafting, plain)] for n in range(args.rounds + 1)
             ]
