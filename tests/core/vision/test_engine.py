@@ -116,7 +116,8 @@ def test_an_ngram_draft_stops_before_an_image(rigs, seeing):
 
 
 def test_the_tower_is_counted_from_its_first_use_and_gives_way_to_text(rigs, seeing):
-    rig = rigs(seeing())
+    # The default ceiling moves with other programs' memory.
+    rig = rigs(seeing(), memory_guard_gb=1)
     ask(rig, "Hello")
     model, question = rig.model(), shown(rig, [shot(1), "What?"])
     assert rig.memory.usage()["weights"] == model.memory.weights
