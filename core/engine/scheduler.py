@@ -154,7 +154,7 @@ class Scheduler:
         if prefers_slices and remaining > affordable:
             longest = self.time_share.max_chunk
             # Without omlx's attention, cuDNN plans for 40 ms or more for each length of context that is new to it.
-            longest -= start % longest if memory.joins_prefix else 0
+            longest -= start % longest if memory.joins_prefix and self._worker.device.kind == "cuda" else 0
         score_rows = scoring = 0
         if request.is_scoring:
             longest, score_rows, scoring = self._scoring_shape(request, min(affordable, remaining))

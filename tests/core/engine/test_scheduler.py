@@ -41,7 +41,7 @@ class PaperWorker:
         traits = SimpleNamespace(prefill_chunk=chunk, pause_seconds=PAUSE, at_once_bytes=0)
         traits.slices_chunks, traits.max_unsliced = False, 0
         self.device = SimpleNamespace(
-            capacity=capacity, ceiling=returning(capacity), can_overcommit=False, traits=traits
+            kind="cuda", capacity=capacity, ceiling=returning(capacity), can_overcommit=False, traits=traits
         )
         match = SimpleNamespace(length=0, num_in_ram=0, reused_bytes=0, split_length=0, source=None)
         cache = SimpleNamespace(enabled=False, is_being_written=returning(False), match_prefix=returning(match))
